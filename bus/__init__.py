@@ -1,0 +1,1 @@
+"""The middleware: broker, ledger, inbox, outbox, incidents and telemetry."""

@@ -1,0 +1,1 @@
+"""Rules without I/O: envelope, fingerprints, subjects, settings, loop and drift verdicts."""

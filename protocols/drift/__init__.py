@@ -1,0 +1,1 @@
+"""Keeping an agent on its task: the drift rule, pins, plans and the context budget."""

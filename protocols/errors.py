@@ -1,0 +1,45 @@
+"""Every error that Fiamme raises. The text is one line that names the cause and the cure."""
+
+
+class FiammeError(Exception):
+    """Base of every error that Fiamme raises."""
+
+
+class UsageError(FiammeError, ValueError):
+    """The caller passed something that cannot work: a subject, a payload, an argument."""
+
+
+class SettingsError(FiammeError):
+    """The settings are wrong, or do not fit what the broker or the ledger holds."""
+
+
+class BrokerError(FiammeError):
+    """The broker could not be started or reached, or it refused a request."""
+
+
+class LedgerError(FiammeError):
+    """The ledger could not be opened, read or written."""
+
+
+class InvalidPayload(FiammeError, ValueError):
+    """A body does not decode as the type that was asked for."""
+
+
+class NoAnswer(FiammeError, TimeoutError):
+    """Nobody answered a request in time. The task is stored, and may still be handled."""
+
+
+class TaskFailed(FiammeError):
+    """A requested task or a sub-task failed, is held, or was skipped.
+
+    `kind` is the incident's kind, or "skipped". `incident` is its id, if there is one.
+    """
+
+    def __init__(self, reason: str, kind: str = "failed", incident: str | None = None) -> None:
+        super().__init__(reason)
+        self.kind = kind
+        self.incident = incident
+
+
+class InDoubt(FiammeError):
+    """An earlier run of `once` may or may not have acted, and a person has to say which."""

@@ -1,0 +1,17 @@
+"""The settings under `[loops]`."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ..units import Seconds
+
+
+class LoopLimits(Struct, frozen=True, kw_only=True):
+    mode: Literal["enforce", "observe"] = "enforce"
+    max_hops: int = 500
+    max_messages: int = 100_000
+    max_reentries: int = 200
+    max_age: Seconds | None = None
+    max_tokens: int | None = None
+    max_cost: float | None = None

@@ -1,0 +1,15 @@
+"""Marks for settings that people write with a unit."""
+
+from typing import Annotated
+
+from msgspec import Struct
+
+Seconds = Annotated[float, "duration"]
+"""Written as "90s" or "1h30m" in a settings file, and held as seconds."""
+
+
+class Rate(Struct, frozen=True):
+    """Written as "20/min"."""
+
+    count: int
+    per: float
