@@ -1,0 +1,63 @@
+"""A sentence-embedding model on ONNX Runtime. Only this file needs the extra `drift`."""
+
+from pathlib import Path
+
+import numpy
+import onnxruntime  # type: ignore[import-untyped]
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+MAX_TOKENS = 256
+WEIGHTS = ("onnx/model.onnx", "model.onnx")
+
+
+class OnnxModel:
+    """Embeds a text as the mean of its tokens' vectors. Loading may download, and blocks."""
+
+    def __init__(self, name: str) -> None:
+        self._tokenizer = Tokenizer.from_file(_find(name, "tokenizer.json"))
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(MAX_TOKENS)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # the other cores belong to the agents
+        self._session = onnxruntime.InferenceSession(
+            _find(name, *WEIGHTS), options, providers=["CPUExecutionProvider"]
+        )
+        self._inputs = [entry.name for entry in self._session.get_inputs()]
+
+    def __call__(self, texts: list[str]) -> list[list[float]]:
+        # One at a time: on one thread, padding a batch costs more than batching saves.
+        return [self._embed(text) for text in texts]
+
+    def _embed(self, text: str) -> list[float]:
+        tokens = self._tokenizer.encode(text)
+        known = {
+            "input_ids": tokens.ids,
+            "attention_mask": tokens.attention_mask,
+            "token_type_ids": tokens.type_ids,
+        }
+        feed = {name: numpy.array([known[name]], dtype=numpy.int64) for name in self._inputs}
+        output = self._session.run(None, feed)[0][0]
+        vector: list[float] = (output.mean(axis=0) if output.ndim == 2 else output).tolist()
+        return vector
+
+
+def _find(model: str, *names: str) -> str:
+    """The path of the first of these files that the model has."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        for name in names:
+            if (folder / name).is_file():
+                return str(folder / name)
+        raise FileNotFoundError(f"{folder} holds no {' or '.join(names)}")
+    for name in names:
+        try:  # a copy on disk spares the wait for a hub that may be out of reach
+            return hf_hub_download(model, name, local_files_only=True)
+        except FileNotFoundError:
+            continue
+    for name in names[:-1]:
+        try:
+            return hf_hub_download(model, name)
+        except Exception:  # the last name's error is the one to report
+            continue
+    return hf_hub_download(model, names[-1])
