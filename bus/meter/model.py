@@ -1,11 +1,12 @@
 """A sentence-embedding model on ONNX Runtime. Only this file needs the extra `drift`."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy
 import onnxruntime  # type: ignore[import-untyped]
+import tokenizers
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 MAX_TOKENS = 256
 WEIGHTS = ("onnx/model.onnx", "model.onnx")
@@ -15,9 +16,7 @@ class OnnxModel:
     """Embeds a text as the mean of its tokens' vectors. Loading may download, and blocks."""
 
     def __init__(self, name: str) -> None:
-        self._tokenizer = Tokenizer.from_file(_find(name, "tokenizer.json"))
-        self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(MAX_TOKENS)
+        self._tokenizer = _tokenizer(_find(name, "tokenizer.json"))
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # the other cores belong to the agents
         self._session = onnxruntime.InferenceSession(
@@ -40,6 +39,17 @@ class OnnxModel:
         output = self._session.run(None, feed)[0][0]
         vector: list[float] = (output.mean(axis=0) if output.ndim == 2 else output).tolist()
         return vector
+
+
+def _tokenizer(path: str) -> Any:
+    tokenizer: Any = tokenizers.Tokenizer.from_file(path)
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
+        tokenizer.padding = None
+        tokenizer.truncation = tokenizers.Truncation(max_length=MAX_TOKENS)
+        return tokenizer.compile()
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(MAX_TOKENS)
+    return tokenizer
 
 
 def _find(model: str, *names: str) -> str:
