@@ -1,0 +1,1 @@
+"""The broker that Fiamme runs by itself when no URL is set."""
