@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import logging
 import math
+import time
 from array import array
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable
@@ -11,7 +12,8 @@ from importlib.util import find_spec
 from typing import SupportsFloat
 
 from fiamme.protocols.drift.control import DriftState, steer
-from fiamme.protocols.drift.reading import Vector, read, unit
+from fiamme.protocols.drift.reading import Reading, Vector, read, unit
+from fiamme.protocols.drift.scale import UNRELATED_TEXTS, common_part, direction
 from fiamme.protocols.drift.settings import DriftSettings
 from fiamme.protocols.drift.text import passages, text_of, topic_words
 from fiamme.protocols.errors import SettingsError, UsageError
@@ -25,7 +27,10 @@ Embedder = Callable[[list[str]], Vectors | Awaitable[Vectors]]
 CACHED_INTENTS = 256
 PATIENCE = 30.0
 """Seconds that a message waits for its measurement before it goes on without one."""
+REST = 120.0
+"""Seconds without measuring after that, so that a hung embedder does not slow every message."""
 
+_FEWEST_WORDS = 2
 _EXTRA = ("huggingface_hub", "numpy", "onnxruntime", "tokenizers")
 
 log = logging.getLogger("fiamme.drift")
@@ -38,9 +43,13 @@ class Meter:
         self._settings = settings
         self._embed = embed
         self._model = settings.model if embed is None else None
-        self._intents: OrderedDict[str, list[Vector]] = OrderedDict()
+        self._aims: OrderedDict[str, Vector] = OrderedDict()
+        self._common: Vector | None = None
+        self._ready = False
+        self._rests_until = -math.inf
+        self._starting = asyncio.Lock()
         self._lane = Lane()
-        self._warned = False
+        self._warned: set[str] = set()
 
     @staticmethod
     def create(settings: DriftSettings, embed: Embedder | None) -> "Meter":
@@ -62,34 +71,48 @@ class Meter:
     ) -> DriftState | None:
         """The state after this message, or None if it was not measured or has no topic."""
         aims = [aim for aim in (intent, goal) if aim and aim.strip()]
-        if not (self.available and aims):
+        if not (self.available and aims) or time.monotonic() < self._rests_until:
             return None
         try:
             async with asyncio.timeout(PATIENCE):
-                return await self._measure(state, aims, content)
+                reading = await self._read(content, aims, state.sketch)
+        except _BadVectors as error:
+            self._warn(f"the embedder gave {error}")
+        except TimeoutError:
+            self._rests_until = time.monotonic() + REST
+            self._warn("the embedder is slow, or its model is still loading")
         except Exception as error:
             # Only the type: an embedding service's error may quote a key or a user's text.
-            self._warn(f"the embedder failed with {type(error).__name__}", error)
-            return None
+            self._warn(f"the embedder failed with {type(error).__name__}")
+        else:
+            return steer(state, reading, self._settings) if reading else None
+        return None
 
     def close(self) -> None:
         self._embed = self._model = None
-        self._intents.clear()
+        self._aims.clear()
         self._lane.close()
 
-    async def _measure(
-        self, state: DriftState, aims: list[str], content: str | bytes
-    ) -> DriftState | None:
+    async def _read(self, content: str | bytes, aims: list[str], sketch: str) -> Reading | None:
         texts, words = await self._lane.run(_prepare, content, aims)
-        if words < 2:
+        if words < _FEWEST_WORDS:
             return None
-        if self._embed is None:
+        if not self._ready:
+            await self._start()
+        if not self._ready:
+            return None
+        objective = [await self._aim(aim) for aim in aims]
+        message = await self._direction(texts)
+        if not (any(message) and any(map(any, objective))):  # the embedder made nothing of it
+            return None
+        return await self._lane.run(read, message, objective, words, sketch)
+
+    async def _start(self) -> None:
+        async with self._starting:
             await self._lane.run(self._load)
-        if self._embed is None:
-            return None
-        objective = [vector for aim in aims for vector in await self._intent(aim)]
-        reading = await self._lane.run(read, await self._vectors(texts), objective, words)
-        return steer(state, reading, self._settings)
+            if self._embed is not None and not self._ready:
+                self._common = common_part(await self._vectors(list(UNRELATED_TEXTS)))
+                self._ready = True
 
     def _load(self) -> None:
         if self._embed is not None or not self._model:
@@ -100,15 +123,22 @@ class Meter:
             self._embed = OnnxModel(self._model)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
-            self._warn(f"[drift] model {self._model!r} did not load ({reason})", error)
+            self._warn(
+                f"[drift] model {self._model!r} did not load ({reason}): "
+                "name a model or a folder with tokenizer.json and onnx/model.onnx"
+            )
             self._model = None
 
-    async def _intent(self, text: str) -> list[Vector]:
-        vectors = self._intents.pop(text, None) or await self._vectors(passages(text) or [text])
-        self._intents[text] = vectors
-        if len(self._intents) > CACHED_INTENTS:
-            self._intents.popitem(last=False)
-        return vectors
+    async def _aim(self, text: str) -> Vector:
+        vector = self._aims.get(text) or array("f", await self._direction(passages(text) or [text]))
+        self._aims[text] = vector
+        self._aims.move_to_end(text)
+        if len(self._aims) > CACHED_INTENTS:
+            self._aims.popitem(last=False)
+        return vector
+
+    async def _direction(self, texts: list[str]) -> Vector:
+        return await self._lane.run(direction, await self._vectors(texts), self._common)
 
     async def _vectors(self, texts: list[str]) -> list[Vector]:
         assert self._embed is not None
@@ -116,14 +146,13 @@ class Meter:
         vectors = await answer if inspect.isawaitable(answer) else answer
         return await self._lane.run(_checked, vectors, len(texts))
 
-    def _warn(self, cause: str, error: Exception) -> None:
-        if not self._warned and not self._lane.closed:
-            self._warned = True
-            detail = f" ({error})" if isinstance(error, _BadVectors) else ""
-            log.warning("drift is not measured: %s%s", cause, detail)
+    def _warn(self, cause: str) -> None:
+        if cause not in self._warned and not self._lane.closed:
+            self._warned.add(cause)
+            log.warning("drift is not measured: %s", cause)
 
 
-class _BadVectors(ValueError):
+class _BadVectors(Exception):
     pass
 
 
@@ -133,9 +162,12 @@ def _prepare(content: str | bytes, aims: list[str]) -> tuple[list[str], int]:
 
 
 def _checked(answer: Vectors, expected: int) -> list[Vector]:
-    vectors: list[Vector] = [array("f", unit(vector)) for vector in answer]
-    if len(vectors) != expected:
-        raise _BadVectors(f"it gave {len(vectors)} vectors for {expected} texts")
-    if not all(vector and math.isfinite(sum(vector)) for vector in vectors):
-        raise _BadVectors("it gave a vector that is empty or not finite")
+    try:
+        vectors: list[Vector] = [unit(vector) for vector in answer]
+    except (TypeError, ValueError):
+        vectors = []
+    if len(vectors) != expected or not all(
+        vector and math.isfinite(sum(vector)) for vector in vectors
+    ):
+        raise _BadVectors("something other than one list of finite numbers for each text")
     return vectors

@@ -15,6 +15,7 @@ _RULED_LINE = re.compile(r"([^\w\s])\1{2,}")
 _IDENTIFIER = re.compile(r"\b(?=[a-zA-Z_]*\d)[a-zA-Z\d_]{20,}")
 _IDEOGRAPHS = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts written without spaces
 _WORD = re.compile(rf"[{_IDEOGRAPHS}]{{2}}|(?<![^\W_])[^\W\d_{_IDEOGRAPHS}]{{3,}}(?![a-z]*\d)")
+_PHRASE = re.compile(rf"\S\s+\S|[{_IDEOGRAPHS}]{{4}}")
 _SMALL_TALK_WORDS = """
     about accepted ack acknowledged again agree agreed ahead all alright also and any anything
     appreciate approved are awesome been but bye can certainly cheers complete completed confirm
@@ -30,11 +31,15 @@ _SMALL_TALK = frozenset(_SMALL_TALK_WORDS.split())
 
 
 def text_of(content: str | bytes, *, echoes: Collection[str] = ()) -> str:
-    """The words in a message body. A field that only repeats one of `echoes` is left out."""
+    """The words in a message body.
+
+    Of JSON, only strings of several words count: a single one is a name, an id or a status. A
+    field that only repeats one of `echoes` says nothing of where the work has gone.
+    """
     if isinstance(content, str):
         return content
     try:
-        values = list(_strings(msgspec.json.decode(content)))
+        values = list(filter(_PHRASE.search, _strings(msgspec.json.decode(content))))
     except (ValueError, RecursionError):
         try:
             return "" if b"\0" in content else content.decode()
