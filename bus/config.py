@@ -25,7 +25,7 @@ log = logging.getLogger("fiamme.state")
 
 
 class Project(Struct, frozen=True):
-    """`has_rules`: the settings came from a file or a mapping, so they may set the broker's rules."""
+    """`has_rules`: a file or a mapping gave the settings, so they may set the broker's rules."""
 
     settings: Settings
     file: Path | None

@@ -2,6 +2,7 @@
 
 import re
 from os import PathLike, fsdecode
+from typing import Any
 from urllib.parse import urlsplit
 
 from .errors import UsageError
@@ -18,7 +19,7 @@ _LEDGER_CURE = "give the path of a SQLite file, or a postgresql:// URL"
 
 def broker_urls(value: object, what: str) -> tuple[str, ...]:
     """One URL, several with commas between, or a list. Each comes back with its scheme."""
-    given = value if isinstance(value, list | tuple) else [value]
+    given: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(text, str) for text in given):
         raise UsageError(f"{what} must be text, or a list of texts; {_URL_CURE}")
     urls = [url.strip() for text in given for url in text.split(",") if url.strip()]

@@ -44,6 +44,8 @@ def _explain(line: str, complaint: str, public_keys: Container[str]) -> str:
         return "this key or table was given before; keep one of them"
     if "\xa0" in line:
         return "there is a no-break space; type a plain one"
+    if line.startswith("```"):
+        return "this is a Markdown fence; remove it"
     line = line.partition("#")[0].strip()
     if header := _HEADER.fullmatch(line):
         name = re.sub(f"[{_QUOTES}]", "", header[2])

@@ -22,8 +22,9 @@ _LONGEST_TOKEN = len("\\ud83d\\ude00")
 _BLANK = re.compile("[ \t\n\ufeff\x1a]*")
 _TO_LINE_END = re.compile(r"[ \t]*(?:\n|\Z)")
 _MAY_GO_ON = re.compile(r"[-+.eE0-9]*[ \t]*\Z")
-# Numbers stay as they were written, to serve as keys.
-_scan = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
+_WHOLE = re.compile(r"\.0+\Z")  # exports write the id 12 as 12.0
+# Numbers stay text, so that a long one loses no digit as a key.
+_scan = json.JSONDecoder(parse_int=str, parse_float=lambda text: _WHOLE.sub("", text)).raw_decode
 
 
 class Task(msgspec.Struct, frozen=True):
@@ -87,7 +88,7 @@ def _key(source: "_Source", value: object, field: str) -> str:
         raise source.error(f"the task has no field {quoted(field)}; {cure}")
     key = value[field]
     if not isinstance(key, str) or not key.strip():
-        kinds = {dict: "an object", list: "an array", str: "empty"}
+        kinds: dict[type, str] = {dict: "an object", list: "an array", str: "empty"}
         kind = kinds.get(type(key)) or json.dumps(key)
         raise source.error(f"the key field {quoted(field)} is {kind}; give it text or a number")
     return key
@@ -157,6 +158,9 @@ class _Source:
         problem = problem[0].lower() + problem[1:]
         if error.pos == len(self._text):
             problem = "the file ends inside this task"
+        elif self._text.startswith(("#", "//", "/*", "```"), error.pos):
+            line = self.line + self._text.count("\n", self._at, error.pos)
+            problem = f"JSON has no comments or Markdown fences; remove the one on line {line}"
         elif lines_on := self._text.count("\n", self._at, error.pos):
             problem += f" on line {self.line + lines_on}"
         return self.error(f"bad JSON: {problem}")
