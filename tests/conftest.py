@@ -9,7 +9,7 @@ from fiamme.bus.local.binary import find_server
 from tests.support import NatsServer, PostgresServer
 from tests.support.postgres import find_postgres
 
-KEPT_VARIABLES = ("FIAMME_NATS_SERVER", "FIAMME_NATS_MIRROR", "FIAMME_TEST_")
+KEPT_VARIABLES = ("FIAMME_NATS_SERVER", "FIAMME_TEST_")
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +17,8 @@ def clean_surroundings(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("FIAMME_", "OTEL_")) and not name.startswith(KEPT_VARIABLES):
             monkeypatch.delenv(name)
+    # No test may download a broker from its makers, whatever it hides from the search.
+    monkeypatch.setenv("FIAMME_NATS_MIRROR", (tmp_path / "no-mirror").as_uri())
     monkeypatch.chdir(tmp_path)
 
 
