@@ -17,8 +17,8 @@ Action = Literal["none", "pin", "replan", "halt"]
 ON_TASK = 0.35
 UNRELATED = 0.2
 PIN_AT = 0.65
-REPLAN_AFTER = 4.0
-HALT_AFTER = 8.0
+REPLAN_AFTER = 3.0
+HALT_AFTER = 6.0
 
 _ACTIONS: tuple[Action, ...] = ("none", "pin", "replan", "halt")
 _HEADROOM = 1.25  # evidence stops a little above the threshold, so that a return shows soon

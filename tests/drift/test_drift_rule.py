@@ -25,7 +25,7 @@ def random_vector(seed, size=384):
 
 
 def test_each_remedy_gets_its_chance_before_the_next():
-    assert actions([FAR] * 11) == ["none"] * 2 + ["pin"] * 4 + ["replan"] * 4 + ["halt"]
+    assert actions([FAR] * 9) == ["none"] * 2 + ["pin"] * 3 + ["replan"] * 3 + ["halt"]
 
 
 def test_a_high_gain_is_quicker_but_skips_no_remedy():
@@ -33,9 +33,9 @@ def test_a_high_gain_is_quicker_but_skips_no_remedy():
 
 
 def test_an_agent_that_returns_starts_afresh():
-    seen = actions([FAR] * 9 + [NEAR] * 3 + [FAR] * 9)
-    assert seen[8:12] == ["replan", "none", "none", "none"]
-    assert seen[12:] == seen[:9]
+    seen = actions([FAR] * 7 + [NEAR] * 3 + [FAR] * 7)
+    assert seen[6:10] == ["replan", "none", "none", "none"]
+    assert seen[10:] == seen[:7]
 
 
 def test_an_agent_that_heeds_each_pin_is_never_halted():
