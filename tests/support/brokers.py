@@ -1,6 +1,7 @@
 """Real nats-server processes on loopback."""
 
 import json
+import shutil
 import socket
 import subprocess
 import urllib.request
@@ -123,9 +124,9 @@ class NatsCluster:
     def start(self):
         """Start whichever servers are down, and wait until JetStream can place a stream."""
         try:
-            for server in self.servers:
-                server.start()
-            wait_until(self._has_leader, timeout=60)
+            if not any((server.folder / "store").exists() for server in self.servers):
+                self._form()
+            self._start_all(timeout=60)
         except BaseException:
             self.stop()
             raise
@@ -140,6 +141,21 @@ class NatsCluster:
 
     def __exit__(self, *_):
         self.stop()
+
+    def _start_all(self, timeout):
+        for server in self.servers:
+            server.start()
+        wait_until(self._has_leader, timeout)
+
+    def _form(self):
+        # Now and then two new 2.10 servers elect a leader and never admit the third.
+        for _ in range(4):
+            try:
+                return self._start_all(timeout=10)
+            except AssertionError:
+                for server in self.servers:
+                    server.kill()
+                    shutil.rmtree(server.folder / "store", ignore_errors=True)
 
     def _has_leader(self):
         views = {}
