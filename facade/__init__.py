@@ -1,0 +1,55 @@
+"""Middleware for autonomous agents on NATS JetStream.
+
+A piece of work is done once, and every conversation between agents ends.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fiamme.agents.agent import Agent, Message
+    from fiamme.agents.context import Context
+    from fiamme.agents.signals import Reject, Retry
+    from fiamme.bus.broker.outgoing import Receipt
+    from fiamme.bus.inbox.incidents import Incident
+    from fiamme.protocols.errors import FiammeError, NoAnswer, TaskFailed
+
+    from .front import Bus
+else:
+    # Loaded on first use, so that `fiamme --help` does not wait for the broker's client.
+    _HOMES = {
+        "Agent": "agents.agent",
+        "Bus": "front",
+        "Context": "agents.context",
+        "FiammeError": "protocols.errors",
+        "Incident": "bus.inbox.incidents",
+        "Message": "agents.agent",
+        "NoAnswer": "protocols.errors",
+        "Receipt": "bus.broker.outgoing",
+        "Reject": "agents.signals",
+        "Retry": "agents.signals",
+        "TaskFailed": "protocols.errors",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'fiamme' has no attribute {name!r}")
+        return getattr(import_module(f"fiamme.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "Agent",
+    "Bus",
+    "Context",
+    "FiammeError",
+    "Incident",
+    "Message",
+    "NoAnswer",
+    "Receipt",
+    "Reject",
+    "Retry",
+    "TaskFailed",
+]

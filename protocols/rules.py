@@ -39,7 +39,9 @@ class Rules(Struct, frozen=True, kw_only=True):
 
     def for_subject(self, subject: str) -> Rule:
         matching = [rule for rule in self.subjects if matches(rule.pattern or ">", subject)]
-        return max(matching, key=lambda rule: specificity(rule.pattern or ">"), default=self.default)
+        return max(
+            matching, key=lambda rule: specificity(rule.pattern or ">"), default=self.default
+        )
 
     def holding(self, pattern: str) -> list[Rule]:
         """Every class in which a message that matches `pattern` could be waiting."""

@@ -73,6 +73,17 @@ def overlaps(first: str, second: str) -> bool:
     return len(left) == len(right)
 
 
+def intersection(first: str, second: str) -> str:
+    """The pattern of the subjects that match both. They must overlap."""
+    left, right = first.split("."), second.split(".")
+    tokens: list[str] = []
+    for index, (mine, theirs) in enumerate(zip(left, right, strict=False)):
+        if ">" in (mine, theirs):
+            return ".".join(tokens + (right if mine == ">" else left)[index:])
+        tokens.append(theirs if mine == "*" else mine)
+    return ".".join(tokens)
+
+
 def specificity(pattern: str) -> tuple[int, ...]:
     """A sort key. From the left, a word beats `*`, which beats `>`."""
     return tuple(_RANK.get(token, 2) for token in pattern.split("."))

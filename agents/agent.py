@@ -1,0 +1,158 @@
+"""An agent: a name, and the handlers that work under it."""
+
+import re
+import sys
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from msgspec import Struct
+
+from fiamme.protocols.envelope import MAX_INTENT_BYTES, check_text
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.fingerprints import slug
+from fiamme.protocols.payloads import decoder_for
+from fiamme.protocols.subjects import by_specificity, check_pattern, matches
+from fiamme.protocols.ticks import Cron
+
+from .handler import Handler, Missed, Schedule, check_count, check_timeout, payload_type
+from .signals import Duration
+
+if TYPE_CHECKING:
+    from fiamme.bus.meter import Embedder
+
+    from .context import Context
+
+F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
+
+
+class Message(Struct, frozen=True):
+    """What middleware sees. Header names are lower-case."""
+
+    subject: str
+    payload: Any
+    body: bytes
+    headers: Mapping[str, str]
+
+
+Middleware = Callable[[Message, "Context", Callable[..., Awaitable[Any]]], Awaitable[Any]]
+Lifespan = AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContextManager[Any]]
+
+
+class Agent:
+    """The name is its identity: replicas share it, and the inbox remembers messages under it.
+
+    `schema` is SQL for the agent's own tables, run at every start. `lifespan` is an async context
+    manager, or a function that makes one; its value is `ctx.state`. `middleware` is a list of
+    `async (message, ctx, call_next)` hooks, outermost first. `start` says what a first launch
+    takes: "all" that is retained, or only what is "new". `embed` measures drift.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        schema: str | None = None,
+        lifespan: Lifespan | None = None,
+        middleware: Sequence[Middleware] = (),
+        start: Literal["all", "new"] | None = None,
+        embed: "Embedder | None" = None,
+    ) -> None:
+        if not isinstance(name, str) or not re.fullmatch(r"\w([\w .-]{0,62}\w)?", name):
+            raise UsageError(
+                f"{name!r:.80} cannot name an agent; use up to 64 letters and digits, "
+                "with dots, dashes or spaces between them"
+            )
+        if start not in (None, "all", "new"):
+            raise UsageError(f'start={start!r} is unknown; use "all" or "new"')
+        self.name = name
+        self._schema = schema
+        self._lifespan = lifespan
+        self._middleware = (middleware,) if callable(middleware) else tuple(middleware)
+        self._start = start
+        self._embed = embed
+        self._handlers: dict[str, Handler] = {}
+
+    def __repr__(self) -> str:
+        return f"Agent({self.name!r})"
+
+    def on(
+        self,
+        pattern: str,
+        *,
+        concurrency: int = 16,
+        attempts: int = 5,
+        timeout: Duration | None = "10m",
+        serial: Callable[[Any], object] | None = None,
+    ) -> Callable[[F], F]:
+        """Register `async (payload, ctx)` for a subject. `*` matches a token, `>` the rest.
+
+        The payload is decoded as its annotation. `concurrency` is per process. Messages for which
+        `serial(payload)` gives the same key are handled one at a time, in order.
+        """
+        check_pattern(pattern)
+        if serial is not None and not callable(serial):
+            raise UsageError("serial= takes a function of the payload, such as lambda m: m.chat_id")
+        limits = check_count(concurrency, "concurrency"), check_count(attempts, "attempts")
+        seconds = check_timeout(timeout)
+
+        def register(function: F) -> F:
+            decode = decoder_for(payload_type(function, sys._getframe(1).f_locals))
+            self._add(Handler(pattern, function, decode, *limits, seconds, serial))
+            return function
+
+        return register
+
+    def every(
+        self,
+        cron: str,
+        *,
+        timezone: str | None = None,
+        missed: Missed = "latest",
+        intent: str | None = None,
+        concurrency: int = 1,
+        attempts: int = 5,
+        timeout: Duration | None = "10m",
+    ) -> Callable[[F], F]:
+        """Register `async (tick, ctx)`, run once for each tick across restarts and replicas.
+
+        `tick` is an aware datetime, in `timezone` or else the settings' one. Of the ticks that
+        passed while no replica ran, `missed` runs the "latest", "all", or none ("skip").
+        """
+        Cron(cron, timezone or "UTC")
+        if missed not in ("latest", "all", "skip"):
+            raise UsageError(f'missed={missed!r} is unknown; use "latest", "all" or "skip"')
+        if intent is not None:
+            check_text(intent, "intent", MAX_INTENT_BYTES)
+        limits = check_count(concurrency, "concurrency"), check_count(attempts, "attempts")
+        seconds = check_timeout(timeout)
+
+        def register(function: F) -> F:
+            # Named by its times and not its function, so that a rename repeats nothing.
+            name = " ".join([*cron.split(), timezone or ""]).strip()
+            while (subject := f"fiamme.ticks.{slug(name)}") in self._handlers:
+                name += "+"
+            schedule = Schedule(name, cron, timezone, missed, intent)
+            handler = Handler(subject, function, schedule.decode, *limits, seconds, None, schedule)
+            self._add(handler)
+            return function
+
+        return register
+
+    def _add(self, handler: Handler) -> None:
+        if handler.pattern in self._handlers:
+            raise UsageError(
+                f"agent {self.name} already handles {handler.pattern}; an agent gives a message "
+                "to one handler, so make a second Agent for the other"
+            )
+        handlers = self._handlers | {handler.pattern: handler}
+        self._handlers = {pattern: handlers[pattern] for pattern in by_specificity(handlers)}
+
+    def _handler_for(self, subject: str) -> Handler | None:
+        return self._handlers.get(subject) or next(
+            (handler for pattern, handler in self._handlers.items() if matches(pattern, subject)),
+            None,
+        )
+
+    def _patterns(self) -> tuple[str, ...]:
+        return tuple(pattern for pattern, h in self._handlers.items() if not h.schedule)

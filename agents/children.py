@@ -1,0 +1,95 @@
+"""The messages that a handler publishes. They get their envelopes when it commits."""
+
+import time
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from fiamme.bus.broker.outgoing import Outgoing
+from fiamme.bus.telemetry.tracing import end_send
+from fiamme.protocols import fingerprints, identity
+from fiamme.protocols.canonical import canonical
+from fiamme.protocols.durations import parse_duration
+from fiamme.protocols.envelope import AGENT_SOURCE, Envelope, check_key
+from fiamme.protocols.headers import MAX_HEADER_BYTES
+from fiamme.protocols.payloads import encode_payload
+
+from .handling import Handling
+from .signals import Duration
+
+PACED_SECONDS = 1.0
+"""A message delayed this long is polling: the loop-breaker leaves its content alone."""
+
+
+class Child(NamedTuple):
+    subject: str
+    body: bytes
+    content_type: str
+    key: str | None
+    delay: float
+    progress: str | bool | None
+
+
+def stage(
+    handling: Handling,
+    subject: str,
+    payload: object,
+    key: object,
+    delay: Duration | None,
+    progress: object,
+) -> None:
+    handling.check_can_stage("ctx.publish")
+    broker = handling.runtime.broker
+    broker.streams.route(subject)
+    body, content_type = encode_payload(payload)
+    if progress is not None and not isinstance(progress, bool):
+        progress = fingerprints.fingerprint(canonical(*encode_payload(progress)))[:16]
+    seconds = 0.0 if delay is None else parse_duration(delay, "delay")
+    child = Child(subject, body, content_type, check_key(key), seconds, progress)
+    if len(body) + MAX_HEADER_BYTES > broker.connection.max_payload:
+        # It may be too large: say so here, where the handler can do something about it.
+        envelope = _envelope(handling, handling.course.legacy(), child, 0, time.time())
+        handling.runtime.tracing.send(envelope, body, handling.span)
+        broker.prepare(envelope, body)
+    handling.children.append(child)
+
+
+def seal(handling: Handling) -> tuple[list[Outgoing], str | None]:
+    """The outbox rows, and the inbox's note of what was sent."""
+    if not handling.children:
+        return [], None
+    runtime, legacy, now = handling.runtime, handling.course.legacy(), time.time()
+    messages, sent = [], []
+    for position, child in enumerate(handling.children):
+        envelope = _envelope(handling, legacy, child, position, now)
+        # A span that is never ended is never exported, so one that does not commit leaves none.
+        span = runtime.tracing.send(envelope, child.body, handling.span)
+        message = runtime.broker.prepare(envelope, child.body)
+        message.agent, message.delay = handling.claim.agent, runtime.wait(child.delay)
+        if span:
+            message.on_sent = partial(end_send, span)
+        messages.append(message)
+        sent.append((envelope.id, child.subject))
+    return messages, msgspec.json.encode(sent).decode()
+
+
+def _envelope(
+    handling: Handling, legacy: Envelope, child: Child, position: int, now: float
+) -> Envelope:
+    agent = handling.claim.agent
+    if child.key:
+        id = fingerprints.of_key(child.subject, child.key)
+    else:
+        id = fingerprints.of_descendant(legacy.id, legacy.time, "publish", agent, str(position))
+    due = round(now + handling.runtime.wait(child.delay), 6)
+    envelope = identity.descendant(legacy, id, child.subject, child.content_type, due)
+    envelope.source, envelope.key = AGENT_SOURCE + agent, child.key
+    if child.delay or child.progress is not None:
+        envelope.chain = replace(
+            legacy.chain,
+            paced=child.delay >= PACED_SECONDS,
+            progress=legacy.chain.progress or child.progress,
+        )
+    return envelope

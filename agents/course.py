@@ -1,0 +1,144 @@
+"""Where a handling stands in its chain, and whether the loop-breaker lets it go on."""
+
+import time
+
+from msgspec.structs import replace
+
+from fiamme.bus.inbox.standing import obstacle_among
+from fiamme.bus.inbox.verdicts import Stop
+from fiamme.protocols.drift.plan import Plan
+from fiamme.protocols.envelope import Chain, Envelope, Spared
+from fiamme.protocols.headers import CHAIN_VERSION
+from fiamme.protocols.loops.budgets import Breach, Usage, check_chain, check_spending
+from fiamme.protocols.loops.cycles import examine
+from fiamme.protocols.verdicts import Verdict
+
+from .handling import Blocked, Handling
+
+_UNUSED = Usage()
+
+
+class Course:
+    _plan: Plan | None = None
+    observed: Stop | None = None
+    """What would have stopped the session, in observe mode."""
+
+    def __init__(self, handling: Handling) -> None:
+        self._handling = handling
+        claim, runtime = handling.claim, handling.runtime
+        self._standings = runtime.standings
+        self.envelope = envelope = claim.envelope
+        self.limits = runtime.settings.loop_limits(claim.agent, envelope.subject)
+        self.chain, self.intent, self.drift = envelope.chain, envelope.intent, envelope.drift
+        self.since = self.chain.started
+        verdict = self._standings.verdicts.get(envelope.session)
+        self.generation = verdict.generation if verdict else 0
+        if verdict and verdict.state == "resumed" and verdict.covers(envelope):
+            self._start_afresh(verdict)
+        self.examination = examine(
+            self.chain.trail,
+            claim.agent,
+            handling.lane.handler.pattern,
+            claim.body,
+            self.limits,
+            progress=self.chain.progress,
+            paced=self.chain.paced,
+        )
+
+    def _start_afresh(self, resume: Verdict) -> None:
+        self.since = resume.time
+        self.intent = resume.intent or self.intent
+        if resume.generation > self.chain.generation:
+            chain = self.chain
+            self.chain = replace(
+                chain,
+                generation=resume.generation,
+                base_hop=chain.hop,
+                trail=chain.trail.forgiven(),
+            )
+            self.drift = None
+
+    @property
+    def plan(self) -> Plan:
+        if self._plan is None:
+            self._plan = Plan.load(self.envelope.plan or "")
+        return self._plan
+
+    @property
+    def outstayed_its_ending(self) -> bool:
+        """What an ending spares goes on only until it re-enters a handler."""
+        return self.chain.spared is Spared.DESCENDANT and self.examination.reentry
+
+    def check_message(self) -> None:
+        """Before the handler starts."""
+        found = self.examination
+        usage, generation = self._usage()
+        if found.stop:
+            stop = found.stop
+            breach: Breach | None = Breach("loop", "cycle", stop.reason, stop.setting, stop.repeats)
+        else:
+            hops = self.chain.hop - self.chain.base_hop
+            if hops or usage is not _UNUSED:
+                # This handling is among those running, and a first message is not.
+                others = self._standings.running.get(self.envelope.session, 1) - 1
+                usage = replace(usage, messages=usage.messages + others)
+            breach = check_chain(self.limits, usage, hops, found.reentry)
+        self._enforce(breach or check_spending(self.limits, usage, self._age()), generation)
+        if found.stalled:
+            self._handling.note_event("stalled", cycle=found.cycle)
+
+    def check_budget(self) -> None:
+        """Before a new step, effect or call."""
+        handling = self._handling
+        if handling.interruption:
+            handling.interrupt(handling.interruption)
+        usage, generation = self._usage()
+        if notes := handling.notes:
+            usage = replace(usage, tokens=usage.tokens + notes.tokens, cost=usage.cost + notes.cost)
+        self._enforce(check_spending(self.limits, usage, self._age()), generation)
+
+    def heard(self) -> list[Verdict]:
+        scopes = self.envelope.session, *self.chain.scopes
+        return [verdict for scope in scopes if (verdict := self._standings.verdicts.get(scope))]
+
+    def stop(self, found: Stop, *, enforce: bool) -> None:
+        """Hold the session or, in observe mode, only report it."""
+        if enforce:
+            self._handling.interrupt(Blocked(found))
+        self.observed = self.observed or found
+
+    def _enforce(self, breach: Breach | None, generation: int) -> None:
+        if obstacle_among(self._standings.verdicts, self.envelope):
+            self._handling.interrupt(Blocked())
+        if breach:
+            found = Stop(breach, self.examination.cycle, self.examination.lap, generation)
+            self.stop(found, enforce=self.limits.mode == "enforce")
+
+    def _usage(self) -> tuple[Usage, int]:
+        """And the oldest resume that what we know rests on."""
+        reading = self._standings.readings.get((self.envelope.session, self.chain.started))
+        if reading is None:
+            return _UNUSED, self.generation
+        return reading.usage, min(reading.generation, self.generation)
+
+    def _age(self) -> float:
+        return 0.0 if self.limits.max_age is None else time.time() - self.since
+
+    def legacy(self) -> Envelope:
+        """This message's envelope, with the chain and context that its children inherit."""
+        chain, envelope, plan = self.chain, self.envelope, self._plan
+        spared = Spared.DESCENDANT if chain.spared else Spared.NO
+        onward = Chain(
+            v=CHAIN_VERSION,
+            started=chain.started,
+            hop=chain.hop + 1,
+            trail=self.examination.trail,
+            generation=chain.generation,
+            base_hop=chain.base_hop,
+            scopes=chain.scopes,
+            spared=spared if self._handling.ending is None else Spared.CHILD,
+            notice=chain.notice,
+            progress=True if plan is not None and plan.advanced else None,
+        )
+        dumped = envelope.plan if plan is None else plan.dump()
+        return replace(envelope, chain=onward, intent=self.intent, plan=dumped, drift=self.drift)

@@ -1,0 +1,118 @@
+"""A registered handler, and the checks that make a mistake show at its decorator."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal, get_type_hints
+
+import msgspec
+
+from fiamme.protocols.durations import parse_duration
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.fingerprints import fingerprint
+from fiamme.protocols.payloads import Decoder
+from fiamme.protocols.periods import time_zone
+
+from .signals import Duration
+
+Missed = Literal["latest", "all", "skip"]
+
+
+class Tick(msgspec.Struct):
+    """The body of a schedule's message."""
+
+    tick: datetime
+    timezone: str
+
+
+@dataclass(frozen=True)
+class Schedule:
+    name: str
+    cron: str
+    timezone: str | None
+    missed: Missed
+    intent: str | None
+
+    @staticmethod
+    def decode(body: bytes, content_type: str | None) -> datetime:
+        decoded = msgspec.json.decode(body, type=Tick)
+        return decoded.tick.astimezone(time_zone(decoded.timezone))
+
+
+@dataclass
+class Handler:
+    pattern: str
+    function: Callable[..., Awaitable[Any]]
+    decode: Decoder
+    concurrency: int
+    attempts: int
+    timeout: float | None
+    serial: Callable[[Any], object] | None
+    schedule: Schedule | None = None
+    takes_context: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        name = getattr(self.function, "__name__", "the handler")
+        if not is_async(self.function):
+            raise UsageError(
+                f"{name} must be `async def`; run blocking code with `await ctx.step(name, fn)`"
+            )
+        self.takes_context = _accepts(self.function, 2)
+        if not (self.takes_context or _accepts(self.function, 1)):
+            raise UsageError(f"{name} must take (payload, ctx)")
+
+    def serial_key(self, agent: str, payload: Any) -> str | None:
+        key = self.serial(payload) if self.serial else None
+        return None if key is None else fingerprint(agent, ascii(str(key)))[:16]
+
+
+def is_async(function: object) -> bool:
+    call = getattr(type(function), "__call__", None)  # noqa: B004
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call)
+
+
+def payload_type(function: Callable[..., Any], nearby: Mapping[str, Any]) -> object:
+    """The first parameter's annotation. The others need not resolve."""
+    first = next(iter(inspect.signature(function).parameters.values()), None)
+    try:
+        return resolve(first.annotation if first else Any, function, nearby)
+    except NameError as error:
+        raise UsageError(
+            f"cannot tell the payload type of {function.__name__} ({error}); "
+            "define or import the type above the handler"
+        ) from None
+
+
+def resolve(annotation: object, function: object, nearby: Mapping[str, Any]) -> object:
+    if annotation is inspect.Parameter.empty:
+        return Any
+
+    def holder() -> None: ...
+
+    holder.__annotations__ = {"value": annotation}
+    inner = inspect.unwrap(getattr(function, "func", function))  # type: ignore[arg-type]
+    module = inspect.getmodule(inner)
+    names = getattr(inner, "__globals__", vars(module) if module else {})
+    return get_type_hints(holder, names, dict(nearby), include_extras=True)["value"]
+
+
+def check_count(value: int, what: str) -> int:
+    if type(value) is not int or value < 1:
+        raise UsageError(f"{what}={value!r} cannot work; give a whole number, 1 or more")
+    return value
+
+
+def check_timeout(timeout: Duration | None) -> float | None:
+    seconds = None if timeout is None else parse_duration(timeout, "timeout")
+    if seconds == 0:
+        raise UsageError("a timeout of 0 cannot work; give a duration, or None for no limit")
+    return seconds
+
+
+def _accepts(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    return True

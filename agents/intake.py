@@ -1,0 +1,93 @@
+"""Pull, claim in the inbox, acknowledge: from one consumer of the broker to a lane."""
+
+import asyncio
+from functools import partial
+
+from fiamme.bus.broker.feed import Delivery, Feed
+from fiamme.bus.inbox import claims
+from fiamme.bus.inbox.claims import Arrival, Source
+from fiamme.bus.inbox.work import Claim
+from fiamme.protocols import foreign, headers
+from fiamme.protocols.rules import Rule
+from fiamme.protocols.text import printable
+
+from .lane import Lane
+
+
+class Intake:
+    def __init__(self, lane: Lane, rule: Rule) -> None:
+        self._lane, self._runtime = lane, lane.runtime
+        self._agent = lane.member.agent
+        self._pulled: list[Delivery] = []
+        self.follow(rule)
+        broker, pattern = self._runtime.broker, lane.handler.pattern
+        self._prefix = len(broker.names.subject(rule.name, ""))
+        self.feed = Feed(
+            broker.jetstream,
+            broker.streams,
+            stream=broker.names.stream(rule.name),
+            consumer=broker.names.consumer(self._agent.name, pattern),
+            filter=broker.names.subject(rule.name, pattern),
+            room=lambda: 0 if lane.backlog else lane.room(),
+            receive=self._receive,
+            since=lane.member.since,
+        )
+
+    def follow(self, rule: Rule) -> None:
+        self._source = Source(self._agent.name, rule.name, rule.retention)
+
+    def _receive(self, delivery: Delivery) -> None:
+        if not self._pulled:
+            asyncio.get_running_loop().call_soon(self._claim)
+        self._pulled.append(delivery)
+        self._lane.incoming += 1
+        self._lane.size += len(delivery.body)
+
+    def _claim(self) -> None:
+        deliveries, self._pulled = self._pulled, []
+        arrivals = [self._read(delivery) for delivery in deliveries]
+        claimed = self._runtime.ledger.submit(claims.claim, arrivals)
+        claimed.add_done_callback(partial(self._hand_over, deliveries))
+
+    def _read(self, delivery: Delivery) -> Arrival:
+        settings, agent, lane = self._runtime.settings, self._agent, self._lane
+        subject = printable(
+            delivery.subject[self._prefix :].decode(errors="backslashreplace"), 20_000
+        )
+        sequence, position = delivery.position()
+        block, body = delivery.headers, delivery.body
+        envelope = headers.parse(subject, headers.split(block))
+        if envelope is None:
+            stream = self.feed.stream
+            envelope, block, body = foreign.stamp(subject, block, body, stream, sequence, position)
+        handler = agent._handler_for(subject) or lane.handler
+        # One for a more specific handler waits in the ledger, for that handler's lane.
+        wanted = handler is lane.handler and not lane.backlog and self._runtime.accepting
+        arrival = Arrival(self._source, handler.pattern, envelope, block, body, position, wanted)
+        if handler.serial:
+            try:
+                key = handler.serial_key(agent.name, handler.decode(body, envelope.content_type))
+            except Exception:
+                key = None  # the same failure is met, and reported, when it is handled
+            arrival.serial = None if key in envelope.chain.holds else key
+        if rate := settings.rate_limit(subject):
+            arrival.rate = rate
+            arrival.observing = settings.loop_limits(agent.name, subject).mode == "observe"
+        return arrival
+
+    def _hand_over(self, deliveries: list[Delivery], claimed: asyncio.Future[list[Claim]]) -> None:
+        runtime, lane = self._runtime, self._lane
+        lane.incoming -= len(deliveries)
+        lane.size -= sum([len(delivery.body) for delivery in deliveries])
+        if error := claimed.exception():
+            if runtime.accepting:  # not acknowledged, so the broker will deliver them again
+                runtime.fail(error)
+            return
+        runtime.reach("claim")
+        self.feed.acknowledge(deliveries)
+        if runtime.options.boundary:
+            runtime.broker.connection.flush()
+            runtime.reach("ack")
+        for claim in claimed.result():
+            lane.admit(claim)
+        lane.advance()

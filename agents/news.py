@@ -1,0 +1,75 @@
+"""Acting on what a committed transaction has to tell this process."""
+
+import logging
+
+from fiamme.bus.inbox.duplicates import Duplicate
+from fiamme.bus.inbox.incidents import Incident
+from fiamme.bus.inbox.standing import Reading
+from fiamme.bus.ledger.leases import Lapse, Takeover
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.protocols.verdicts import Verdict
+
+from .runtime import Runtime
+
+log = logging.getLogger("fiamme")
+
+
+def spread(runtime: Runtime, tx: Transaction) -> None:
+    for news in tx.news:
+        match news:
+            case Reading() | Verdict():
+                runtime.standings.learn(news)
+            case Duplicate():
+                _report_duplicate(runtime, news)
+            case Incident():
+                _report_incident(runtime, news)
+            case Takeover(pid, messages) if messages:
+                log.warning(
+                    "process %d is gone or silent; its %d messages are taken over", pid, messages
+                )
+            case Lapse(seconds):
+                log.warning(
+                    "this worker was silent for %.1f s, past its lease of %g s: a handler blocked "
+                    "the event loop, the process was frozen, or the ledger was away. Another "
+                    "replica may have taken over its messages; each still commits once. "
+                    "Run blocking code with ctx.step",
+                    seconds,
+                    runtime.lease.seconds,
+                )
+                runtime.on_lapse()
+    if tx.to_send:
+        runtime.outbox.add(tx.to_send)
+    if tx.wake:
+        runtime.look_in_ledger.set()
+
+
+def _report_duplicate(runtime: Runtime, duplicate: Duplicate) -> None:
+    copy = duplicate.copy
+    log.debug(
+        "the %s stopped a duplicate on %s",
+        duplicate.layer,
+        copy.subject,
+        extra={"session": copy.session},
+    )
+    runtime.tracing.duplicate(duplicate)
+    if runtime.metrics:
+        labels = {"fiamme.duplicate.layer": duplicate.layer, "fiamme.rule": copy.rule}
+        runtime.metrics.duplicates.add(1, labels)
+
+
+def _report_incident(runtime: Runtime, incident: Incident) -> None:
+    observed = incident.state == "observed"
+    log.log(
+        logging.WARNING if observed else logging.ERROR,
+        "%s incident %s%s: %s on %s: %s",
+        incident.kind,
+        incident.id[:12],
+        " (observed only)" if observed else "",
+        incident.agent,
+        incident.subject,
+        incident.reason,
+        extra={"session": incident.session, "agent": incident.agent},
+    )
+    if runtime.metrics:
+        labels = {"fiamme.incident.kind": incident.kind, "fiamme.incident.state": incident.state}
+        runtime.metrics.incidents.add(1, labels)

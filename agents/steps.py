@@ -1,0 +1,86 @@
+"""Steps: work that is paid for once, and the spending that goes with it."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.payloads import freeze, thaw
+
+from .handling import Handling, inside
+from .invoking import check_callable, invoke, result_type
+
+MAX_RESULT_BYTES = 16 * 2**20
+
+
+async def step(
+    handling: Handling,
+    name: str,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    returns: object,
+) -> Any:
+    check_callable("step", function)
+    runtime, annotation = handling.runtime, result_type(function, returns)
+    with handling.named("step", name), runtime.tracing.inner("step", name) as span:
+        stored = (await handling.recorded()).get(("step", name))
+        span.set_attribute("fiamme.replayed", stored is not None)
+        if stored is not None:
+            result = thaw(stored, annotation)
+        else:
+            handling.course.check_budget()
+            started, token = time.time(), inside.set(("step", name, None))
+            try:
+                result = await invoke(function, args)
+            finally:
+                inside.reset(token)
+            runtime.reach("step ran", handling)
+            handling.note_step("step", name, _frozen(name, result, annotation), started)
+            await handling.save()
+            runtime.reach("step", handling)
+    handling.after_step(replayed=stored is not None)
+    return result
+
+
+def _frozen(name: str, result: object, annotation: object) -> bytes:
+    try:
+        data = freeze(result, annotation)
+    except UsageError as error:
+        raise UsageError(f"step {name!r}: {error}") from None
+    if len(data) > MAX_RESULT_BYTES:
+        raise UsageError(
+            f"step {name!r} gave {len(data):,} bytes, over the limit of {MAX_RESULT_BYTES:,}; "
+            "store the data elsewhere and return a reference"
+        )
+    return data
+
+
+def spend(handling: Handling, tokens: int, cost: float) -> None:
+    handling.check_open("ctx.spend")
+    try:
+        valid = 0 <= tokens == int(tokens) < 2**50 and math.isfinite(cost) and cost >= 0
+    except (TypeError, ValueError, OverflowError):
+        valid = False
+    if not valid:
+        raise UsageError(
+            f"ctx.spend(tokens={tokens!r}, cost={cost!r}) cannot count; "
+            "give a whole number of tokens and a finite cost, neither negative"
+        )
+    tokens, cost = int(tokens), float(cost)
+    if handling.spends is not None and not inside.get():
+        # The code after a replayed step runs again, and reports what the step spent again.
+        amount = f"{tokens} {cost!r}"
+        handling.spends[amount] += 1
+        name = f"{amount} #{handling.spends[amount]}"
+        if not handling.known("spend", name):
+            handling.note_step("spend", name, b"")
+        elif handling.has_replayed:
+            return
+    notes = handling.note()
+    notes.tokens += tokens
+    notes.cost += cost
+    if metrics := handling.runtime.metrics:
+        labels = {"fiamme.agent": handling.claim.agent}
+        metrics.tokens.add(tokens, labels)
+        metrics.cost.add(cost, labels)

@@ -1,0 +1,71 @@
+"""Publishing a task and waiting for its answer."""
+
+import asyncio
+import contextlib
+import time
+
+from fiamme.protocols import headers
+from fiamme.protocols.errors import BrokerError, TaskFailed
+from fiamme.protocols.notices import Answer
+
+from .jetstream import JetStream
+from .names import Names
+
+RECHECK_SECONDS = 30.0
+
+
+class Listener:
+    """Hears the answers to one token. They are stored too, so an outage loses none."""
+
+    def __init__(self, jetstream: JetStream, names: Names, token: str) -> None:
+        self._jetstream, self._connection = jetstream, jetstream.connection
+        self._stream, self._subject = names.control_stream, f"{names.internal}answer.{token}"
+        self._seen = 0
+        self._answer: Answer | None = None
+        self._news = asyncio.Event()
+
+    def __enter__(self) -> "Listener":
+        self._subscription = self._connection.subscribe(self._subject, self._on_answer)
+        self._connection.on_reconnect.add(self._news.set)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._connection.unsubscribe(self._subscription)
+        self._connection.on_reconnect.discard(self._news.set)
+
+    async def earlier(self, retention: float) -> Answer | None:
+        """The first result stored within retention. An earlier failure may have been mended."""
+        async for stored in self._jetstream.walk(self._stream, self._subject):
+            self._seen = stored.sequence
+            answer = Answer.read(headers.split(stored.headers), stored.body)
+            if answer.status == "ok" and stored.time > time.time() - retention:
+                return answer
+        return None
+
+    async def next(self) -> Answer:
+        while self._answer is None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(RECHECK_SECONDS):
+                    await self._news.wait()
+            self._news.clear()
+            if self._answer is None:
+                with contextlib.suppress(BrokerError):
+                    if stored := await self._jetstream.first(
+                        self._stream, self._subject, self._seen
+                    ):
+                        self._on_answer(b"", b"", stored.headers, stored.body)
+        return self._answer
+
+    def _on_answer(self, _: bytes, __: bytes, block: bytes | None, body: bytes) -> None:
+        if self._answer is None:
+            self._answer = Answer.read(headers.split(block or b""), body)
+            self._news.set()
+
+
+def failure(subject: str, answer: Answer) -> TaskFailed:
+    reason = answer.body.decode(errors="replace")
+    if answer.status == "skipped":
+        return TaskFailed(f"the task on {subject} was skipped: {reason}", "skipped")
+    kind = answer.kind or "failed"
+    where = f"{kind} incident {(answer.incident or '')[:12]}"
+    return TaskFailed(f"the task on {subject} is held in {where}: {reason}", kind, answer.incident)

@@ -1,0 +1,96 @@
+"""A namespace on a broker: the parts of this package, put together."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+from fiamme.protocols import headers, identity
+from fiamme.protocols.envelope import Envelope
+from fiamme.protocols.errors import FiammeError
+from fiamme.protocols.fingerprints import FINGERPRINT
+
+from ..config import Project
+from .answers import Listener
+from .connection import Connection
+from .jetstream import JetStream
+from .names import Names
+from .outgoing import Outgoing
+from .publisher import Publisher
+from .streams import Streams
+
+log = logging.getLogger("fiamme")
+
+SEARCHED_MESSAGES = 10_000
+
+
+class Broker:
+    def __init__(self, project: Project) -> None:
+        self.names = Names(project.settings.namespace)
+        self.connection = Connection(project)
+        self.jetstream = JetStream(self.connection)
+        self.streams = Streams(self.jetstream, self.names, project.settings)
+        self.publisher = Publisher(self.jetstream, self.names, self.streams)
+        self.on_rules: set[Callable[[], None]] = set()
+        self._rules_changed = asyncio.Event()
+        self._follower: asyncio.Task[None] | None = None
+        self.connection.subscribe(self.names.rules, lambda *_: self._rules_changed.set())
+        self.connection.on_reconnect.add(self._rules_changed.set)
+
+    async def open(self) -> None:
+        await self.connection.open()
+        await self.streams.load()
+        self._follower = asyncio.create_task(self._follow_rules(), name="fiamme rules")
+
+    async def close(self) -> None:
+        if self._follower:
+            self._follower.cancel()
+            await asyncio.wait([self._follower])
+        await self.connection.close()
+
+    def prepare(self, envelope: Envelope, body: bytes) -> Outgoing:
+        """Refuses what the broker would, so that it never reaches an outbox."""
+        if not self.streams.route(envelope.subject)[0].dedup_window:
+            envelope.dedup_key = identity.past_the_window(envelope)
+        block = headers.render(envelope)
+        headers.check_size(envelope.subject, block, body, self.connection.max_payload)
+        return Outgoing(envelope.subject, block, body, session=envelope.session)
+
+    async def find_session(self, prefix: str) -> str | None:
+        """A session that no ledger has met yet, among the newest messages of each stream."""
+        for rule in self.streams.rules.all():
+            stream = self.names.stream(rule.name)
+            info = await self.jetstream.stream_info(stream)
+            first, last = (
+                (info["state"]["first_seq"], info["state"]["last_seq"]) if info else (1, 0)
+            )
+            newest = range(last, max(first, last - SEARCHED_MESSAGES, 1) - 1, -1)
+            for start in range(0, len(newest), 32):
+                queries = [(stream, {"seq": seq}) for seq in newest[start : start + 32]]
+                for stored in await self.jetstream.messages(queries):
+                    session = stored and headers.split(stored.headers).get("ce-correlationid")
+                    if session and session.startswith(prefix) and FINGERPRINT.fullmatch(session):
+                        return session
+        return None
+
+    def listen(self, token: str) -> Listener:
+        return Listener(self.jetstream, self.names, token)
+
+    async def _follow_rules(self) -> None:
+        """A write is heard just before it is stored, and even if it loses a race: read it twice."""
+        while True:
+            await self._rules_changed.wait()
+            self._rules_changed.clear()
+            for delay in (0.0, 0.5):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(delay):
+                        await self._rules_changed.wait()
+                await self.connection.up.wait()
+                try:
+                    await self.streams.load()
+                except FiammeError as error:
+                    log.warning("cannot read the dedup rules: %s", error)
+                    self._rules_changed.set()
+                    await asyncio.sleep(1)
+                for callback in list(self.on_rules):
+                    callback()

@@ -1,0 +1,175 @@
+"""One socket to the broker. The only module that reaches into nats-py.
+
+nats-py does the handshake, authentication, TLS, pings and parsing. Messages bypass its
+subscriptions, which die on a subject that is not UTF-8, mistake a header named `Status` for the
+broker's, and cost three times the CPU.
+"""
+
+import asyncio
+import contextlib
+import ssl
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from nats.aio.client import Client as NatsClient
+
+from fiamme.protocols.errors import BrokerError, SettingsError
+from fiamme.protocols.secrets import redact
+from fiamme.protocols.settings import BrokerSettings
+from fiamme.protocols.text import describe_error
+
+Receiver = Callable[[bytes, bytes, bytes | None, bytes], None]
+"""Called with subject, reply subject, header block and body."""
+
+CONNECT_TIMEOUT = 2
+PING_INTERVAL = 5
+
+
+class Refused(BrokerError):
+    """The broker answered, and will not have us. Trying again would not help."""
+
+
+class Client(NatsClient):
+    def __init__(self, receivers: dict[int, Receiver], denied: Callable[[str], None]) -> None:
+        super().__init__()
+        self._receivers = receivers
+        self._denied = denied
+        self._first_error: BaseException | None = None
+        self.lost = asyncio.Event()
+
+    @property
+    def info(self) -> dict[str, Any]:
+        return self._server_info
+
+    async def open(self, url: str, settings: BrokerSettings) -> None:
+        """Connect once. The caller reconnects, so that nothing is sent later behind its back."""
+        address = url if "://" in url else f"nats://{url}"
+        parts = urlsplit(address)
+        options = _security(settings, parts.username, parts.password)
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT + 1):
+                await self.connect(
+                    f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}",
+                    name="fiamme",
+                    allow_reconnect=False,
+                    max_reconnect_attempts=1,
+                    reconnect_time_wait=0,
+                    connect_timeout=CONNECT_TIMEOUT,
+                    ping_interval=PING_INTERVAL,
+                    error_cb=self._on_error,
+                    closed_cb=self._on_closed,
+                    **options,
+                )
+        except BaseException as error:
+            await self.abandon()
+            if not isinstance(error, Exception):
+                raise
+            raise self._explain(redact(url), self._first_error or error) from None
+
+    def send(self, data: bytes) -> None:
+        if self._transport is not None and not self.lost.is_set():
+            self._transport.write(data)
+
+    async def abandon(self) -> None:
+        """Close without waiting for a broker that may be frozen."""
+        self.lost.set()
+        writer = getattr(self._transport, "_io_writer", None)
+        if writer is not None:
+            writer.transport.abort()
+        if self._flush_queue is not None:
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(self.close(), 1)
+
+    async def _process_msg(
+        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes
+    ) -> None:
+        receiver = self._receivers.get(sid)
+        if receiver:
+            receiver(subject, reply, headers, data)
+
+    def _process_disconnect(self) -> None:
+        super()._process_disconnect()
+        self.lost.set()
+
+    async def _read_loop(self) -> None:
+        try:
+            await super()._read_loop()
+        finally:
+            self.lost.set()
+
+    async def _on_error(self, error: Exception) -> None:
+        self._first_error = self._first_error or error
+        if "permissions violation" in str(error):
+            self._denied(str(error))
+
+    async def _on_closed(self) -> None:
+        self.lost.set()
+
+    def _explain(self, url: str, error: BaseException) -> BrokerError:
+        text = str(error).lower()
+        if "authorization" in text or "authentication" in text:
+            return Refused(
+                f"the broker at {url} refused the credentials (authorization violation); "
+                "check the token, user and password, nkey or creds file"
+            )
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return Refused(
+                f"the TLS certificate of the broker at {url} is not trusted "
+                f"({error.verify_message}); set [broker] tls_ca to its authority's certificate"
+            )
+        if isinstance(error, ssl.SSLError) or (self.info or {}).get("tls_verify"):
+            return Refused(
+                f"the TLS handshake with the broker at {url} failed ({describe_error(error)}); "
+                "check [broker] tls_ca, and the client certificate in tls_cert and tls_key"
+            )
+        if "secure connection" in text:
+            return Refused(f"the broker at {url} offers no TLS; use nats://, or turn its TLS on")
+        cause = "no answer" if isinstance(error, TimeoutError) else describe_error(error)
+        return BrokerError(
+            f"cannot reach the broker at {url} ({cause}); check that it runs and that the URL is "
+            "right, or set no URL to use a local one"
+        )
+
+
+def _security(settings: BrokerSettings, user: str | None, password: str | None) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "token": settings.token,
+        "user": settings.user,
+        "password": settings.password,
+        "nkeys_seed": settings.nkey_file,
+        "user_credentials": settings.creds_file,
+    }
+    if user and password:
+        options.update(user=unquote(user), password=unquote(password), token=None)
+    elif user:
+        options.update(token=unquote(user), user=None, password=None)
+    for name in ("nkey_file", "creds_file", "tls_ca", "tls_cert", "tls_key"):
+        if path := getattr(settings, name):
+            _check_file(name, path)
+    if settings.tls_ca or settings.tls_cert:
+        try:
+            options["tls"] = context = ssl.create_default_context(cafile=settings.tls_ca)
+            if settings.tls_cert:
+                context.load_cert_chain(settings.tls_cert, settings.tls_key)
+        except ssl.SSLError as error:
+            raise SettingsError(
+                f"[broker] tls_ca, tls_cert and tls_key must be matching PEM files ({error.reason})"
+            ) from None
+    return options
+
+
+def _check_file(name: str, path: str) -> None:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(2**16)
+    except OSError as error:
+        raise SettingsError(
+            f"cannot read [broker] {name} ({error.strerror}); give the path of the file"
+        ) from None
+    # nats-py reads a creds file for ever if these marks are missing.
+    marks = (b"BEGIN NATS USER JWT", b"BEGIN USER NKEY SEED")
+    if name == "creds_file" and not all(mark in content for mark in marks):
+        raise SettingsError(f"{path} is not a creds file; use one made by `nsc generate creds`")
+    if name == "nkey_file" and not content.strip().startswith(b"SU"):
+        raise SettingsError(f"{path} is not a user's nkey seed; it holds one line that starts SU")

@@ -1,0 +1,35 @@
+"""Every stream, subject and consumer name that a namespace uses."""
+
+from fiamme.protocols.fingerprints import fingerprint, slug
+
+
+class Names:
+    def __init__(self, namespace: str) -> None:
+        self.namespace = namespace
+        # Outside `<namespace>.>`, so that plain listeners hear only users' messages.
+        self.internal = f"_fiamme.{namespace}."
+        self.registry_stream = f"{namespace}_registry"
+        self.control_stream = f"{namespace}_control"
+        self.control_subjects = [
+            f"{self.internal}{kind}.>" for kind in ("notice", "answer", "freed")
+        ]
+        self.rules = f"{self.internal}registry.rules"
+        self.agents = f"{self.internal}registry.agent.*"
+
+    def stream(self, rule: str) -> str:
+        return f"{self.namespace}_{rule}"
+
+    def subject(self, rule: str, subject: str) -> str:
+        return f"{self.namespace}.{rule}.{subject}"
+
+    def agent(self, name: str) -> str:
+        return self.agents[:-1] + slug(name)
+
+    @staticmethod
+    def consumer(agent: str, pattern: str) -> str:
+        """A changed pattern gets a new consumer: editing a filter skips waiting messages."""
+        return f"{slug(agent)}_{fingerprint(pattern)[:12]}"
+
+    @staticmethod
+    def notice_consumer(ledger_id: str) -> str:
+        return f"ledger_{ledger_id}"

@@ -1,0 +1,204 @@
+"""Getting messages stored, and finding out what a duplicate was a duplicate of."""
+
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from fiamme.protocols import headers
+from fiamme.protocols.envelope import Envelope
+from fiamme.protocols.errors import BrokerError, FiammeError, UsageError
+from fiamme.protocols.fingerprints import fingerprint
+from fiamme.protocols.notices import DuplicateNotice
+
+from ..telemetry.metrics import Metrics
+from .connection import Reply
+from .jetstream import PATIENCE_SECONDS, JetStream, Stored
+from .names import Names
+from .outgoing import Outgoing, Receipt, duplicate_notice
+from .streams import Streams
+
+Result = Receipt | FiammeError | None
+"""None: stored. A receipt: dropped as a duplicate of that message. An error: not known stored."""
+
+_IN_FLIGHT = 10158
+_NO_LEADER = 10008
+_UNPROVEN_TRIES = 5
+
+
+class _Error(msgspec.Struct):
+    err_code: int = 0
+    description: str = ""
+
+
+class _Ack(msgspec.Struct):
+    stream: str = ""
+    seq: int = 0
+    duplicate: bool = False
+    error: _Error | None = None
+
+
+_decode_ack = msgspec.json.Decoder(_Ack).decode
+
+
+class Publisher:
+    def __init__(self, jetstream: JetStream, names: Names, streams: Streams) -> None:
+        self._jetstream = jetstream
+        self._connection = jetstream.connection
+        self._names = names
+        self._streams = streams
+        self.metrics: Metrics | None = None
+
+    async def send(self, batch: Sequence[Outgoing]) -> list[Result]:
+        """Publish in order, trying through a short outage."""
+        started = time.monotonic()
+        results = await self._send(batch)
+        if self.metrics:
+            self._measure(self.metrics, batch, results, time.monotonic() - started)
+        return results
+
+    @staticmethod
+    def _measure(
+        metrics: Metrics, batch: Sequence[Outgoing], results: list[Result], seconds: float
+    ) -> None:
+        users = [result for sent, result in zip(batch, results, strict=True) if not sent.internal]
+        errors = [result for result in users if isinstance(result, FiammeError)]
+        if errors:
+            metrics.sent(len(errors), seconds, errors[0])
+        if len(users) > len(errors):
+            metrics.sent(len(users) - len(errors), seconds, None)
+
+    async def _send(self, batch: Sequence[Outgoing]) -> list[Result]:
+        acks = await self._store(batch)
+        results: list[Result] = [ack if isinstance(ack, FiammeError) else None for ack in acks]
+        dropped = {
+            index: ack
+            for index, ack in enumerate(acks)
+            if isinstance(ack, _Ack) and ack.duplicate and not batch[index].internal
+        }
+        if dropped:
+            try:
+                judged = await self._judge([batch[i] for i in dropped], list(dropped.values()))
+            except BrokerError as error:
+                judged = [error] * len(dropped)
+            for index, result in zip(dropped, judged, strict=True):
+                results[index] = result
+        return results
+
+    async def _store(self, batch: Sequence[Outgoing]) -> list[_Ack | FiammeError]:
+        connection = self._connection
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        results: dict[int, _Ack | FiammeError] = {}
+        blocks = [message.headers for message in batch]
+        unproven: dict[int, int] = {}
+        for index, message in enumerate(batch):
+            try:
+                headers.check_size(
+                    message.subject, message.headers, message.body, connection.max_payload
+                )
+            except UsageError as error:
+                results[index] = error
+        while waiting := [index for index in range(len(batch)) if index not in results]:
+            requests = [(self._address(batch[i]), blocks[i], batch[i].body) for i in waiting]
+            try:
+                replies = await connection.request(requests)
+                for index, reply in zip(waiting, replies, strict=True):
+                    ack = _read_ack(reply)
+                    if ack is None:
+                        continue
+                    if ack.error:
+                        results[index] = _refusal(batch[index].subject, ack.error)
+                    elif ack.seq:
+                        results[index] = ack
+                    else:
+                        # A 2.10 cluster can use up an id without storing its message. The inbox
+                        # knows messages by `ce-id`, so another dedup key is safe.
+                        unproven[index] = unproven.get(index, 0) + 1
+                        if unproven[index] % _UNPROVEN_TRIES == 0:
+                            blocks[index] = _rekeyed(blocks[index], "unproven")
+                if len(results) == len(batch):
+                    break
+                if time.monotonic() > deadline:
+                    raise BrokerError(
+                        f"the broker did not confirm the message in {PATIENCE_SECONDS:.0f} s, so "
+                        "it may or may not be stored; publish it again, which is safe with a key"
+                    )
+                if any(reply and not reply.body for reply in replies):
+                    await self._streams.repair()
+                await connection.pause(0.1)
+            except BrokerError as error:
+                return [results.get(index, error) for index in range(len(batch))]
+        return [results[index] for index in range(len(batch))]
+
+    def _address(self, message: Outgoing) -> str:
+        if message.internal:
+            return self._names.internal + message.subject
+        return self._streams.route(message.subject)[1]
+
+    async def _judge(self, batch: list[Outgoing], acks: list[_Ack]) -> list[Result]:
+        """Tell our own retries and freed keys from true duplicates, and report those."""
+        names = self._names
+        copies = [headers.read(message.subject, message.headers) for message in batch]
+        originals = await self._jetstream.messages([(ack.stream, {"seq": ack.seq}) for ack in acks])
+        named = [copy.id for copy in copies if copy.id == copy.dedup_key or copy.named]
+        queries = [{"last_by_subj": f"{names.internal}freed.{id}"} for id in named]
+        found = await self._jetstream.messages([(names.control_stream, q) for q in queries])
+        freed = dict(zip(named, found, strict=True))
+        results: list[Result] = []
+        notices = []
+        for message, copy, stored in zip(batch, copies, originals, strict=True):
+            original = _envelope_of(copy.subject, stored)
+            release = freed.get(copy.id)
+            if original and (original.id, original.time) == (copy.id, copy.time):
+                results.append(None)
+            elif stored and release and release.time >= stored.time:
+                block = _rekeyed(message.headers, f"freed {stored.sequence}")
+                results += await self._send([msgspec.structs.replace(message, headers=block)])
+            else:
+                original = original or copy
+                results.append(Receipt(original.id, original.session, True))
+                notices.append(duplicate_notice(self._notice(original, copy)))
+        for ack in await self._store(notices):
+            if isinstance(ack, FiammeError):
+                raise BrokerError(f"a duplicate was dropped but could not be reported: {ack}")
+        return results
+
+    def _notice(self, original: Envelope, copy: Envelope) -> DuplicateNotice:
+        return DuplicateNotice(
+            id=original.id,
+            session=original.session,
+            subject=copy.subject,
+            rule=self._streams.route(copy.subject)[0].name,
+            source=copy.sender,
+            time=copy.time,
+            parent=copy.parent,
+            parent_session=copy.session if copy.parent else None,
+            reply=copy.reply,
+        )
+
+
+def _read_ack(reply: Reply | None) -> _Ack | None:
+    """None if it is worth asking again."""
+    try:
+        ack = _decode_ack(reply.body) if reply else None
+    except ValueError:
+        return None
+    if ack and ack.error:
+        return None if ack.error.err_code in (_IN_FLIGHT, _NO_LEADER) else ack
+    return ack if ack and ack.stream else None
+
+
+def _refusal(subject: str, error: _Error) -> BrokerError:
+    return BrokerError(
+        f"the broker refused the message to {subject}: {error.description}; "
+        "check its free space and the stream's limits"
+    )
+
+
+def _rekeyed(block: bytes, why: str) -> bytes:
+    """Derived from the old key, so that racing publishers still agree."""
+    return headers.with_dedup_key(block, fingerprint(headers.split(block)["nats-msg-id"], why))
+
+
+def _envelope_of(subject: str, stored: Stored | None) -> Envelope | None:
+    return headers.parse(subject, headers.split(stored.headers)) if stored else None

@@ -1,0 +1,1 @@
+"""The inbox: what happens to a message in the ledger, written once for both databases."""

@@ -1,0 +1,119 @@
+"""Recording what a handling did. Every write here is fenced by its claim."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+
+from fiamme.protocols.errors import FiammeError
+from fiamme.protocols.notices import Answer
+from fiamme.protocols.text import describe_error, printable
+
+from ..broker.outgoing import Outgoing
+from ..ledger.database import Row
+from ..ledger.transaction import Transaction
+from ..ledger.user_sql import Statement
+from . import duplicates, standing, verdicts
+from . import work as moves
+from .standing import Charge
+from .work import Claim, Work
+
+R = TypeVar("R")
+
+
+class StatementFailed(FiammeError):
+    """A statement given to `ctx.db.stage` failed, or changed another number of rows."""
+
+
+class Notes(msgspec.Struct):
+    """What a handling has done since its last write. It counts even if the attempt fails."""
+
+    steps: list[Row] = []
+    events: list[Row] = []
+    tokens: int = 0
+    cost: float = 0.0
+
+
+class Success(msgspec.Struct):
+    claim: Claim
+    started: float
+    notes: Notes | None
+    reentry: bool
+    """It re-entered a handler and published."""
+    children: list[Outgoing]
+    sent: str | None
+    statements: list[Statement]
+    result: Answer | None
+    ending: str | None
+
+
+def commit(tx: Transaction, successes: list[Success]) -> list[bool]:
+    """Inbox mark, outbox rows, users' writes and counters. False where the claim was lost."""
+    fences = [(success.claim.seq, success.claim.fence) for success in successes]
+    unusual = {row[0]: row[1:] for row in tx.batch("unusual_claims", fences, owner=tx.owner)}
+    if len({seq for seq, _ in fences}) < len(fences):
+        # A worker that lost a claim and took it again can finish the message twice at once.
+        return [commit(tx, [success])[0] for success in successes]
+    rows, charges, committed, serials, endings = [], [], [], [], []
+    for success in successes:
+        claim, result = success.claim, success.result
+        ours, serial, reply = unusual.get(claim.seq) or (True, None, None)
+        committed.append(bool(ours))
+        charge = Charge(claim.envelope, int(ours), int(ours and success.reentry))
+        charges.append(charge)
+        if success.notes:
+            _write_notes(tx, success.notes, charge, ours=ours)
+        if not ours:
+            continue
+        for statement in success.statements:
+            _execute(tx, statement)
+        tx.outgoing += success.children
+        stored = (result.content_type, result.body) if result else (None, None)
+        rows.append((claim.seq, success.started, success.ending, success.sent, *stored))
+        if reply:
+            moves.answer(tx, reply, result or duplicates.NOTHING)
+        if serial:
+            serials.append(serial)
+        if success.ending is not None:
+            endings.append((claim.envelope, success.ending))
+    moves.retire(tx, "done", rows)
+    standing.charge(tx, charges)
+    for serial in serials:
+        moves.unblock(tx, serial)
+    for envelope, reason in endings:
+        verdicts.end(tx, envelope, reason)
+    standing.refresh(tx, [c.envelope for c in charges if c.envelope.chain.hop], fresh=False)
+    return committed
+
+
+def fenced(
+    tx: Transaction, claim: Claim, notes: Notes | None, logic: Callable[[Work], R]
+) -> R | None:
+    """Write the notes and run `logic`, or return None if the claim was lost."""
+    work = moves.owned(tx, claim)
+    charge = Charge(claim.envelope)
+    if notes:
+        _write_notes(tx, notes, charge, ours=work is not None)
+    standing.charge(tx, [charge])
+    standing.refresh(tx, [claim.envelope], fresh=False)
+    return logic(work) if work else None
+
+
+def _write_notes(tx: Transaction, notes: Notes, charge: Charge, *, ours: bool) -> None:
+    """Money that was spent counts, even by a worker that has lost its claim."""
+    charge.tokens, charge.cost = notes.tokens, notes.cost
+    if ours:
+        tx.batch("write_steps", notes.steps)
+        tx.batch("insert_events", notes.events)
+
+
+def _execute(tx: Transaction, statement: Statement) -> None:
+    sql = printable(" ".join(statement.sql.split()), 200)
+    try:
+        changed = tx.database.change(statement.sql, statement.params)
+    except FiammeError:
+        raise
+    except Exception as error:
+        raise StatementFailed(f"{describe_error(error)}, in: {sql}") from None
+    if statement.expect_rows not in (None, changed):
+        raise StatementFailed(f"{changed} rows changed, not {statement.expect_rows}, in: {sql}")

@@ -1,0 +1,73 @@
+"""Opening a ledger, and bringing its schema up to this version's."""
+
+import os
+
+from fiamme.protocols.addresses import is_postgres
+from fiamme.protocols.errors import FiammeError, LedgerError, SettingsError
+from fiamme.protocols.secrets import redact
+from fiamme.protocols.text import describe_error
+
+from ..config import Project
+from .database import Damaged, Database
+from .queries import migrations, schema_name
+from .sqlite import Sqlite
+
+_META = "CREATE TABLE fiamme.meta (name text PRIMARY KEY, value text NOT NULL)"
+
+
+def location_of(project: Project) -> str:
+    return project.settings.ledger or str(project.ensure_state() / "ledger.db")
+
+
+def connect(location: str, namespace: str) -> Database:
+    if not is_postgres(location):
+        return Sqlite(location, schema_name(namespace))
+    try:
+        from .postgres import Postgres
+    except ImportError:
+        raise SettingsError(
+            "a PostgreSQL ledger needs psycopg; install Fiamme with its `postgres` extra"
+        ) from None
+    return Postgres(location, schema_name(namespace))
+
+
+def migrate(database: Database, location: str, *, verify: bool = False) -> str:
+    """Returns the ledger's id. Safe when many processes do it at once."""
+    scripts = migrations()
+    try:
+        database.begin(write=False)
+        version = _version(database, location, len(scripts))
+        database.rollback()
+        database.prepare_to_write(verify=verify)
+        database.begin(write=version < len(scripts))
+        version = _version(database, location, len(scripts))
+        if version == 0:
+            database.script(database.translate(_META))
+            database.run("write_meta", {"name": "id", "value": os.urandom(16).hex()})
+        for number, script in enumerate(scripts[version:], version + 1):
+            database.script(database.translate(script))
+            database.run("write_meta", {"name": "version", "value": str(number)})
+        [(id,)] = database.run("read_meta", {"name": "id"})
+        database.commit()
+    except Exception as error:
+        database.rollback()
+        if isinstance(error, FiammeError):
+            raise
+        raise LedgerError(
+            f"cannot set up the ledger {redact(location)} ({describe_error(error)}); "
+            "check that this user may create and read its tables"
+        ) from error
+    database.migrated = True
+    return str(id)
+
+
+def _version(database: Database, location: str, newest: int) -> int:
+    if not database.is_set_up():
+        return 0
+    [(text,)] = database.run("read_meta", {"name": "version"})
+    if int(text) > newest:
+        raise Damaged(
+            f"the ledger {redact(location)} is from a newer Fiamme (schema {text}; this one knows "
+            f"{newest}); it was left untouched: upgrade Fiamme"
+        )
+    return int(text)

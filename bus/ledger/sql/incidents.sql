@@ -1,0 +1,50 @@
+-- name: open_incident_with
+SELECT id FROM fiamme.incidents WHERE signature = :signature AND closed IS NULL;
+
+-- name: insert_incident
+INSERT INTO fiamme.incidents (
+    id, signature, kind, state, whole_session, session, agent, subject, reason, evidence, opened)
+VALUES (:id, :signature, :kind, :state, :whole_session, :session, :agent, :subject, :reason,
+    :evidence, :now)
+ON CONFLICT (id) DO UPDATE SET state = excluded.state, closed = NULL;
+
+-- name: hold_work
+UPDATE fiamme.work
+SET state = 'held', owner = NULL, on_trial = 0, incident = :incident, reason = :reason,
+    failures = failures + :failed
+WHERE seq = :seq;
+
+-- name: incident
+SELECT id, kind, state, whole_session, session, agent, subject, reason, evidence, opened, closed
+FROM fiamme.incidents WHERE id = :id;
+
+-- name: incidents
+SELECT id FROM fiamme.incidents WHERE closed IS NULL OR :everything = 1
+ORDER BY opened DESC LIMIT :limit;
+
+-- name: incidents_like
+SELECT id FROM fiamme.incidents WHERE id >= :prefix AND id < :beyond LIMIT 5;
+
+-- name: incidents_of_session
+SELECT id, whole_session FROM fiamme.incidents WHERE session = :session AND closed IS NULL
+UNION SELECT i.id, i.whole_session FROM fiamme.work w CROSS JOIN fiamme.incidents i
+WHERE w.session = :session AND i.id = w.incident;
+
+-- name: held_count
+SELECT count(*) FROM fiamme.work WHERE incident = :id;
+
+-- name: held_messages
+SELECT id, session, agent, subject, reason, substr(body, 1, 1000) FROM fiamme.work
+WHERE incident = :id ORDER BY seq LIMIT :limit;
+
+-- name: held_work
+SELECT seq FROM fiamme.work WHERE incident = :id ORDER BY seq;
+
+-- name: release_held
+UPDATE fiamme.work
+SET state = 'ready', incident = NULL, reason = NULL, failures = 0, crashes = 0, due = :now
+WHERE incident = :id
+RETURNING seq;
+
+-- name: close_incident
+UPDATE fiamme.incidents SET state = :state, closed = :now WHERE id = :id AND closed IS NULL;

@@ -1,0 +1,69 @@
+"""Users' SQL, with `:name` parameters on either database."""
+
+import re
+from collections.abc import Mapping
+from datetime import date, time
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import msgspec
+
+from fiamme.protocols.errors import UsageError
+
+_TOKEN = re.compile(
+    r"""
+    \b[eE]'(?:[^'\\]|\\.)*' | '[^']*' | "[^"]*" | --[^\n]* | /\*.*?\*/
+    | (?P<tag>\$(?:[A-Za-z_]\w*)?\$).*?(?P=tag) | ::+ | (?<!\w):(?P<name>[A-Za-z_]\w*) | %
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_FIRST_WORD = re.compile(r"(?:\s|;|--[^\n]*|/\*.*?\*/)*+(\w*)", re.DOTALL)
+# These would end, or change for good, a transaction that other handlers share.
+_NOT_ALLOWED = frozenset(
+    {"abort", "attach", "begin", "commit", "detach", "end", "pragma", "prepare", "release"}
+    | {"reset", "rollback", "savepoint", "set", "start", "vacuum"}
+)
+
+
+class Statement(NamedTuple):
+    sql: str
+    params: dict[str, Any]
+    expect_rows: int | None = None
+
+
+def statement(sql: str, params: Mapping[str, Any] | None, expect_rows: int | None) -> Statement:
+    """Check a statement and copy its parameters, so that a mistake shows where it was made."""
+    if params is not None and not isinstance(params, Mapping):
+        raise UsageError("SQL parameters go in a dict, as in ('... WHERE id = :id', {'id': 7})")
+    names = _check(sql)
+    if missing := [name for name in names if name not in (params or {})]:
+        raise UsageError(f"the SQL uses :{missing[0]}; add {missing[0]!r} to its parameters")
+    return Statement(sql, {name: _plain(params[name]) for name in names if params}, expect_rows)
+
+
+@lru_cache(maxsize=1024)
+def _check(sql: str) -> tuple[str, ...]:
+    first = _FIRST_WORD.match(sql)
+    if first and first[1].lower() in _NOT_ALLOWED:
+        raise UsageError(f"{first[1].upper()} cannot be used here: Fiamme runs the transaction")
+    if ";" in _TOKEN.sub(" ", sql).strip("; \t\r\n"):
+        raise UsageError("the SQL has several statements; pass them one at a time")
+    return tuple(token["name"] for token in _TOKEN.finditer(sql) if token["name"])
+
+
+def _plain(value: Any) -> Any:
+    """Values that both databases take, and store alike."""
+    if isinstance(value, dict | list | msgspec.Struct):
+        return msgspec.json.encode(value).decode()
+    if isinstance(value, date | time):
+        return value.isoformat()
+    return str(value) if isinstance(value, UUID | Decimal) else value
+
+
+@lru_cache(maxsize=1024)
+def to_pyformat(sql: str) -> str:
+    return _TOKEN.sub(
+        lambda token: f"%({token['name']})s" if token["name"] else token[0].replace("%", "%%"), sql
+    )

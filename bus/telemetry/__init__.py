@@ -1,0 +1,1 @@
+"""OpenTelemetry spans and metrics, and log records that say where they come from."""

@@ -1,0 +1,24 @@
+"""Which message the running code is handling, for log records."""
+
+import logging
+from contextvars import ContextVar
+
+from opentelemetry import trace
+
+from ..inbox.work import Claim
+
+current_claim: ContextVar[Claim | None] = ContextVar("fiamme_claim", default=None)
+
+
+def add_context(record: logging.LogRecord) -> bool:
+    """A logging filter that sets `agent`, `session` and `trace_id` on a record, or None."""
+    claim = current_claim.get()
+    span = trace.get_current_span().get_span_context()
+    known = {
+        "agent": claim and claim.agent,
+        "session": claim and claim.envelope.session,
+        "trace_id": f"{span.trace_id:032x}" if span.is_valid else claim and claim.envelope.trace_id,
+    }
+    for name, value in known.items():
+        record.__dict__.setdefault(name, value)
+    return True

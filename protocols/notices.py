@@ -1,0 +1,59 @@
+"""What processes tell each other beside the users' messages. Each is a JSON body."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+INCIDENT_SUBJECT = "fiamme.incidents"
+
+
+class DuplicateNotice(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Sent by a publisher whose message the broker dropped: nobody else can see that."""
+
+    id: str
+    session: str
+    """The original's."""
+    subject: str
+    rule: str
+    source: str
+    time: float
+    parent: str | None = None
+    parent_session: str | None = None
+    reply: str | None = None
+
+
+class Answer(Struct, frozen=True):
+    """The outcome of a request. On the wire, all but the body is in headers."""
+
+    status: Literal["ok", "held", "skipped"]
+    body: bytes = b""
+    """The result or, failing that, the reason."""
+    content_type: str | None = None
+    kind: str | None = None
+    incident: str | None = None
+    whole_session: bool = False
+    """The session is stopped, and with it any handler that waits for this answer."""
+
+    def headers(self, dedup_key: str) -> bytes:
+        fields = {
+            "Nats-Msg-Id": dedup_key,
+            "Fiamme-Status": self.status,
+            "Content-Type": self.content_type,
+            "Fiamme-Incident": self.incident,
+            "Fiamme-Incident-Kind": self.kind,
+            "Fiamme-Scope": "session" if self.whole_session else None,
+        }
+        lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items() if value)
+        return f"NATS/1.0\r\n{lines}\r\n".encode()
+
+    @classmethod
+    def read(cls, fields: dict[str, str], body: bytes) -> "Answer":
+        status = fields.get("fiamme-status")
+        return cls(
+            "ok" if status == "ok" else "skipped" if status == "skipped" else "held",
+            body,
+            fields.get("content-type"),
+            fields.get("fiamme-incident-kind"),
+            fields.get("fiamme-incident"),
+            fields.get("fiamme-scope") == "session",
+        )
