@@ -9,8 +9,8 @@ from ..units import Seconds
 
 class LoopLimits(Struct, frozen=True, kw_only=True):
     mode: Literal["enforce", "observe"] = "enforce"
-    patience: int = 5
-    """How many repeated messages stop a cycle. 0 turns the content check off."""
+    patience: int = 6
+    """About how many messages with nothing new stop a cycle. 0 turns the content check off."""
     max_hops: int = 500
     max_messages: int = 100_000
     max_reentries: int = 200

@@ -33,14 +33,14 @@ class Trail(Struct, frozen=True, array_like=True):
 
     def forgiven(self) -> "Trail":
         """The same path, with nothing held against it."""
-        return Trail(self.path, self.names, self.since_pause)
+        return self.remembering(b"")
+
+    def remembering(self, memory: bytes) -> "Trail":
+        return Trail(self.path, self.names, self.since_pause, memory)
 
     def entering(self, agent: str, handler: str, *, paced: bool) -> tuple["Trail", int]:
         """The trail one hop on, and the hops since this handler last ran (0 if it has not)."""
         mark, name = _identify(agent, handler)
-        at = self.path.find(mark, 0, _PATH_BYTES)
-        while at > 0 and at % _MARK_BYTES:
-            at = self.path.find(mark, at + 1, _PATH_BYTES)
         since_pause = self.since_pause + 1 if 0 <= self.since_pause < PATH_HOPS else PATH_HOPS
         onward = Trail(
             (mark + self.path)[:_PATH_BYTES],
@@ -48,7 +48,12 @@ class Trail(Struct, frozen=True, array_like=True):
             0 if paced else since_pause,
             self.memory if len(self.memory) <= MEMORY_BYTES else b"",
         )
-        return onward, at // _MARK_BYTES + 1
+        return onward, _position(mark, self.path, 0) + 1
+
+    def follows_newcomer(self) -> bool:
+        """Whether the hop before the latest was its handler's first."""
+        previous = self.path[_MARK_BYTES : 2 * _MARK_BYTES]
+        return _position(previous, self.path, 2) < 0
 
     def cycle(self, lap: int) -> str:
         """Name the last `lap` hops, as `a → b → a`."""
@@ -58,6 +63,13 @@ class Trail(Struct, frozen=True, array_like=True):
         names = [_printable(line.decode(errors="ignore")) for line in reversed(lines)]
         forgotten = ["…"] if len(names) < lap else []
         return " → ".join([names[-1], *forgotten, *names])
+
+
+def _position(mark: bytes, path: bytes, start: int) -> int:
+    at = path.find(mark, start * _MARK_BYTES, _PATH_BYTES)
+    while at > 0 and at % _MARK_BYTES:
+        at = path.find(mark, at + 1, _PATH_BYTES)
+    return at // _MARK_BYTES
 
 
 @lru_cache(maxsize=4096)

@@ -1,0 +1,67 @@
+"""Blank out what changes in every message and means nothing: timestamps and random ids.
+
+Every pattern starts at the edge of a token, or has a bounded length, so the cost is linear.
+"""
+
+import re
+
+_BLANK = "~"
+
+_CLOCKS_AND_UUIDS = re.compile(
+    r"""
+    (?<![0-9])(?=[0-9])(?:
+        \d{4}[-/]\d\d[-/]\d\d[T\ _]\d\d[:-]\d\d(?:[:-]\d\d(?:[.,]\d{1,9})?)?Z?  # ISO 8601
+      | 20\d{6}[T_-]?[0-2]\d[0-5]\d[0-5]\d(?:\.?\d{3,9})?Z?                     # the same, compact
+      | \d\d?:\d\d:\d\d(?:[.,]\d{1,9})?                                         # time of day
+      | (?<!\.)(?:1[5-9]|2[01])\d{8}(?:\d{3}){0,3}(?:\.\d{1,9})?                # Unix time, s to ns
+    )(?![0-9])
+    | (?<![0-9a-fA-F])[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}
+    """,
+    re.VERBOSE | re.ASCII,
+)
+# Fields whose name says that any value is bookkeeping, whatever it looks like.
+_BOOKKEEPING = re.compile(
+    r"""
+    "(?:
+        ts|timestamp|nonce|uuid|guid|traceparent|(?:elapsed|latency)\w{0,8}
+      | (?:req|request|trace|span|correlation|call|tool_call)[_-]?id
+    )":\ ?(?:"[^"]{0,128}"|[-+.\de]{1,32})
+    """,
+    re.VERBOSE | re.ASCII | re.IGNORECASE,
+)
+# Longer than this, a token is data, such as an image in base64.
+_TOKEN = re.compile(r"(?<![\w-])(?=[a-z_-]*[A-Z\d])[\w-]{6,128}(?![\w-])", re.ASCII)
+_PART = re.compile(r"[A-Za-z\d]{6,}", re.ASCII)
+_HEX = re.compile(r"(?:0x)?(?:[\da-f]+|[\dA-F]+)")
+_RUN = re.compile(r"\d+|[A-Z]?[a-z]+|[A-Z]+")
+_CODE_AND_COUNTER = re.compile(r"[A-Z]*\d+")
+
+
+def without_noise(text: str) -> str:
+    text = _BOOKKEEPING.sub(_BLANK, text)
+    text = _CLOCKS_AND_UUIDS.sub(_BLANK, text)
+    return _TOKEN.sub(_blank_if_random, text)
+
+
+def _blank_if_random(match: re.Match[str]) -> str:
+    token = match[0]
+    if len(token) >= 16 and not token.islower() and _is_jumbled(token):
+        return _BLANK  # URL-safe base64 has dashes of its own
+    return _PART.sub(lambda part: _BLANK if _is_random(part[0]) else part[0], token)
+
+
+def _is_random(part: str) -> bool:
+    if _CODE_AND_COUNTER.fullmatch(part) and len(part) < 20:
+        return False
+    if _HEX.fullmatch(part) and not part.isalpha():
+        return len(part) >= 12 or "0000" not in part  # zeros pad a counter
+    return len(part) >= 8 and _is_jumbled(part)
+
+
+def _is_jumbled(token: str) -> bool:
+    """Whether letters, capitals and digits alternate more often than in a name."""
+    runs = _RUN.findall(token)
+    words = sum(len(run) for run in runs if len(run) > 3 and run.isalpha())
+    if len(token) < 16:
+        return len(runs) >= 3 and words * 3 < len(token) and "000" not in token
+    return len(runs) * 4 >= len(token) and words * 3 < len(token) * 2
