@@ -1,0 +1,147 @@
+"""The `fiamme` command. Only the sub-command that was asked for is imported."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from fiamme.protocols.errors import FiammeError
+from fiamme.protocols.hints import closest, quoted
+
+from .terminal import complain, say
+
+FAILED, MISUSED, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
+
+SECTIONS = {
+    "Do work": {
+        "run": "Run the agents in a file or module",
+        "publish": "Publish a task, or a file of tasks",
+        "once": "Run a command once for a key or a period, with no broker",
+    },
+    "See what happened": {
+        "status": "Agents, backlog, outbox, incidents and duplicates",
+        "trace": "One session, as a tree of who sent what to whom",
+        "incidents": "What was stopped, and why",
+        "outputs": "What agents did to the outside world",
+        "ui": "Open the dashboard",
+    },
+    "Decide": {
+        "resume": "Let an incident's messages, or a held session, go on",
+        "cancel": "Skip an incident's messages, or end a session",
+    },
+    "Set up and check": {
+        "demo": "Watch a crash, duplicates and a loop being dealt with",
+        "subjects": "The dedup rules in force, and which one a subject gets",
+        "scan": "Try the loop-breaker on logged conversations",
+        "doctor": "Check the broker, the streams and the ledger",
+        "broker": "The local broker's address, for other clients",
+        "ledger": "Move an agent to another ledger, or go on after losing one",
+    },
+}
+COMMANDS = [name for section in SECTIONS.values() for name in section]
+_MODULES = {"scan": "scan_command"}
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    try:
+        status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+    except BaseException as error:
+        status = exit_status(error)
+    sys.exit(status)
+
+
+def exit_status(error: BaseException) -> int:
+    """Say in one line what went wrong. An error that is not the user's to mend is raised again."""
+    causes = list(_leaves(error))
+    for cause in causes:
+        if isinstance(cause, FiammeError):
+            complain(str(cause))
+            return FAILED
+    if any(isinstance(cause, KeyboardInterrupt) for cause in causes):
+        return INTERRUPTED
+    if any(isinstance(cause, BrokenPipeError) for cause in causes):
+        with contextlib.suppress(OSError):  # or Python complains when it flushes at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE
+    raise error
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            yield from _leaves(member)
+    else:
+        yield error
+
+
+def _dispatch(arguments: list[str]) -> int:
+    match arguments:
+        case [] | ["help"] | ["-h" | "--help", *_]:
+            say(*_overview())
+            return 0
+        case ["--version" | "-V", *_]:
+            from importlib.metadata import version
+
+            say(f"fiamme {version('fiamme')}")
+            return 0
+        case ["help", name, *_]:
+            return _dispatch([name, "--help"])
+    name, *rest = arguments
+    if name in COMMANDS:
+        return _invoke(name, rest)
+    if name.startswith("-"):
+        complain(f"options go after the command, as in `fiamme status --json`; got {quoted(name)}")
+    elif meant := closest(name, COMMANDS):
+        complain(f"there is no command {quoted(name)}; did you mean `fiamme {meant}`?")
+    else:
+        complain(f"there is no command {quoted(name)}; `fiamme --help` lists them")
+    return MISUSED
+
+
+def _invoke(name: str, arguments: list[str]) -> int:
+    import typer
+
+    from .logs import log_to_stderr
+
+    module = import_module(f"{__package__}.{_MODULES.get(name, name)}")
+    app = getattr(module, "app", None)
+    if app is None:
+        app = typer.Typer(add_completion=False, rich_markup_mode=None)
+        app.command()(module.command)
+    log_to_stderr()
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context(
+            f"fiamme {name}", arguments, help_option_names=["-h", "--help"]
+        ) as context:
+            command.invoke(context)
+    except typer.Exit as stop:
+        return stop.exit_code
+    except typer.Abort:
+        return INTERRUPTED
+    except Exception as error:
+        # Typer exports no name for the base of its parser's errors.
+        if not hasattr(error, "format_message"):
+            raise
+        message = error.format_message()
+        if type(error).__name__ == "NoArgsIsHelpError":
+            say(*message.splitlines())
+        else:
+            complain(f"{' '.join(message.split()).rstrip('.')}; see `fiamme {name} --help`")
+        return MISUSED
+    return 0
+
+
+def _overview() -> list[str]:
+    lines = [
+        "Usage: fiamme COMMAND [OPTIONS]",
+        "",
+        "Middleware for autonomous agents: work is done once, and every conversation ends.",
+    ]
+    for title, section in SECTIONS.items():
+        lines += ["", f"{title}:", *(f"  {name:<11}{text}" for name, text in section.items())]
+    lines += ["", "`fiamme COMMAND --help` tells more, and `fiamme --version` gives the version."]
+    return lines
