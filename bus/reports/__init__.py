@@ -1,0 +1,1 @@
+"""Reports for people and monitors: what the ledger and the broker hold."""

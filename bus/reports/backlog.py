@@ -1,0 +1,240 @@
+"""What waits for each agent in the broker, and what expired there before the agent took it.
+
+The broker keeps no record of what expired, and moves a consumer past it. So whoever looks leaves
+a mark in the registry, and the next look compares the stream with it.
+"""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from fiamme.protocols.durations import format_duration
+from fiamme.protocols.rules import Rule
+from fiamme.protocols.subjects import overlaps
+
+from ..broker.broker import Broker
+from ..broker.client import Refused
+from ..broker.jetstream import NO_STREAM, JetStream, Json, Stored
+from ..broker.registry import AgentRecord
+from ..ledger.ledger import Ledger
+from ..ledger.transaction import Transaction
+
+NEARING = 0.75
+"""The share of its retention that the oldest waiting message has used up."""
+DAY = 86400.0
+
+
+class Backlog(Struct, frozen=True, kw_only=True):
+    """Times are seconds. Of several streams, `retention` is that of the one nearest to a loss."""
+
+    agent: str
+    pattern: str
+    waiting: int
+    """In the broker."""
+    in_ledger: int
+    """Taken from the broker and waiting in this ledger, where nothing expires."""
+    oldest_age: float | None
+    retention: float
+    nearing: bool
+    expired: int
+    """At most so many expired unhandled. It is reported for one retention, and a day at least."""
+    expired_at_least: int
+    noticed: float | None
+    """When the latest loss was noticed."""
+
+    def warnings(self) -> list[str]:
+        where, retention = f"on {self.pattern}", format_duration(self.retention)
+        lines = []
+        if self.expired:
+            count = f"{'' if self.expired == self.expired_at_least else 'up to '}{self.expired}"
+            verb = "expired" if self.expired_at_least else "may have expired"
+            lines.append(
+                f"{count} message(s) {where} {verb} before {self.agent} took them (retention "
+                f"{retention}); publish them again, and run the agent sooner or raise retention"
+            )
+        if self.nearing:
+            left = format_duration(max(1, round(self.retention - (self.oldest_age or 0))))
+            lines.append(
+                f"{self.waiting} message(s) {where} wait for {self.agent}, and the oldest expires "
+                f"in {left} (retention {retention}); run the agent, add replicas or raise retention"
+            )
+        return lines
+
+
+class _Loss(Struct, frozen=True, array_like=True):
+    at_least: int = 0
+    at_most: int = 0
+    noticed: float = 0.0
+
+
+class _Mark(Struct, frozen=True, array_like=True):
+    """Where one consumer stood at a look."""
+
+    clear: int
+    """Nothing waited at or before this sequence."""
+    last: int
+    """The stream's last sequence."""
+    waiting: int
+    taken: int
+    """Acknowledged deliveries, since the consumer was made."""
+    loss: _Loss = _Loss()
+
+
+class _Marks(Struct, frozen=True):
+    consumers: dict[str, _Mark]
+
+
+class _Lane(NamedTuple):
+    record: AgentRecord
+    pattern: str
+
+
+class _Look(NamedTuple):
+    mark: _Mark
+    age: float | None
+    retention: float
+
+
+async def backlogs(broker: Broker, ledger: Ledger) -> list[Backlog]:
+    """One for each pattern of every agent that the broker knows, whichever ledger it uses."""
+    records = sorted(await broker.streams.registry.agents(), key=lambda record: record.name)
+    lanes = [_Lane(record, pattern) for record in records for pattern in record.patterns]
+    looks: dict[_Lane, list[_Look]] = {lane: [] for lane in lanes}
+    for rule in broker.streams.rules.all():
+        served = [lane for lane in lanes if overlaps(rule.pattern or ">", lane.pattern)]
+        for lane, look in (await _survey(broker, rule, served)).items():
+            looks[lane].append(look)
+    rows = await ledger.read(lambda tx: tx.run("ready_by_handler"))
+    ready = {(agent, handler): count for agent, handler, count in rows}
+    return [
+        _sum_up(lane, found, ready.get((lane.record.name, lane.pattern), 0))
+        for lane, found in looks.items()
+    ]
+
+
+def outbox_age(tx: Transaction) -> float:
+    """For how long the oldest unsent message has been due."""
+    return float(tx.now - (tx.value("oldest_unsent", now=tx.now) or tx.now))
+
+
+def _sum_up(lane: _Lane, looks: list[_Look], in_ledger: int) -> Backlog:
+    urgent = max(looks, key=lambda look: ((look.age or 0) / look.retention, look.mark.loss.at_most))
+    losses = [look.mark.loss for look in looks]
+    return Backlog(
+        agent=lane.record.name,
+        pattern=lane.pattern,
+        waiting=sum(look.mark.waiting for look in looks),
+        in_ledger=in_ledger,
+        oldest_age=urgent.age,
+        retention=urgent.retention,
+        nearing=(urgent.age or 0) >= NEARING * urgent.retention,
+        expired=sum(loss.at_most for loss in losses),
+        expired_at_least=sum(loss.at_least for loss in losses),
+        noticed=max(loss.noticed for loss in losses) or None,
+    )
+
+
+async def _survey(broker: Broker, rule: Rule, lanes: Sequence[_Lane]) -> dict[_Lane, _Look]:
+    names, jetstream = broker.names, broker.jetstream
+    stream = names.stream(rule.name)
+    looks = {lane: _Look(_Mark(0, 0, 0, 0), None, rule.retention) for lane in lanes}
+
+    async def look(before: _Marks | None, _: float) -> _Marks:
+        info = await jetstream.stream_info(stream)
+        if info is None:
+            return before or _Marks({})
+        consumers = {consumer["name"]: consumer for consumer in await jetstream.consumers(stream)}
+        marks = {}
+        for lane in lanes:
+            name = names.consumer(lane.record.name, lane.pattern)
+            wanted = names.subject(rule.name, lane.pattern)
+            place = _Place(jetstream, info, consumers.get(name), wanted, lane.record.since)
+            looks[lane] = await place.look(before.consumers.get(name) if before else None, rule)
+            marks[name] = looks[lane].mark
+        return _Marks(marks)
+
+    if lanes:
+        with contextlib.suppress(Refused):  # a user who may only read still gets the report
+            subject = f"{names.internal}registry.backlog.{rule.name}"
+            await broker.streams.registry.update(subject, _Marks, look)
+    return looks
+
+
+class _Place:
+    """One consumer's place in its stream. It has no consumer yet if the class is new to it."""
+
+    def __init__(
+        self,
+        jetstream: JetStream,
+        stream: Json,
+        consumer: Json | None,
+        wanted: str,
+        since: float | None,
+    ) -> None:
+        self._jetstream, self._consumer, self._wanted = jetstream, consumer, wanted
+        self._stream, self._state, self._since = stream["config"]["name"], stream["state"], since
+
+    async def look(self, before: _Mark | None, rule: Rule) -> _Look:
+        consumer, last, now = self._consumer, self._state["last_seq"], time.time()
+        if before and before.last > last:  # the stream was made again
+            before = _Mark(0, 0, 0, 0, before.loss)
+        if consumer:
+            waiting = consumer["num_pending"] + consumer["num_ack_pending"]
+            taken = consumer["delivered"]["consumer_seq"] - consumer["num_ack_pending"]
+        else:
+            waiting, taken = await self._stored(), 0
+        oldest = await self._oldest(before.clear if before and not waiting else 0)
+        loss = await self._loss(before, taken, waiting, now) if before else _Loss()
+        if loss.noticed < now - max(rule.retention, DAY):
+            loss = _Loss()
+        if oldest is None:
+            return _Look(_Mark(last, last, 0, taken, loss), None, rule.retention)
+        mark = _Mark(oldest.sequence - 1, last, max(waiting, 1), taken, loss)
+        return _Look(mark, max(0.0, now - oldest.time), rule.retention)
+
+    async def _oldest(self, clear: int) -> Stored | None:
+        """Asked of the stream itself, since a consumer's count lags it by a moment."""
+        consumer, floors = self._consumer, [0]
+        if consumer:
+            kinds = ["ack_floor", "delivered"] if consumer["num_ack_pending"] else ["delivered"]
+            floors = [consumer[kind]["stream_seq"] for kind in kinds]
+        for floor in floors:
+            if (after := max(floor, clear)) < self._state["last_seq"]:
+                first = await self._jetstream.first(self._stream, self._wanted, after)
+                if first and first.time >= (self._since or 0):
+                    return first
+        return None
+
+    async def _loss(self, before: _Mark, taken: int, waiting: int, now: float) -> _Loss:
+        state, known = self._state, before.loss
+        gone = state["first_seq"] - 1 if state["messages"] else state["last_seq"]
+        if gone <= before.clear:
+            return known
+        # The subjects of what came and went between two looks cannot be known.
+        unseen = max(0, gone - before.last)
+        at_most = min(gone - before.clear, before.waiting + unseen)
+        at_least = before.waiting if gone >= before.last else min(before.waiting, 1)
+        if taken > before.taken:
+            still_stored = max(0, await self._stored() - waiting)
+            taken_in_time = max(0, taken - before.taken - still_stored)
+            at_most, at_least = at_most - taken_in_time, at_least - taken_in_time
+        if at_most <= 0:
+            return known
+        return _Loss(known.at_least + max(0, min(at_least, at_most)), known.at_most + at_most, now)
+
+    async def _stored(self) -> int:
+        return sum((await count_by_subject(self._jetstream, self._stream, self._wanted)).values())
+
+
+async def count_by_subject(jetstream: JetStream, stream: str, pattern: str) -> dict[str, int]:
+    counts: dict[str, int] = {}
+    while True:
+        request = {"subjects_filter": pattern, "offset": len(counts)}
+        page = await jetstream.call(f"STREAM.INFO.{stream}", request, NO_STREAM)
+        found = len(counts)
+        counts |= (page and page["state"].get("subjects")) or {}
+        if not page or len(counts) == found or len(counts) >= page.get("total", 0):
+            return counts
