@@ -1,0 +1,237 @@
+"""The messages of one session, with all that happened to each, in the order of their tree."""
+
+from collections import defaultdict
+from typing import Any, Literal
+
+import msgspec
+
+from fiamme.protocols import headers
+from fiamme.protocols.envelope import Envelope
+
+from ..ledger.transaction import Transaction
+from .outputs import Output, effects_of
+
+PREVIEW_BYTES = 160
+
+State = Literal[
+    "done", "skipped", "running", "waiting", "delayed", "held", "unsent", "sent", "duplicate"
+]
+Layer = Literal["broker", "inbox"]
+
+
+class Step(msgspec.Struct):
+    """A finished `ctx.step`."""
+
+    name: str
+    started: float
+    finished: float
+
+
+class Call(msgspec.Struct):
+    """An answered `ctx.call`, or one answer of a `ctx.gather`. `id` is the sub-task's message."""
+
+    name: str
+    id: str
+    started: float
+    finished: float
+
+
+class Event(msgspec.Struct):
+    """By kind, `detail` has: failed (attempt, started, reason), postponed (seconds), takeover,
+    held and observed (incident, reason), resumed, stalled (cycle), drift (score, action)."""
+
+    kind: str
+    time: float
+    detail: dict[str, Any]
+
+
+class Copies(msgspec.Struct):
+    """Duplicates from one sender that one layer stopped."""
+
+    layer: Layer
+    sender: str
+    count: int
+    first: float
+    last: float
+
+
+class Message(msgspec.Struct, kw_only=True):
+    """One message and one recipient, so a message that two agents got is there twice.
+
+    With no `agent` it is in the outbox (`unsent`, `delayed`), or a `duplicate` of a message in the
+    session `duplicate_of`, or was `sent` and has reached no agent of this ledger.
+    """
+
+    id: str
+    parent: str | None
+    depth: int = 0
+    """In this tree. The nearest earlier message of a smaller depth caused this one."""
+    hop: int
+    subject: str
+    sender: str
+    agent: str | None = None
+    key: str | None = None
+    preview: str | None = None
+    state: State
+    reason: str | None = None
+    incident: str | None = None
+    attempts: int = 0
+    time: float
+    started: float | None = None
+    finished: float | None = None
+    due: float | None = None
+    duplicate_of: str | None = None
+    duplicates: list[Copies] = []
+    events: list[Event] = []
+    steps: list[Step] = []
+    calls: list[Call] = []
+    effects: list[Output] = []
+
+
+def read_messages(tx: Transaction, session: str) -> tuple[list[Message], str | None]:
+    """The messages, and their trace id unless that is the session itself."""
+    handlings: dict[int, Message] = {}
+    published: list[tuple[Message, str]] = []
+    traces: dict[int, str] = {}
+    for row in tx.run("report_finished", session=session):
+        message = handlings[row[0]] = _handling(row, row[10])
+        message.started, message.finished, sent, traces[row[0]] = row[13:]
+        if sent:
+            published.append((message, sent))
+    for row in tx.run("report_unfinished", session=session):
+        due, incident, traces[row[0]] = row[13:]
+        message = handlings[row[0]] = _handling(row, _state_of_work(row[10], due > tx.now))
+        message.attempts += message.state == "running"
+        message.due, message.incident = due if message.state == "delayed" else None, incident
+        if row[10] == "blocked":
+            message.reason = "an earlier message has its serial key"
+    _add_history(tx, session, handlings)
+    messages = [handlings[seq] for seq in sorted(handlings)]
+    messages += _not_received(tx, session, messages, published)
+    _add_copies(tx, session, messages)
+    return _in_tree_order(messages), traces[min(traces)] if traces else None
+
+
+def on_its_way(envelope: Envelope, body: bytes, state: State) -> Message:
+    return Message(
+        id=envelope.id,
+        parent=envelope.parent,
+        hop=envelope.chain.hop,
+        subject=envelope.subject,
+        sender=envelope.sender,
+        key=envelope.key,
+        preview=_preview(body),
+        state=state,
+        time=envelope.time,
+    )
+
+
+def _preview(body: bytes | None) -> str:
+    body = body or b""
+    text = body[:PREVIEW_BYTES].decode(errors="replace")
+    return text.rstrip("\ufffd") + "…" if len(body) >= PREVIEW_BYTES else text
+
+
+def _handling(row: tuple[Any, ...], state: State) -> Message:
+    _, id, parent, subject, sender, agent, hop, key, time, body, _, reason, attempts = row[:13]
+    return Message(
+        id=id,
+        parent=parent,
+        hop=hop,
+        subject=subject,
+        sender=sender,
+        agent=agent,
+        key=key,
+        preview=_preview(body),
+        state=state,
+        reason=reason,
+        attempts=attempts,
+        time=time,
+    )
+
+
+def _state_of_work(state: str, later: bool) -> State:
+    if state == "claimed":
+        return "running"
+    if state == "held":
+        return "held"
+    return "delayed" if later else "waiting"
+
+
+def _add_history(tx: Transaction, session: str, handlings: dict[int, Message]) -> None:
+    numbers = [(seq,) for seq in handlings]
+    for seq, kind, name, started, finished in tx.batch("report_steps", numbers):
+        if kind == "step":
+            handlings[seq].steps.append(Step(name, started, finished))
+        else:
+            name, _, id = name.rpartition(" ")
+            handlings[seq].calls.append(Call(name, id, started, finished))
+    for seq, kind, time, detail in tx.batch("report_events", numbers):
+        handlings[seq].events.append(Event(kind, time, msgspec.json.decode(detail)))
+    for seq, effect in effects_of(tx, session):
+        if seq in handlings:
+            handlings[seq].effects.append(effect)
+
+
+def _not_received(
+    tx: Transaction, session: str, received: list[Message], published: list[tuple[Message, str]]
+) -> list[Message]:
+    """What handlers published, and no agent of this ledger has taken from them."""
+    arrived = {(message.id, message.parent, message.sender) for message in received}
+    found: dict[tuple[str, str | None, str], Message] = {}
+    for cause, sent in published:
+        sender, time = cause.agent or "", cause.finished or cause.time
+        for id, subject in msgspec.json.decode(sent):
+            if (id, cause.id, sender) not in arrived:
+                found[id, cause.id, sender] = Message(
+                    id=id,
+                    parent=cause.id,
+                    hop=cause.hop + 1,
+                    subject=subject,
+                    sender=sender,
+                    state="sent",
+                    time=time,
+                )
+    for subject, block, body, due in tx.run("report_unsent", session=session) if found else ():
+        envelope = headers.read(subject, block)
+        if message := found.get((envelope.id, envelope.parent, envelope.sender)):
+            message.key, message.preview = envelope.key, _preview(body)
+            message.state, message.due = ("delayed", due) if due > tx.now else ("unsent", None)
+    return list(found.values())
+
+
+def _add_copies(tx: Transaction, session: str, messages: list[Message]) -> None:
+    """A copy is shown where it was published, if that was here, and else on its original."""
+    stranded = {(m.id, m.parent, m.sender): m for m in messages if m.state == "sent"}
+    by_agent = {(m.id, m.agent): m for m in messages}
+    by_id = {m.id: m for m in reversed(messages)}
+    for id, home, parent, _, agent, *tally in tx.run("report_copies", session=session):
+        copies = Copies(*tally)
+        original = by_agent.get((id, agent)) if agent else by_id.get(id)
+        copy = stranded.get((id, parent, copies.sender))
+        if copy and (home != session or copy is not original):
+            copy.state, copy.duplicate_of = "duplicate", home
+            copy.duplicates.append(copies)
+        elif home == session and (original := original or by_id.get(id)):
+            original.duplicates.append(copies)
+
+
+def _in_tree_order(messages: list[Message]) -> list[Message]:
+    """Without recursion, since a chain can be any length."""
+    by_sender = {(m.id, m.agent): index for index, m in enumerate(messages)}
+    by_id = {m.id: index for index, m in reversed(list(enumerate(messages)))}
+    children: defaultdict[int | None, list[int]] = defaultdict(list)
+    for index, m in sorted(enumerate(messages), key=lambda entry: entry[1].time):
+        cause = by_sender.get((m.parent, m.sender), by_id.get(m.parent)) if m.parent else None
+        children[cause].append(index)
+    ordered: dict[int, Message] = {}
+    # A reused key can make a message its own ancestor, and so leave it without a root.
+    for root in (*children[None], *range(len(messages))):
+        stack = [(root, 0)]
+        while stack:
+            index, depth = stack.pop()
+            if index not in ordered:
+                ordered[index] = messages[index]
+                messages[index].depth = depth
+                stack += [(child, depth + 1) for child in reversed(children[index])]
+    return list(ordered.values())

@@ -1,0 +1,85 @@
+"""Effects: what was done to the outside world, or may have been."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from ..ledger.leases import is_dead
+from ..ledger.transaction import Transaction
+
+_SELECT = """
+SELECT e.handling, e.agent, e.name, e.keyed, e.key, e.state, e.session, e.started, e.finished,
+    e.result, w.state, w.expires, w.machine, w.pid
+FROM fiamme.effects e LEFT JOIN fiamme.workers w ON w.id = e.owner
+"""
+_CONDITIONS = {
+    "session": "e.session >= :session AND e.session < :beyond",
+    "agent": "e.agent = :agent",
+    "name": "e.name = :name",
+    "key": "e.keyed = 1 AND e.key = :key",
+    "since": "e.started >= :since",
+    "until": "e.started < :until",
+}
+
+
+class Output(msgspec.Struct, kw_only=True):
+    """One effect. It is `unknown` if it was cut short, so that it may or may not have happened."""
+
+    agent: str
+    name: str
+    key: str | None
+    state: Literal["done", "running", "unknown", "not_done"]
+    session: str | None
+    started: float
+    finished: float | None
+    result: Any
+
+
+def outputs(
+    tx: Transaction,
+    *,
+    limit: int,
+    session: str | None = None,
+    agent: str | None = None,
+    name: str | None = None,
+    key: str | None = None,
+    since: float | None = None,
+    until: float | None = None,
+) -> list[Output]:
+    """Newest first, without those that are known not to have happened. `session` is a prefix."""
+    given = {"session": session, "agent": agent, "name": name, "key": key}
+    params: dict[str, Any] = {k: v for k, v in given.items() if v is not None}
+    params |= {k: v for k, v in {"since": since, "until": until}.items() if v is not None}
+    where = " AND ".join(["e.state <> 'not_done'", *(_CONDITIONS[field] for field in params)])
+    params |= {"beyond": f"{session}g", "limit": limit}
+    sql = f"{_SELECT} WHERE {where} ORDER BY e.started DESC LIMIT :limit"
+    return [output for _, output in _read(tx, sql, params)]
+
+
+def effects_of(tx: Transaction, session: str) -> list[tuple[int, Output]]:
+    """Oldest first, each with the number of its handling."""
+    sql = f"{_SELECT} WHERE e.session = :session ORDER BY e.started"
+    return _read(tx, sql, {"session": session})
+
+
+def _read(tx: Transaction, sql: str, params: dict[str, Any]) -> list[tuple[int, Output]]:
+    found = []
+    for row in tx.database.run_sql(sql, params):
+        handling, agent, name, keyed, key, state, session, started, finished, result = row[:10]
+        owner, expires, machine, pid = row[10:]
+        if state == "running" and (
+            owner not in ("running", "once") or expires < tx.now or is_dead(machine, pid)
+        ):
+            state = "unknown"
+        output = Output(
+            agent=agent,
+            name=name,
+            key=key if keyed and key else None,
+            state=state,
+            session=session,
+            started=started,
+            finished=finished if state in ("done", "not_done") else None,
+            result=msgspec.json.decode(result) if result else None,
+        )
+        found.append((handling, output))
+    return found

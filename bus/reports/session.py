@@ -1,0 +1,134 @@
+"""One session: what `fiamme trace` shows. Times are seconds since 1970."""
+
+from typing import Literal
+
+import msgspec
+
+from fiamme.protocols import headers
+from fiamme.protocols.loops.limits import LoopLimits
+from fiamme.protocols.settings import Settings
+
+from ..inbox import incidents, verdicts
+from ..inbox.incidents import Incident
+from ..ledger.transaction import Transaction
+from .messages import Message, read_messages
+
+State = Literal["waiting", "running", "held", "done", "ended", "cancelled"]
+
+
+class Duplicates(msgspec.Struct):
+    """How many each layer stopped."""
+
+    broker: int = 0
+    inbox: int = 0
+
+
+class Budget(msgspec.Struct):
+    """What the session has used in all. After a resume, its limits count afresh."""
+
+    messages: int = 0
+    reentries: int = 0
+    hops: int = 0
+    tokens: int = 0
+    cost: float = 0.0
+
+
+class Verdict(msgspec.Struct):
+    state: Literal["held", "resumed", "ended", "cancelled"]
+    reason: str | None
+    incident: str | None
+    time: float
+
+
+class SessionReport(msgspec.Struct, kw_only=True):
+    session: str
+    state: State
+    subject: str | None
+    key: str | None
+    started: float | None
+    finished: float | None
+    trace_id: str
+    trace_url: str | None
+    intent: str | None
+    corrected_intent: str | None = None
+    verdict: Verdict | None = None
+    budget: Budget
+    limits: LoopLimits
+    """For its first message, by the settings of whoever reads this."""
+    drift: float | None
+    """The latest score. None: not measured."""
+    duplicates: Duplicates
+    incidents: list[Incident] = []
+    messages: list[Message]
+    """Flat, in the order of the tree, so that a long chain is no deep JSON."""
+
+
+def session_report(tx: Transaction, session: str, settings: Settings) -> SessionReport:
+    """`session` is a whole id. One that this ledger has not met has no messages."""
+    messages, trace_id = read_messages(tx, session)
+    report = summary(session, messages, trace_id, settings)
+    for intent, count, reentries, _, tokens, cost in tx.run("report_usage", session=session):
+        report.intent = intent
+        report.budget = Budget(count, max(reentries, 0), report.budget.hops, tokens, cost)
+    for subject, block in tx.run("report_first_headers", session=session):
+        report.intent = report.intent or headers.read(subject, block).intent
+    found = [
+        incidents.load(tx, id) for (id,) in tx.run("report_session_incidents", session=session)
+    ]
+    report.incidents = sorted(found, key=lambda incident: incident.opened)
+    verdict = verdicts.current(tx, session)
+    # A reused key starts the session anew, and an older verdict says nothing about that.
+    if verdict and (tx.value("session_start", session=session) or 0.0) <= verdict.time:
+        state = verdict.state
+        report.verdict = Verdict(state, verdict.reason or None, verdict.incident, verdict.time)
+        report.corrected_intent = verdict.intent
+        if state != "resumed":
+            report.state = state
+        if state == "held":
+            report.finished = None
+    return report
+
+
+def summary(
+    session: str, messages: list[Message], trace_id: str | None, settings: Settings
+) -> SessionReport:
+    """All that the messages themselves tell."""
+    first = messages[0] if messages else None
+    state, trace_id, address = _state(messages), trace_id or session, settings.telemetry.trace_url
+    scores = [
+        (event.time, event.detail["score"])
+        for message in messages
+        for event in message.events
+        if event.kind == "drift" and event.detail.get("score") is not None
+    ]
+    copies = [copies for message in messages for copies in message.duplicates]
+    return SessionReport(
+        session=session,
+        state=state,
+        subject=first.subject if first else None,
+        key=first.key if first else None,
+        started=min((m.time for m in messages), default=None),
+        finished=max(m.finished or 0.0 for m in messages) if state == "done" else None,
+        trace_id=trace_id,
+        trace_url=address.replace("{trace_id}", trace_id) if address else None,
+        intent=None,
+        budget=Budget(hops=max((m.hop for m in messages if m.agent), default=0)),
+        limits=settings.loop_limits(first.agent or "", first.subject) if first else settings.loops,
+        drift=max(scores)[1] if scores else None,
+        duplicates=Duplicates(
+            broker=sum(each.count for each in copies if each.layer == "broker"),
+            inbox=sum(each.count for each in copies if each.layer == "inbox"),
+        ),
+        messages=messages,
+    )
+
+
+def _state(messages: list[Message]) -> State:
+    states = {message.state for message in messages}
+    if "running" in states:
+        return "running"
+    if "held" in states:
+        return "held"
+    if states & {"waiting", "delayed", "unsent"} or not states & {"done", "skipped"}:
+        return "waiting"
+    return "done"
