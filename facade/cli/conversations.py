@@ -4,13 +4,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.hints import one_line
 from fiamme.protocols.loops.replay import Turn
+from fiamme.protocols.payloads import encode_payload
 
 from .task_file import Task, read_tasks
 
@@ -26,13 +27,16 @@ class Conversation(msgspec.Struct):
     messages: list[Message]
     id: Any = None
     """The line that it starts on, if the file gives none."""
-    label: Literal["loop", "healthy"] | None = None
+    label: Any = None
+    """Either "loop" or "healthy". A log's own labels, of any other kind, are not scored."""
     onset: int | None = None
     """The index of a loop's first message that brings nothing new."""
     system: Any = None
 
     def turns(self) -> list[Turn]:
-        return [Turn(str(message.sender), _body(message.text)) for message in self.messages]
+        return [
+            Turn(str(message.sender), encode_payload(message.text)[0]) for message in self.messages
+        ]
 
 
 def read_conversations(file: Path) -> Iterator[Conversation]:
@@ -53,20 +57,17 @@ def read_conversations(file: Path) -> Iterator[Conversation]:
 
 
 def _conversation(task: Task, name: str) -> Conversation:
-    where = f"{name}, line {task.line}"
     try:
         conversation = msgspec.json.decode(task.body, type=Conversation, strict=False)
     except msgspec.DecodeError as error:
-        cure = 'a label is "loop" or "healthy"' if "$.label" in str(error) else _SHAPE
-        raise UsageError(f"{where}: not a conversation: {one_line(error, 120)}; {cure}") from None
+        problem = f"not a conversation: {one_line(error, 120)}"
+        raise UsageError(f"{name}, line {task.line}: {problem}; {_SHAPE}") from None
     if conversation.id is None:
         conversation.id = task.line
-    if conversation.label != "loop":
+    label = str(conversation.label).strip().lower()
+    conversation.label = label if label in ("loop", "healthy") else None
+    if label != "loop":
         conversation.onset = None
     elif conversation.onset is None:
         conversation.onset = 0
     return conversation
-
-
-def _body(text: Any) -> bytes:
-    return text.encode() if isinstance(text, str) else msgspec.json.encode(text)

@@ -75,8 +75,9 @@ def examine(
 
     stalled = suspicion >= _WARN_AT * limits.patience
     stop = None
-    # Never stop a handler that was not warned on its last turn.
-    if suspicion >= limits.patience and finding.weight > 0 and memory.warned >= lap:
+    # However heavy the evidence, it takes several messages, and a warning to this handler.
+    fair = memory.stale > limits.patience / 2 and memory.warned >= lap
+    if suspicion >= limits.patience and finding.weight > 0 and fair:
         stop = _repetition(finding, memory.stale, progress is not None, limits)
     memory.warned = memory.warned + 1 if stalled else 0
     return Examination(trail.remembering(memory.encode()), True, stalled, cycle, lap, stop)

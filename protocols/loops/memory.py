@@ -12,7 +12,7 @@ VERSION = b"\x01"
 _DELIVERIES = 64
 _VALUES = 96
 _SKETCHES = 16
-_LONG_SKETCHES = 3
+_LONG_SKETCHES = 4
 _MOST = 1e9
 
 _Count = Annotated[int, Meta(ge=0, le=1 << 40)]
@@ -65,12 +65,18 @@ class Memory(Struct, array_like=True):
 
     def receivers(self, digest: int) -> list[int]:
         """Who was given this content, once for each time."""
+        if packed([digest]) not in self.digests:
+            return []
         deliveries = zip(hashes(self.digests), self.handlers, strict=False)
         return [handler for known, handler in deliveries if known == digest]
 
     def last_given(self, handler: int) -> int | None:
         deliveries = zip(hashes(self.digests), self.handlers, strict=False)
         return next((digest for digest, receiver in deliveries if receiver == handler), None)
+
+    def ends_in_repeat(self) -> bool:
+        latest, *earlier = hashes(self.digests) or (0,)
+        return latest in earlier
 
     def add_delivery(self, digest: int, handler: int) -> None:
         self.digests = (packed([digest]) + self.digests)[: 2 * _DELIVERIES]

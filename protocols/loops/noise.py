@@ -1,24 +1,26 @@
 """Blank out what changes in every message and means nothing: timestamps and random ids.
 
-Every pattern starts at the edge of a token, or has a bounded length, so the cost is linear.
+Every pattern has a bounded length or starts at the edge of a token, so the cost is linear.
 """
 
 import re
 
 _BLANK = "~"
 
-_CLOCKS_AND_UUIDS = re.compile(
+_CLOCK = re.compile(
     r"""
-    (?<![0-9])(?=[0-9])(?:
+    (?<![0-9])(?<![0-9]\.)(?=[0-9])(?:
         \d{4}[-/]\d\d[-/]\d\d[T\ _]\d\d[:-]\d\d(?:[:-]\d\d(?:[.,]\d{1,9})?)?Z?  # ISO 8601
       | 20\d{6}[T_-]?[0-2]\d[0-5]\d[0-5]\d(?:\.?\d{3,9})?Z?                     # the same, compact
       | \d\d?:\d\d:\d\d(?:[.,]\d{1,9})?                                         # time of day
-      | (?<!\.)(?:1[5-9]|2[01])\d{8}(?:\d{3}){0,3}(?:\.\d{1,9})?                # Unix time, s to ns
+      | (?:1[5-9]|2[01])\d{8}(?:\d{3}){0,3}(?:\.\d{1,9})?                       # Unix time, s to ns
     )(?![0-9])
-    | (?<![0-9a-fA-F])[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}
     """,
     re.VERBOSE | re.ASCII,
 )
+_UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+# Most text holds neither, and this is ten times quicker to look for.
+_CLOCK_OR_UUID_HINT = re.compile(r"[-0-9](?:[0-9]{3}|:[0-9]{2}|[0-9a-fA-F]{4}-)")
 # Fields whose name says that any value is bookkeeping, whatever it looks like.
 _BOOKKEEPING = re.compile(
     r"""
@@ -34,12 +36,13 @@ _TOKEN = re.compile(r"(?<![\w-])(?=[a-z_-]*[A-Z\d])[\w-]{6,128}(?![\w-])", re.AS
 _PART = re.compile(r"[A-Za-z\d]{6,}", re.ASCII)
 _HEX = re.compile(r"(?:0x)?(?:[\da-f]+|[\dA-F]+)")
 _RUN = re.compile(r"\d+|[A-Z]?[a-z]+|[A-Z]+")
-_CODE_AND_COUNTER = re.compile(r"[A-Z]*\d+")
+_NUMBER = re.compile(r"[A-Z]{0,8}\d+|\d+[eE]\d{0,3}")  # 17, INV2041, and part of 1.25e-07
 
 
 def without_noise(text: str) -> str:
     text = _BOOKKEEPING.sub(_BLANK, text)
-    text = _CLOCKS_AND_UUIDS.sub(_BLANK, text)
+    if _CLOCK_OR_UUID_HINT.search(text):
+        text = _CLOCK.sub(_BLANK, _UUID.sub(_BLANK, text))
     return _TOKEN.sub(_blank_if_random, text)
 
 
@@ -51,7 +54,7 @@ def _blank_if_random(match: re.Match[str]) -> str:
 
 
 def _is_random(part: str) -> bool:
-    if _CODE_AND_COUNTER.fullmatch(part) and len(part) < 20:
+    if _NUMBER.fullmatch(part):
         return False
     if _HEX.fullmatch(part) and not part.isalpha():
         return len(part) >= 12 or "0000" not in part  # zeros pad a counter

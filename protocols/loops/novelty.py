@@ -55,14 +55,15 @@ def weigh(reading: Reading, handler: int, memory: Memory) -> Finding:
         return Finding("blank", BLANK, 0.0 if memory.fresh >= 2 else CERTAIN)
     sketch = reading.sketch
     finding = _as_repeat(reading, handler, memory)
+    prompted = memory.ends_in_repeat()
     memory.add_delivery(reading.digest, handler)
     if finding or sketch is None:
         return finding or PROGRESS
     new_values = len(_unseen(set(hashes(reading.values)), [memory.values]))
     if sketch.size > SHORT:
-        finding = _weigh_long(sketch, new_values, memory.sketches)
+        finding = _weigh_long(sketch, new_values, prompted, memory.sketches)
     else:
-        finding = _weigh_short(sketch, new_values, memory)
+        finding = PROGRESS if new_values else _weigh_short(sketch, memory)
     # A turn of middling length can be all new and still only ask whether anyone is there.
     fresh = finding.weight <= 0 and not SHORT < sketch.size <= _ESSAY
     memory.fresh = memory.fresh + 1 if fresh else 0
@@ -81,7 +82,7 @@ def _as_repeat(reading: Reading, handler: int, memory: Memory) -> Finding | None
     return Finding("repeat", weight, 1.0 if prompt else 0.0)
 
 
-def _weigh_long(sketch: Sketch, new_values: int, earlier: list[Sketch]) -> Finding:
+def _weigh_long(sketch: Sketch, new_values: int, prompted: bool, earlier: list[Sketch]) -> Finding:
     pairs = set(hashes(sketch.pairs))
     echo = _share_seen(pairs, (other.pairs for other in earlier))
     weight = _echo_weight(echo) + NEW_VALUE * min(new_values, 8)
@@ -92,35 +93,37 @@ def _weigh_long(sketch: Sketch, new_values: int, earlier: list[Sketch]) -> Findi
     elif changed * 2 <= total:
         if changed <= max(1, SMALL_EDIT * total):
             return Finding("progress", min(weight, EDIT))
-        if 1 - echo >= changed / total:  # the changed sentences are not mere rewordings
+        # The changed sentences are new ones, not the old in other words.
+        if 1 - echo >= changed / total * (0.7 if prompted else 1):
             weight = min(weight, 0.0)
-    if _fills_a_form(sketch, earlier):
+    if _fills_a_form(sketch, earlier) or (prompted and _is_revision(sketch, echo, earlier)):
         return Finding("progress", min(weight, 0.0))
     return Finding("rewording", weight, float("-inf"))
 
 
-def _weigh_short(sketch: Sketch, new_values: int, memory: Memory) -> Finding:
+def _weigh_short(sketch: Sketch, memory: Memory) -> Finding:
     earlier = memory.sketches
     words, pairs = set(hashes(sketch.words)), set(hashes(sketch.pairs))
+    new_pairs = _unseen(pairs, (other.pairs for other in earlier))
     # Known values in a new order are new too: a move on a board, a cell of a grid.
-    rearranged = sketch.order and all(sketch.order != other.order for other in earlier)
-    if new_values or (rearranged and not _unseen(pairs, (other.pairs for other in earlier))):
+    if sketch.order and not new_pairs and all(sketch.order != other.order for other in earlier):
         return PROGRESS
 
     own = [other for other in earlier if other.handler == sketch.handler][:2]
     if len(own) == 2:  # what a handler is told every time is the form, not the message
         words -= set(hashes(own[0].words)).intersection(hashes(own[1].words))
         pairs -= set(hashes(own[0].pairs)).intersection(hashes(own[1].pairs))
-    known = _share_seen(words, (other.words for other in earlier))
-    echo = _share_seen(pairs, (other.pairs for other in earlier)) if pairs else known
+    heard = hashes(b"".join([other.words for other in earlier]))
+    heard_again = [word for word in heard if word in words]
+    known = len(set(heard_again)) / len(words) if words else 1.0
+    echo = 1 - len(pairs & new_pairs) / len(pairs) if pairs else known
     # A few words hold few pairs, so small talk also shows in the words it keeps coming back to.
-    returns = sum(map(words.__contains__, hashes(b"".join(other.words for other in earlier))))
-    refrain = returns / max(1, len(earlier) * len(words))
+    refrain = len(heard_again) / max(1, len(earlier) * len(words))
     weight = min(SMALL_TALK, 4 * echo + 8 * refrain - _ORDINARY_SMALL_TALK)
     if any(other.size > _BRIEF for other in earlier[:2]):
         weight = min(weight, _echo_weight(echo))  # a short turn between long ones is no small talk
 
-    if _recombines(len(pairs), echo, known, memory):
+    if len(own) == 2 and _recombines(len(pairs), echo, known, memory):
         return Finding("progress", min(weight, -1.0))
     if _fills_a_form(sketch, earlier):
         return Finding("progress", min(weight, 0.0))
@@ -149,9 +152,19 @@ def _changed_sentences(sketch: Sketch, earlier: list[Sketch]) -> tuple[int, int]
     return len(changed if len(written) * 2 >= len(changed) else sentences), len(sentences)
 
 
+def _is_revision(sketch: Sketch, echo: float, earlier: list[Sketch]) -> bool:
+    """Words replaced in place leave a draft as long as it was. Saying it all again seldom does."""
+    length = _last_to(sketch.handler, earlier).length
+    return echo >= 0.4 and abs(sketch.length - length) <= 0.03 * length
+
+
+def _last_to(handler: int, earlier: list[Sketch]) -> Sketch:
+    return next((other for other in earlier if other.handler == handler), Sketch())
+
+
 def _fills_a_form(sketch: Sketch, earlier: list[Sketch]) -> bool:
     """Whether this is the handler's last message again, with unheard words in its blanks."""
-    last = next((other for other in earlier if other.handler == sketch.handler), Sketch())
+    last = _last_to(sketch.handler, earlier)
     words = set(hashes(sketch.words))
     filling = words.difference(hashes(last.words))
     room = 1 if sketch.size > SHORT else min(len(words) - 3, len(words) // 2)

@@ -33,12 +33,13 @@ _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _MARKS = "\u0300-\u036f\u0900-\u0963\u0970-\u0dff"
 _UNSPACED_RUN = re.compile(f"[{_UNSPACED}]+")
 _WORD = re.compile(rf"(?:[^\W\d_]+|[{_MARKS}{_UNSPACED}]+)+")
-_SENTENCE_END = re.compile(r'[.!?]\s|[\n"\u3002\uff01\uff1f\u0964\u061f]')
+_ASCII_WORD = re.compile("[a-z]+")  # the same, at a third of the cost
+_SENTENCE_END = re.compile(r'[.!?\n"\u3002\uff01\uff1f\u0964\u061f](?:(?<![.!?])|\s)')
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4})+|\\[nrt"\\/]')
 _KEY = re.compile(r'"[\w .$@-]{1,64}": ?')
 # In JSON, a string that is one token (a name, a status, a path) is a value, as a number is.
 _LITERAL = re.compile(r'"[\w./:@?&=%#+~-]{0,255}\w/?"|(?:true|false|null)(?=\s*[,}\]])', re.ASCII)
-_VALUE = re.compile(rf"-?\d+(?:\.\d+)?|(?a:{_LITERAL.pattern})")
+_NUMBER = re.compile(r"[-\d](?:(?<=\d)|\d)\d*(?:\.\d+)?")
 
 
 class Sketch(Struct, frozen=True, array_like=True):
@@ -47,6 +48,8 @@ class Sketch(Struct, frozen=True, array_like=True):
     handler: int = 0
     size: int = 0
     """How many different words it has."""
+    length: int = 0
+    """How many words in all."""
     words: bytes = b""
     """Empty if there are too many to keep."""
     pairs: bytes = b""
@@ -80,9 +83,10 @@ def read(body: bytes, handler: int) -> Reading:
     if not text.strip(' \t\r\n{}[]"'):
         return Reading(digest, blank=True)
     text = _KEY.sub("\n", text).casefold()
-    values = _VALUE.findall(text)
-    sketch = _sketch(_LITERAL.sub("\n", text), values, handler)
-    return Reading(digest, sketch, _sample(values, _VALUES_KEPT))
+    values = _LITERAL.findall(text)
+    prose = _LITERAL.sub("\n", text) if values else text
+    values += _NUMBER.findall(prose)
+    return Reading(digest, _sketch(prose, values, handler), _sample(values, _VALUES_KEPT))
 
 
 def opaque(content: bytes) -> Reading:
@@ -110,13 +114,15 @@ def _sketch(prose: str, values: list[str], handler: int) -> Sketch:
     characters = set() if prose.isascii() else set("".join(_UNSPACED_RUN.findall(prose)))
     if characters:
         prose = _UNSPACED_RUN.sub(_as_words, prose)
-    sentences = [_WORD.findall(part) for part in _SENTENCE_END.split(prose) if part]
+    words_of = (_ASCII_WORD if prose.isascii() else _WORD).findall
+    sentences = [words_of(part) for part in _SENTENCE_END.split(prose) if part]
     words = {word[:_STEM] for sentence in sentences for word in sentence}
     pairs = {f"{a} {b}" for sentence in sentences for a, b in pairwise(sentence)}
     size = max(len(words) - len(characters) // 3, len(words) // 2)
     return Sketch(
         handler,
         size,
+        sum(map(len, sentences)),
         _sample(words | characters, _WORDS_KEPT) if size <= _WORDS_KEPT else b"",
         _sample(pairs, _PAIRS_KEPT),
         _sample(map(" ".join, _pieces(sentences)), _SENTENCES_KEPT) if size > SHORT else b"",
@@ -142,7 +148,7 @@ def _pieces(sentences: list[list[str]]) -> Iterator[list[str]]:
         if len(sentence) > _LONGEST_SENTENCE:
             # Cut between words chosen by their hash, so that an edit moves no other cut.
             for end, (a, b) in enumerate(pairwise(sentence), 1):
-                if crc32(f"{a} {b}".encode()) % 11 == 0:
+                if crc32(f"{a} {b}".encode()) % 7 == 0:
                     yield sentence[start:end]
                     start = end
         if len(sentence) - start >= 3:

@@ -1,9 +1,11 @@
 """Endless streams of payloads: loops that must stop, and work that must go on."""
 
 import json
+import random
 import string
-from datetime import UTC, datetime, timedelta
-from itertools import count, cycle
+import uuid
+from datetime import UTC, date, datetime, timedelta
+from itertools import count, cycle, permutations
 
 from .small_talk import THANKS, WORK
 
@@ -161,4 +163,41 @@ WORKING = {
         f"{name} draft": lambda rng, name=name: alternate(rewritten(name, 5), same("No."))
         for name in WORK
     },
+}
+
+
+NOISE = {
+    "ISO time": lambda rng: clock(rng).isoformat(),
+    "ISO time in seconds": lambda rng: clock(rng).strftime("%Y-%m-%dT%H:%M:%SZ"),
+    "log time": lambda rng: str(clock(rng)),
+    "compact time": lambda rng: clock(rng).strftime("%Y%m%d_%H%M%S"),
+    "time of day": lambda rng: clock(rng).strftime("%H:%M:%S"),
+    "epoch": lambda rng: clock(rng).timestamp(),
+    "epoch seconds": lambda rng: int(clock(rng).timestamp()),
+    "epoch milliseconds": lambda rng: int(clock(rng).timestamp() * 1e3),
+    "epoch nanoseconds": lambda rng: int(clock(rng).timestamp() * 1e9),
+    "UUID": lambda rng: str(uuid.UUID(int=rng.getrandbits(128), version=4)),
+    "hex": lambda rng: rng.randbytes(16).hex(),
+    "short hex": lambda rng: "req-" + rng.randbytes(6).hex(),
+    "ULID": lambda rng: "01J" + jumble(rng, "0123456789ABCDEFGHJKMNPQRSTVWXYZ", 23),
+    "call id": lambda rng: "call_" + jumble(rng, string.ascii_letters + string.digits, 24),
+    "URL-safe token": lambda rng: jumble(rng, string.ascii_letters + string.digits + "-_", 22),
+}
+
+STRUCTURED_WORK = {
+    "a counter": lambda: ({"n": n} for n in count()),
+    "a bare number": lambda: count(),
+    "a countdown": lambda: ({"left": 1000 - n} for n in count()),
+    "a page with noise": lambda: (
+        {"url": f"https://example.com/items?page={n}", "id": str(uuid.uuid4())} for n in count()
+    ),
+    "an order number": lambda: ({"order": f"A{10_000_000 + n}"} for n in count()),
+    "a hex counter": lambda: ({"block": f"{n:08x}"} for n in count()),
+    "a day": lambda: ({"day": str(date(2025, 1, 1) + timedelta(n))} for n in count()),
+    "a grid": lambda: ({"row": n // 25, "column": n % 25} for n in count()),
+    "a converging number": lambda: ({"error": 0.97**n} for n in count()),
+    "an ordering": lambda: ({"route": list(route)} for route in permutations("abcdef")),
+    "a growing list": lambda: ({"done": list(range(n))} for n in count(1)),
+    "a shrinking list": lambda: (vocabulary(random.Random(0), 500)[n:] for n in count()),
+    "binary": lambda: (b"\xff\xfe" + n.to_bytes(4) for n in count()),
 }

@@ -1,0 +1,96 @@
+import random
+from itertools import repeat
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fiamme.protocols.loops.cycles import examine
+from fiamme.protocols.loops.memory import VERSION, Memory
+from fiamme.protocols.loops.trail import Trail
+
+from .chains import DEFAULTS, chain, ring
+from .payloads import random_words
+
+
+@pytest.mark.parametrize("name", ["agent", "代理" * 170, '"\\\x00' * 340, "\ud800" * 300])
+@pytest.mark.parametrize("words", [5, 24, 45, 600])
+def test_a_trail_stays_under_3000_bytes(name, words):
+    texts = random_words(random.Random(0), 5000, words)
+    bodies = (f"{text} {n} {n * 7} {n * 13}" for n, text in enumerate(texts))
+    seen = chain(bodies, [f"{n}{name}" for n in range(5)], count=100)
+    assert len(seen) == 100
+    assert max(len(msgspec.json.encode(each.trail)) for each in seen) < 3000
+    assert seen[-1].cycle.isprintable()
+
+
+def test_cycles_are_named_by_agent():
+    assert chain(repeat(""), "xabcb", count=5)[-1].cycle == "b → c → b"
+    assert chain(repeat(""), ring(50), count=51)[-1].cycle == " → ".join([*ring(50), "agent-0"])
+
+
+def test_a_cycle_too_long_to_name_keeps_its_ends():
+    names = [name * 5 for name in ring(40)]
+    cycle = chain(repeat(""), names, count=41)[-1].cycle
+    assert cycle.startswith(f"{names[0]} → … → ")
+    assert cycle.endswith(f"{names[-1]} → {names[0]}")
+
+
+def test_the_wire_format_is_stable():
+    """Messages wait in brokers across upgrades. If the memory must change, raise its version."""
+    trail = chain(repeat("Fetch page 17 of the list"), count=3)[-1].trail
+    assert msgspec.json.encode(trail) == (
+        b'["ymYSwH3+m5zKZhLA","YQpiCmEK",64,"AZ3LAAAAAAAAAAAAAMvAWQAAAAAAAAACAcsAAAAAAAAAA'
+        b'MsAAAAAAAAAAMQCievEAcrEArBCkZfMygUFxAqh+rYgbeb4GGNDxAjUaIUL2reKI8QAzbBC"]'
+    )
+
+
+def test_a_memory_of_another_version_is_dropped_and_the_path_kept():
+    trail = chain(repeat("again"))[-1].trail
+    assert examine(trail, "a", "work", b"again", DEFAULTS).stalled
+    other = trail.remembering(b"\xee" + trail.memory[1:])
+    seen = examine(other, "a", "work", b"again", DEFAULTS)
+    assert seen.reentry
+    assert not seen.stalled
+
+
+def test_a_trail_may_gain_fields():
+    assert msgspec.json.decode(b'["", "", 3, "", "later"]', type=Trail) == Trail(since_pause=3)
+
+
+counts = st.integers(-(2**63), 2**64 - 1) | st.integers(0, 99) | st.just(2**40)
+fields = {float: st.floats(), bytes: st.binary(max_size=99), int: counts}
+SOUND = chain(random_words(random.Random(0), 50, 8), count=9)[-1].trail
+
+
+@st.composite
+def damaged_memories(draw):
+    memory = Memory.decode(SOUND.memory)
+    name = draw(st.sampled_from(Memory.__struct_fields__[:-1]))
+    setattr(memory, name, draw(fields[type(getattr(memory, name))]))
+    sketch = memory.sketches[0]
+    name = draw(st.sampled_from(sketch.__struct_fields__))
+    value = draw(fields[type(getattr(sketch, name))])
+    memory.sketches[0] = msgspec.structs.replace(sketch, **{name: value})
+    return VERSION + msgspec.msgpack.encode(memory)
+
+
+@settings(deadline=None, database=None, derandomize=True, max_examples=200)
+@given(
+    path=st.binary(max_size=999) | st.just(SOUND.path),
+    names=st.binary(max_size=999),
+    since_pause=st.integers(),
+    memory=damaged_memories()
+    | st.binary().map(VERSION.__add__)
+    | st.just(VERSION + b"\x91" * 1400),
+    body=st.binary() | st.text().map(str.encode),
+)
+def test_a_garbled_trail_is_made_sound(path, names, since_pause, memory, body):
+    trail = Trail(path, names, since_pause, memory)
+    for _ in range(12):
+        seen = examine(trail, "a", "work", body, DEFAULTS)
+        trail = seen.trail
+        assert len(msgspec.json.encode(trail)) < 3000
+        assert seen.cycle.isprintable()
+    assert seen.stop
