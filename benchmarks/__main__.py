@@ -1,0 +1,85 @@
+"""Measure Fiamme and its peers in turn, and print the results as Markdown.
+
+Ledgers and the broker's store go in the temporary folder, so TMPDIR must be on a real disk.
+"""
+
+import argparse
+import asyncio
+import os
+import shlex
+import sys
+
+from fiamme import FiammeError
+
+from . import report
+from .measures import MEASURES
+from .processes import Failed
+from .rig import Rig
+from .trials import TRIALS
+
+KEPT = ("FIAMME_NATS_", "FIAMME_TEST_")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="./dev bench",
+        description=__doc__,
+        epilog=f"Measures: {', '.join(MEASURES)}. Their trials: {', '.join(TRIALS)}.",
+    )
+    parser.add_argument("--only", metavar="NAME,...", help="these measures, or single trials")
+    parser.add_argument("--repeats", type=int, metavar="N", help="default 3; long trials run once")
+    parser.add_argument("--quick", action="store_true", help="once, at a tenth of the sizes")
+    parser.add_argument(
+        "--py-spy",
+        type=shlex.split,
+        default=[],
+        metavar="'ARGS'",
+        help="profile Fiamme's relay, or the trial in --only, as in --py-spy='-o relay.svg --gil'",
+    )
+    options = parser.parse_args()
+    default = ["fiamme"] if options.py_spy else list(MEASURES)
+    options.only = options.only.split(",") if options.only else default
+    if unknown := [name for name in options.only if name not in MEASURES | TRIALS]:
+        parser.error(f"{unknown[0]} is neither a measure nor a trial; --help lists them")
+    if options.repeats is None:
+        options.repeats = 1 if options.quick or options.py_spy else 3
+    if options.repeats < 1:
+        parser.error("--repeats must be 1 or more")
+    return options
+
+
+async def run(rig: Rig, trials: list[str], repeats: int) -> report.Runs:
+    """Round by round, so that a slow spell of the machine falls on every contender."""
+    runs: report.Runs = {trial: [] for trial in trials}
+    for _ in range(repeats):
+        for trial in [name for name, done in runs.items() if TRIALS[name].repeated or not done]:
+            try:
+                runs[trial].append(await TRIALS[trial].run(rig))
+                print(report.progress(trial, runs[trial][-1]), file=sys.stderr)
+            except (Failed, FiammeError, RuntimeError, OSError) as error:
+                print(f"{trial}: FAILED: {str(error) or repr(error)}", file=sys.stderr)
+                del runs[trial]
+    return runs
+
+
+def main() -> int:
+    options = parse_arguments()
+    for name in list(os.environ):  # every contender runs with its defaults
+        if name.startswith(("FIAMME_", "OTEL_", "DBOS")) and not name.startswith(KEPT):
+            del os.environ[name]
+    targets = [target for name in options.only for target in MEASURES.get(name, [])]
+    wanted = {*options.only, *(trial for target in targets for trial in target.trials)}
+    trials = [trial for trial in TRIALS if trial in wanted]
+    heading = report.hardware()
+    with Rig(quick=options.quick, py_spy=options.py_spy) as rig:
+        runs = asyncio.run(run(rig, trials, options.repeats))
+    if options.quick:
+        heading += " **A quick run, at a tenth of the stated sizes: the verdicts are only a hint.**"
+    print(f"\n{heading}\n")
+    if targets:
+        print(*report.targets_table(targets, runs), "", sep="\n")
+    print(*report.trials_table(runs), sep="\n")
+    return 0 if len(runs) == len(trials) else 1
+
+
+sys.exit(main())
