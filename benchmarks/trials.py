@@ -38,14 +38,13 @@ async def relay(
     postgres: bool = False,
     sync_always: bool = False,
     ledger: str | None = None,
-    retention: str | None = None,
     **options,
 ) -> Figures:
     """From when the contender is ready until the broker has stored the last output."""
     count = rig.scaled(count)
     ledger = rig.postgres.new_database() if postgres else ledger
     async with rig.bench(sync_always=sync_always) as bench:
-        if retention:
+        if retention := options.get("retention"):
             await bench.stream.set_retention(retention)
         await bench.load(contender, 0 if contender.endswith(".publish") else count, size, keyed)
         async with AsyncExitStack() as stack:

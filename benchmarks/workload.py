@@ -28,6 +28,7 @@ class Job(msgspec.Struct, kw_only=True):
     count: int
     concurrency: int | None = None
     wait: float = 0.0
+    retention: str | None = None
     collector: str | None = None
 
 

@@ -63,7 +63,8 @@ def gated_agent(ready: Ready) -> Agent:
 
 
 async def serve(job: Job, agent: Agent) -> None:
-    async with Bus(job.url, ledger=job.ledger, config={}) as bus:
+    config = {"defaults": {"retention": job.retention}} if job.retention else {}
+    async with Bus(job.url, ledger=job.ledger, config=config) as bus:
         await bus.serve(agent)
 
 
