@@ -6,7 +6,7 @@ from .limits import LoopLimits
 from .memory import Memory
 from .novelty import CERTAIN, NO_PROGRESS, PROGRESS, Finding, weigh
 from .sketch import opaque, read
-from .trail import Trail
+from .trail import PATH_HOPS, Trail
 
 _WARN_AT = 0.3
 """The share of `patience` at which a cycle has stalled."""
@@ -66,10 +66,12 @@ def examine(
         return Examination(trail.forgiven(), True, False, cycle, lap)
 
     memory = Memory.decode(trail.memory)
-    if trail.follows_newcomer():
+    # Bringing in another handler is a change of course. In the longest rings, all look new.
+    if lap < PATH_HOPS - 1 and trail.follows_newcomer():
         memory.suspicion = 0.0
     finding = _judge(body, progress, trail.path[0], memory)
-    suspicion = max(0.0, memory.suspicion + _weight_in_lap(finding, lap, memory))
+    weight = _weight_in_lap(finding, lap, memory)
+    suspicion = max(0.0, memory.suspicion + weight)
     memory.suspicion = min(suspicion, _MOST_SUSPICION * limits.patience)
     memory.stale = memory.stale + 1 if suspicion else 0
 
@@ -77,7 +79,7 @@ def examine(
     stop = None
     # However heavy the evidence, it takes several messages, and a warning to this handler.
     fair = memory.stale > limits.patience / 2 and memory.warned >= lap
-    if suspicion >= limits.patience and finding.weight > 0 and fair:
+    if suspicion >= limits.patience and weight > 0 and fair:
         stop = _repetition(finding, memory.stale, progress is not None, limits)
     memory.warned = memory.warned + 1 if stalled else 0
     return Examination(trail.remembering(memory.encode()), True, stalled, cycle, lap, stop)

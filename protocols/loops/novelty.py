@@ -96,7 +96,9 @@ def _weigh_long(sketch: Sketch, new_values: int, prompted: bool, earlier: list[S
         # The changed sentences are new ones, not the old in other words.
         if 1 - echo >= changed / total * (0.7 if prompted else 1):
             weight = min(weight, 0.0)
-    if _fills_a_form(sketch, earlier) or (prompted and _is_revision(sketch, echo, earlier)):
+    if prompted and _is_revision(sketch, echo, earlier):
+        return Finding("progress", min(weight, EDIT))
+    if _fills_a_form(sketch, earlier):
         return Finding("progress", min(weight, 0.0))
     return Finding("rewording", weight, float("-inf"))
 
@@ -109,10 +111,9 @@ def _weigh_short(sketch: Sketch, memory: Memory) -> Finding:
     if sketch.order and not new_pairs and all(sketch.order != other.order for other in earlier):
         return PROGRESS
 
-    own = [other for other in earlier if other.handler == sketch.handler][:2]
-    if len(own) == 2:  # what a handler is told every time is the form, not the message
-        words -= set(hashes(own[0].words)).intersection(hashes(own[1].words))
-        pairs -= set(hashes(own[0].pairs)).intersection(hashes(own[1].pairs))
+    form_words, form_pairs = _form(sketch, earlier)
+    words -= form_words
+    pairs -= form_pairs
     heard = hashes(b"".join([other.words for other in earlier]))
     heard_again = [word for word in heard if word in words]
     known = len(set(heard_again)) / len(words) if words else 1.0
@@ -123,11 +124,25 @@ def _weigh_short(sketch: Sketch, memory: Memory) -> Finding:
     if any(other.size > _BRIEF for other in earlier[:2]):
         weight = min(weight, _echo_weight(echo))  # a short turn between long ones is no small talk
 
-    if len(own) == 2 and _recombines(len(pairs), echo, known, memory):
+    if _recombines(len(pairs), echo, known, memory):
         return Finding("progress", min(weight, -1.0))
     if _fills_a_form(sketch, earlier):
         return Finding("progress", min(weight, 0.0))
     return Finding("rewording", weight)
+
+
+def _form(sketch: Sketch, earlier: list[Sketch]) -> tuple[set[int], set[int]]:
+    """The words and pairs that a handler is told every time: the form, not the message."""
+    own = [other for other in earlier if other.handler == sketch.handler][:2]
+    if len(own) < 2:  # too early to know, unless a whole phrase comes straight back
+        own = [sketch, *earlier[:1]]
+        if len(own) < 2 or len(set(hashes(sketch.pairs)).intersection(hashes(own[1].pairs))) < 3:
+            return set(), set()
+    last, before = own
+    return (
+        set(hashes(last.words)).intersection(hashes(before.words)),
+        set(hashes(last.pairs)).intersection(hashes(before.pairs)),
+    )
 
 
 def _recombines(pairs: int, echo: float, known: float, memory: Memory) -> bool:
