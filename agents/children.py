@@ -67,7 +67,7 @@ def seal(handling: Handling) -> tuple[list[Outgoing], str | None]:
         # A span that is never ended is never exported, so one that does not commit leaves none.
         span = runtime.tracing.send(envelope, child.body, handling.span)
         message = runtime.broker.prepare(envelope, child.body)
-        message.agent, message.delay = handling.claim.agent, runtime.wait(child.delay)
+        message.agent, message.delay = handling.claim.agent, child.delay
         if span:
             message.on_sent = partial(end_send, span)
         messages.append(message)
@@ -83,7 +83,7 @@ def _envelope(
         id = fingerprints.of_key(child.subject, child.key)
     else:
         id = fingerprints.of_descendant(legacy.id, legacy.time, "publish", agent, str(position))
-    due = round(now + handling.runtime.wait(child.delay), 6)
+    due = round(now + child.delay, 6)
     envelope = identity.descendant(legacy, id, child.subject, child.content_type, due)
     envelope.source, envelope.key = AGENT_SOURCE + agent, child.key
     if child.delay or child.progress is not None:

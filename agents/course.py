@@ -69,8 +69,14 @@ class Course:
         """What an ending spares goes on only until it re-enters a handler."""
         return self.chain.spared is Spared.DESCENDANT and self.examination.reentry
 
+    @property
+    def is_multiplying(self) -> bool:
+        return self.chain.hop > 0 and self._usage()[0].reentries > 0
+
     def check_message(self) -> None:
         """Before the handler starts."""
+        if self.envelope.session in self._standings.stopping:
+            self._handling.interrupt(Blocked())
         found = self.examination
         usage, generation = self._usage()
         if found.stop:
@@ -80,8 +86,10 @@ class Course:
             hops = self.chain.hop - self.chain.base_hop
             if hops or usage is not _UNUSED:
                 # This handling is among those running, and a first message is not.
-                others = self._standings.running.get(self.envelope.session, 1) - 1
-                usage = replace(usage, messages=usage.messages + others)
+                session, standings = self.envelope.session, self._standings
+                messages = usage.messages + standings.running.get(session, 1) - 1
+                reentries = usage.reentries + standings.reentering.get(session, 0)
+                usage = Usage(messages, reentries, usage.tokens, usage.cost)
             breach = check_chain(self.limits, usage, hops, found.reentry)
         self._enforce(breach or check_spending(self.limits, usage, self._age()), generation)
         if found.stalled:

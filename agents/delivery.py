@@ -119,8 +119,9 @@ async def _commit(handling: Handling, result: Any) -> None:
     answer = _answer(handling, result)
     runtime.reach("handler", handling)
     reentry = course.examination.reentry
-    if not (reentry or handling.statements or handling.notes or handling.ending is not None):
-        # The next message need not wait for this commit, which changes nothing that it could see.
+    multiplying = messages and (reentry or course.is_multiplying)
+    if not (multiplying or handling.statements or handling.notes or handling.ending is not None):
+        # The next message need not wait for this commit, which changes nothing that it must see.
         handling.lane.free_slot(handling)
     if course.observed:
         await runtime.ledger.write(partial(verdicts.observe, claim=claim, found=course.observed))
@@ -137,11 +138,16 @@ async def _commit(handling: Handling, result: Any) -> None:
         handling.ending,
     )
     handling.settling = True
+    if success.reentry:
+        runtime.standings.reentering.add(claim.envelope.session, 1)
     try:
         committed = await runtime.ledger.submit(outcomes.commit, success)
     except Exception:
         handling.notes = notes
         raise
+    finally:
+        if success.reentry:
+            runtime.standings.reentering.add(claim.envelope.session, -1)
     if not committed:
         handling.interrupt(ClaimLost())
     runtime.reach("commit")

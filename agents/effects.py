@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -54,8 +55,9 @@ class Effect:
     def __post_init__(self) -> None:
         self._runtime = self.handling.runtime
         self._id = identify(self.handling, self.name, self.key)
-        self._settle = self._runtime.wait(self._runtime.settings.worker.settle)
+        self._settle = self._runtime.settings.worker.settle
         self._turn = 0
+        self._asked = 0.0
         self._abandoned = False
 
     async def perform(self) -> Any:
@@ -95,6 +97,7 @@ class Effect:
         handling = self.handling
         handling.course.check_budget()
         policy = Policy(self.idempotent, self.check is not None, self._settle)
+        self._asked = time.monotonic()
         begun = handling.try_write(
             lambda tx, work: effects.begin(tx, self._id, policy, work.seq, work.session)
         )
@@ -121,10 +124,8 @@ class Effect:
                 if found is not None and found is not False:
                     return await self._succeed(found)
                 state = "not_done"
-                if not await self.handling.write(
-                    lambda tx, _: effects.is_mine(tx, self._id, self._turn)
-                ):
-                    self.handling.interrupt(ClaimLost())
+                self._runtime.reach("checked", self.handling)
+            await self._confirm_turn()
             self._runtime.reach("before effect", self.handling)
         except BaseException:
             self._record(state)
@@ -136,6 +137,15 @@ class Effect:
             self._fail(error)
             raise
         return await self._succeed(result)
+
+    async def _confirm_turn(self) -> None:
+        """A turn that was granted long ago may have passed on, with this worker's lease."""
+        while time.monotonic() - self._asked > self._runtime.lease.seconds / 2:
+            self._asked = time.monotonic()
+            if not await self.handling.write(
+                lambda tx, _: effects.is_mine(tx, self._id, self._turn)
+            ):
+                self.handling.interrupt(ClaimLost())
 
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, self.not_done_on):

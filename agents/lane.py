@@ -112,8 +112,7 @@ class Lane:
         self.running += 1
         runtime.handlings.add(handling)
         if claim.envelope.chain.hop:
-            running, session = runtime.standings.running, claim.envelope.session
-            running[session] = running.get(session, 0) + 1
+            runtime.standings.running.add(claim.envelope.session, 1)
         handling.task = asyncio.get_running_loop().create_task(
             self._run(handling), context=runtime.context.copy()
         )
@@ -132,10 +131,7 @@ class Lane:
         finally:
             runtime.handlings.discard(handling)
             if claim.envelope.chain.hop:
-                running, session = runtime.standings.running, claim.envelope.session
-                running[session] -= 1
-                if not running[session]:
-                    del running[session]
+                runtime.standings.running.add(claim.envelope.session, -1)
             if handling.end_trial:
                 handling.end_trial()
             if handling.is_aside:

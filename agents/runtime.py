@@ -33,11 +33,10 @@ class Options:
     embed: Embedder | None = None
     max_messages: int | None = None
     """Start no more handlings than this."""
-    hurry: bool = False
-    """For the test kit: delays, back-off and the settle time are not waited for."""
     boundary: Boundary | None = None
     """For crash tests. Called after "claim", "ack", "handler", "commit", "publish", "forget", and
-    around steps and effects: "step ran", "step", "before effect", "after effect", "effect"."""
+    around steps and effects: "step ran", "step", "checked", "before effect", "after effect",
+    "effect"."""
 
 
 @dataclass
@@ -76,9 +75,6 @@ class Runtime:
         self.on_room: Callable[[], None] = lambda: None
         self.on_lapse: Callable[[], None] = lambda: None
         self._duties: set[asyncio.Task[None]] = set()
-
-    def wait(self, seconds: float) -> float:
-        return 0.0 if self.options.hurry else seconds
 
     def reach(self, boundary: str, handling: "Handling | None" = None) -> None:
         if self.options.boundary:

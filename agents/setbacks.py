@@ -32,8 +32,11 @@ async def settle(handling: Handling, error: BaseException) -> str:
     handling.settling = True
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
+    interruption, session = handling.interruption, handling.claim.envelope.session
+    stops_session = isinstance(interruption, Blocked) and interruption.found is not None
     try:
-        outcome = await handling.try_write(_choose(handling, error))
+        with handling.runtime.standings.stopping.counting(session, when=stops_session):
+            outcome = await handling.try_write(_choose(handling, error))
     except FiammeError as refusal:
         # The claim is still ours. Once this worker is gone, another will take it.
         if handling.runtime.accepting:
@@ -88,7 +91,7 @@ def _choose(handling: Handling, error: BaseException) -> Move:
             return _fail(handling, timeout.with_traceback(error.__traceback__))
     if isinstance(error, Retry):
         handling.note_event("postponed", seconds=error.after)
-        delay = handling.runtime.wait(error.after)
+        delay = error.after
         return _named("postponed", lambda tx, work: moves.postpone(tx, work, delay))
     return _fail(handling, error)
 
@@ -110,7 +113,7 @@ def _fail(handling: Handling, error: BaseException) -> Move:
     hopeless = isinstance(error, Reject | UsageError) or claim.failures + 1 >= handler.attempts
     if not (hopeless or handling.doubt):
         longest = min(settings.first_retry * 2 ** min(claim.failures, 40), settings.longest_retry)
-        delay = handling.runtime.wait(random.uniform(longest / 2, longest))
+        delay = random.uniform(longest / 2, longest)
         return _named("retrying", lambda tx, work: moves.postpone(tx, work, delay, reason))
     frames = traceback.extract_tb(error.__traceback__)
     place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""

@@ -102,6 +102,7 @@ class Worker:
         upkeep.report(runtime, self.lanes)
         await runtime.ledger.open(verify=True)
         runtime.ledger.wait_out_outages(True)
+        await runtime.ledger.write(lambda tx: None)  # the lease, so that a ledger move sees us
         for member in self.members:
             member.since = await enrolment.enrol(member.agent, runtime.broker, runtime.ledger)
             await enrolment.create_tables(member.agent, runtime.ledger)
@@ -135,7 +136,8 @@ class Worker:
     async def until_finished(self, *, or_idle: bool = False) -> None:
         waits: list[asyncio.Task[Any]] = [asyncio.create_task(self.runtime.finished.wait())]
         if or_idle:
-            waits.append(asyncio.create_task(self._until_idle()))
+            idle = idleness.until_idle(self.runtime, self.lanes, self.feeds)
+            waits.append(asyncio.create_task(idle))
         try:
             done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
@@ -143,11 +145,8 @@ class Worker:
             for wait in waits:
                 wait.cancel()
 
-    async def _until_idle(self) -> None:
-        def feeds() -> list[Feed]:
-            return self._subscriptions.feeds() + ([self._notices.feed] if self._notices else [])
-
-        await idleness.until_idle(self.runtime, self.lanes, feeds)
+    def feeds(self) -> list[Feed]:
+        return self._subscriptions.feeds() + ([self._notices.feed] if self._notices else [])
 
     async def drain(self) -> None:
         """Take no more, and let handlers finish. A second cancellation ends the grace time."""
@@ -197,11 +196,17 @@ class Worker:
                 log.warning("%s. This worker's messages pass on when its lease lapses", error)
 
     async def _beat(self) -> None:
-        runtime = self.runtime
+        runtime, beat = self.runtime, None
         while True:
             upkeep.report(runtime, self.lanes)
-            await runtime.ledger.write(lambda tx: None)  # any write renews the lease
+            # Any write renews the lease. It is not awaited, so that only the loop can make us late.
+            if beat is None or beat.done():
+                beat = runtime.ledger.write(lambda tx: None)
+                beat.add_done_callback(lambda done: done.exception())
+            due = time.monotonic() + runtime.lease.interval
             await asyncio.sleep(runtime.lease.interval)
+            if (late := time.monotonic() - due) > runtime.lease.seconds / 2:
+                runtime.lease.stretch(late)
             upkeep.refresh_telemetry(runtime)
             self._give_back()
 

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from fiamme.agents.agent import Agent, Message
     from fiamme.agents.context import Context
+    from fiamme.agents.once import once
     from fiamme.agents.signals import Reject, Retry
     from fiamme.bus.broker.outgoing import Receipt
     from fiamme.bus.inbox.incidents import Incident
-    from fiamme.protocols.errors import FiammeError, NoAnswer, TaskFailed
+    from fiamme.protocols.errors import FiammeError, InDoubt, NoAnswer, TaskFailed
 
     from .front import Bus
 else:
@@ -22,6 +23,7 @@ else:
         "Bus": "front",
         "Context": "agents.context",
         "FiammeError": "protocols.errors",
+        "InDoubt": "protocols.errors",
         "Incident": "bus.inbox.incidents",
         "Message": "agents.agent",
         "NoAnswer": "protocols.errors",
@@ -29,6 +31,7 @@ else:
         "Reject": "agents.signals",
         "Retry": "agents.signals",
         "TaskFailed": "protocols.errors",
+        "once": "agents.once",
     }
 
     def __getattr__(name: str) -> object:
@@ -45,6 +48,7 @@ __all__ = [
     "Bus",
     "Context",
     "FiammeError",
+    "InDoubt",
     "Incident",
     "Message",
     "NoAnswer",
@@ -52,4 +56,5 @@ __all__ = [
     "Reject",
     "Retry",
     "TaskFailed",
+    "once",
 ]

@@ -186,7 +186,7 @@ class Bus:
         """
         make = self._tasks.maker(subject, period=period, intent=intent, cause=cause)
         task = make(*encode_payload(payload), key)
-        await staging.stage(connection, (await self._desk()).ledger, task.message)
+        await staging.write(connection, self._project, task.message, self._desk)
         return task.receipt()
 
     async def serve(self, *agents: Agent, until_idle: bool = False) -> None:

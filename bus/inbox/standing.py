@@ -1,6 +1,7 @@
 """What sessions have used, and the verdicts on them: in the ledger, and as last seen here."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import msgspec
@@ -82,14 +83,30 @@ def obstacle_among(verdicts: dict[str, Verdict], envelope: Envelope) -> Verdict 
     return obstacle([verdicts[scope] for scope in scopes if scope in verdicts], envelope)
 
 
+class Tally(dict[str, int]):
+    def add(self, session: str, change: int) -> None:
+        if count := self.pop(session, 0) + change:
+            self[session] = count
+
+    @contextmanager
+    def counting(self, session: str, *, when: bool) -> Iterator[None]:
+        self.add(session, when)
+        try:
+            yield
+        finally:
+            self.add(session, -when)
+
+
 class Standings:
     """Refreshed by every claim, step and commit, so that a queued message sees a hold in time."""
 
     def __init__(self) -> None:
         self.verdicts: dict[str, Verdict] = {}
         self.readings: dict[tuple[str, float], Reading] = {}
-        self.running: dict[str, int] = {}
-        """Handlings by session that have started here and are not counted in a reading yet."""
+        # By session, what is under way here and so is in no reading yet.
+        self.running = Tally()
+        self.reentering = Tally()
+        self.stopping = Tally()
 
     def learn(self, news: Verdict | Reading) -> None:
         if isinstance(news, Reading):

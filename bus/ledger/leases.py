@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import time
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from .database import Row
 from .transaction import Transaction
 
 SUSPECT_AFTER_CRASHES = 2
+LONGEST_STRETCH = 3600.0
+STRETCH_FOR_SECONDS = 600.0
 
 
 class Activity(Struct):
@@ -46,13 +49,25 @@ class Lease:
         self._renewed: float | None = None
         self._recovered = 0.0
         self._ended = False
+        self._promised = seconds
+        self._stretch, self._stretch_ends = 0.0, 0.0
+
+    def stretch(self, blocked: float) -> None:
+        """After the event loop was blocked, ask for a lease that would have covered it.
+
+        Otherwise replicas would take a handler that always blocks from each other for ever.
+        """
+        self._stretch = min(2 * blocked + self.seconds, LONGEST_STRETCH)
+        self._stretch_ends = time.monotonic() + max(STRETCH_FOR_SECONDS, self._stretch)
 
     def renew_if_due(self, tx: Transaction) -> None:
         """Starts every write, so that a worker that was given up never claims without a lease."""
         silence = 0.0 if self._renewed is None else tx.now - self._renewed
-        if self._ended or (self._renewed is not None and 0 <= silence < self.interval * 0.9):
+        length = self._stretch if time.monotonic() < self._stretch_ends else self.seconds
+        recent = self._renewed is not None and 0 <= silence < self.interval * 0.9
+        if self._ended or (recent and length == self._promised):
             return
-        if silence > self.seconds:
+        if silence > self._promised:
             self._recovered = tx.now
             tx.news.append(Lapse(silence))
         tx.run(
@@ -62,10 +77,14 @@ class Lease:
             machine=this_machine(),
             pid=os.getpid(),
             now=tx.now,
-            expires=tx.now + self.seconds,
+            expires=tx.now + length,
             agents=self.agents,
         )
-        tx.callbacks.append(lambda: setattr(self, "_renewed", tx.now))
+
+        def renewed() -> None:
+            self._renewed, self._promised = tx.now, length
+
+        tx.callbacks.append(renewed)
 
     def departed(self, workers: list[Row], now: float) -> list[Row]:
         """After an outage of the ledger every lease has lapsed, so others get time to return."""

@@ -111,7 +111,8 @@ CREATE TABLE fiamme.outbox (
 CREATE INDEX index.outbox_unowned ON fiamme.outbox (due, seq) WHERE owner IS NULL;
 
 -- Written by `bus.stage` in a user's transaction, and moved to the outbox by any worker.
-CREATE TABLE fiamme.staged (
+-- On SQLite that may have made the table already.
+CREATE TABLE IF NOT EXISTS fiamme.staged (
     seq $AUTO_KEY,
     session $ID NOT NULL,
     subject text NOT NULL,
