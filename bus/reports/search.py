@@ -1,0 +1,131 @@
+"""Finding sessions: by the start of an id, or by a part of a key or a subject."""
+
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from fiamme.protocols.subjects import matches
+from fiamme.protocols.text import printable
+from fiamme.protocols.verdicts import Verdict
+
+from ..inbox import incidents, standing
+from ..ledger.transaction import Transaction
+
+PAGE = 50
+SCAN_SECONDS = 0.7
+SCAN_NUMBERS = 100_000
+SCAN_MATCHES = 500
+
+
+class Summary(Struct, frozen=True, kw_only=True):
+    """The subject, key, time and preview are those of the session's first message."""
+
+    session: str
+    state: str
+    subject: str
+    key: str | None
+    time: float
+    preview: str
+    messages: int
+
+
+class Found(Struct, frozen=True):
+    sessions: list[Summary]
+    before: int | None
+    """Where to go on from, or None if every message was searched."""
+    full: bool
+    """It stopped because the page is full, and not because time ran out."""
+
+
+def search(tx: Transaction, text: str, before: int | None = None) -> Found:
+    """Matches by id come first, then the others by their latest matching message.
+
+    Keys and subjects have no index. They are read newest first, and for a limited time.
+    """
+    sessions = dict.fromkeys(_by_id(tx, text) if before is None else ())
+    ends = [number for number in tx.run("message_numbers")[0] if number is not None] or [0]
+    lowest, high = min(ends), min(max(ends) + 1, before or max(ends) + 1)
+    if len(text) == 32 and sessions:
+        high = lowest
+    wanted = _Wanted(text)
+    deadline = time.monotonic() + SCAN_SECONDS
+    while high > lowest and len(sessions) < PAGE:
+        low = high - SCAN_NUMBERS
+        rows = tx.run("messages_like", low=low, high=high, like=wanted.like, limit=SCAN_MATCHES)
+        high = rows[-1][0] if len(rows) == SCAN_MATCHES else low
+        for seq, session, subject, key in rows:
+            if wanted.is_in(subject, key):
+                sessions[session] = None
+                if len(sessions) == PAGE:
+                    high = seq
+                    break
+        if time.monotonic() > deadline:
+            break
+    return Found(summaries(tx, sessions), high if high > lowest else None, len(sessions) >= PAGE)
+
+
+class _Wanted:
+    """LIKE only narrows the rows: it knows nothing of tokens, and SQLite's ignores case."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._is_pattern = not {"*", ">"}.isdisjoint(text.split("."))
+        escaped = re.sub("[!%_]", r"!\g<0>", text)
+        self.like = f"%{re.sub('[*>]', '%', escaped) if self._is_pattern else escaped}%"
+
+    def is_in(self, subject: str, key: str | None) -> bool:
+        if self._text in subject or self._text in (key or ""):
+            return True
+        return self._is_pattern and matches(self._text, subject)
+
+
+def _by_id(tx: Transaction, text: str) -> list[str]:
+    """A session's own id, or that of one of its messages or incidents."""
+    prefix = text.lower()
+    if not re.fullmatch("[0-9a-f]{6,32}", prefix):  # fewer digits would bury a key such as "1042"
+        return []
+    rows = tx.run("sessions_with_id_like", prefix=prefix, beyond=prefix + "g", limit=PAGE)
+    return sorted(session for (session,) in rows)[: PAGE // 2]
+
+
+def summaries(tx: Transaction, sessions: Collection[str]) -> list[Summary]:
+    batch = [(session,) for session in sessions]
+    firsts = {row[0]: row for row in tx.batch("first_messages", batch)}
+    finished: dict[str, int] = dict(tx.batch("finished_counts", batch))
+    unfinished: dict[str, Counter[str]] = defaultdict(Counter)
+    for session, state, count in tx.batch("unfinished_counts", batch):
+        unfinished[session][state] = count
+    verdicts = standing.verdicts_on(tx, sessions)
+    found = []
+    for session in sessions:
+        rows = (
+            [firsts[session]] if session in firsts else tx.run("some_message_of", session=session)
+        )
+        for _, subject, key, began, body, outcome in rows[:1]:
+            verdict = verdicts.get(session)
+            in_force = verdict if verdict and began <= verdict.time else None
+            found.append(
+                Summary(
+                    session=session,
+                    state=_state(unfinished[session], in_force, outcome),
+                    subject=printable(subject),
+                    key=key and printable(key, 200),
+                    time=began,
+                    preview=incidents.preview(body),
+                    messages=finished[session] + unfinished[session].total(),
+                )
+            )
+    return found
+
+
+def _state(unfinished: Counter[str], verdict: Verdict | None, first_outcome: str) -> str:
+    if unfinished["held"]:
+        return "held"
+    if verdict and verdict.state != "resumed":
+        return verdict.state
+    if unfinished.total():
+        return "running" if unfinished["claimed"] else "waiting"
+    return first_outcome

@@ -1,0 +1,153 @@
+"""The dashboard's routes. A GET only reads the ledger; a POST is a person's decision."""
+
+import re
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from fiamme.bus.desk import Desk
+from fiamme.bus.inbox.decisions import check_prefix
+from fiamme.bus.reports.rule_counts import rule_counts
+from fiamme.bus.reports.search import search
+from fiamme.protocols.addresses import is_postgres
+from fiamme.protocols.errors import FiammeError, UsageError
+from fiamme.protocols.text import printable
+
+from ..front import Bus
+from . import pages
+from .guard import Guard
+from .lookout import Lookout
+
+STATIC = Path(__file__).with_name("static")
+LONGEST_SEARCH = 1024
+LONGEST_BODY = 65536
+
+# Not left to `mimetypes`, which the machine's own tables can mislead.
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+
+
+class _Resume(msgspec.Struct, forbid_unknown_fields=True):
+    happened: bool | None = None
+    intent: str | None = None
+
+
+def application(bus: Bus, desk: Desk, lookout: Lookout, token: str) -> ASGIApp:
+    api = _Api(bus, desk, lookout)
+    routes = [
+        Route("/", _file),
+        Route("/static/{name}", _file),
+        Route("/api/pulse", _json(api.pulse)),
+        Route("/api/overview", _json(api.overview)),
+        Route("/api/incidents", _json(api.incidents)),
+        Route("/api/incidents/{id}", _json(api.incident)),
+        Route("/api/sessions", _json(api.sessions)),
+        Route("/api/sessions/{id}", _json(api.session)),
+        Route("/api/rules", _json(api.rules)),
+        Route("/api/resume/{id}", _json(api.resume), methods=["POST"]),
+        Route("/api/cancel/{id}", _json(api.cancel), methods=["POST"]),
+    ]
+    return Guard(Starlette(routes=routes), token)
+
+
+class _Api:
+    def __init__(self, bus: Bus, desk: Desk, lookout: Lookout) -> None:
+        self._bus, self._desk, self._lookout = bus, desk, lookout
+        self._read = desk.ledger.read
+
+    async def pulse(self, _: Request) -> object:
+        ledger = self._desk.ledger
+        now, count = await self._read(lambda tx: (tx.now, tx.value("open_incident_count")))
+        database = "PostgreSQL" if is_postgres(ledger.location) else "SQLite"
+        return {"now": now, "incidents": count, "namespace": ledger.namespace, "database": database}
+
+    async def overview(self, _: Request) -> object:
+        return await self._read(lambda tx: pages.overview(tx, self._lookout.complete))
+
+    async def incidents(self, request: Request) -> object:
+        page = _number(request, "page") or 0
+        return await self._read(lambda tx: pages.incident_list(tx, page))
+
+    async def incident(self, request: Request) -> object:
+        prefix = check_prefix(request.path_params["id"])
+        return await self._read(lambda tx: pages.incident(tx, prefix))
+
+    async def sessions(self, request: Request) -> object:
+        text, before = request.query_params.get("q", "").strip(), _number(request, "before")
+        if len(text) > LONGEST_SEARCH or "\0" in text:
+            raise UsageError(f"search for text of up to {LONGEST_SEARCH} characters")
+        return await self._read(lambda tx: search(tx, text, before))
+
+    async def session(self, request: Request) -> object:
+        prefix, query = check_prefix(request.path_params["id"]), request.query_params
+        view = pages.SessionView(
+            page=_number(request, "page") or 0,
+            unfolded=frozenset(query.get("unfolded", "").split(",")),
+            only_trouble=query.get("only_trouble") == "true",
+        )
+        settings = self._bus._project.settings
+        return await self._read(lambda tx: pages.session(tx, prefix, settings, view))
+
+    async def rules(self, _: Request) -> object:
+        rules = self._desk.broker.streams.rules
+        return await self._read(lambda tx: rule_counts(tx, rules))
+
+    async def resume(self, request: Request) -> object:
+        try:
+            word = msgspec.json.decode(await _body(request) or b"{}", type=_Resume)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(
+                f"the request cannot be read ({error}); send JSON with `happened` or `intent`"
+            ) from None
+        id = request.path_params["id"]
+        return await self._bus.resume(id, happened=word.happened, intent=word.intent)
+
+    async def cancel(self, request: Request) -> object:
+        return await self._bus.cancel(request.path_params["id"])
+
+
+def _json(answer: Callable[[Request], Awaitable[object]]) -> Callable[..., Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        try:
+            value = await answer(request)
+        except FiammeError as error:
+            status = 400 if isinstance(error, UsageError) else 503
+            return PlainTextResponse(printable(str(error)), status)
+        return Response(msgspec.json.encode(value), media_type="application/json")
+
+    return endpoint
+
+
+def _file(request: Request) -> Response:
+    name = request.path_params.get("name", "index.html")
+    for path in STATIC.iterdir():
+        if path.name == name and path.suffix in _TYPES:
+            return FileResponse(path, media_type=_TYPES[path.suffix])
+    raise HTTPException(404)
+
+
+def _number(request: Request, name: str) -> int | None:
+    text = request.query_params.get(name)
+    if text is not None and not re.fullmatch("[0-9]{1,15}", text):
+        raise UsageError(f"`{name}` must be a whole number of up to 15 digits")
+    return None if text is None else int(text)
+
+
+async def _body(request: Request) -> bytes:
+    body = b""
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > LONGEST_BODY:
+            raise HTTPException(413, f"the request is over the limit of {LONGEST_BODY} bytes")
+    return body

@@ -1,0 +1,49 @@
+"""Watching the broker in the background, so that no page waits for it, or writes to it."""
+
+import asyncio
+
+from fiamme.bus.desk import Desk
+from fiamme.bus.reports.status import Status, status_report
+from fiamme.protocols.errors import FiammeError
+
+EVERY_SECONDS = 3.0
+PATIENCE_SECONDS = 10.0
+
+
+class Lookout:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._seen = Status(time=0.0)
+        self._trouble: str | None = None
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(EVERY_SECONDS)
+            await self.look()
+
+    async def look(self) -> None:
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                # While no agent runs, nobody else records the duplicates that the broker drops.
+                await self._desk.catch_up()
+                self._seen = await status_report(self._desk.broker, self._desk.ledger)
+            self._trouble = None
+        except FiammeError as error:
+            self._trouble = str(error)
+        except TimeoutError:
+            self._trouble = "the broker is slow to answer; check that it is healthy"
+
+    def complete(self, status: Status) -> None:
+        """Add to the ledger's status what only the broker knows."""
+        agents = {agent.name: agent for agent in status.agents}
+        for seen in self._seen.agents:
+            agent = agents.setdefault(seen.name, seen)
+            agent.in_broker, agent.patterns = seen.in_broker, seen.patterns
+            if (agent.state, seen.state) == ("stopped", "elsewhere"):
+                agent.state = "elsewhere"
+        status.agents = [agents[name] for name in sorted(agents)]
+        status.problems += [line for each in self._seen.backlog for line in each.warnings()]
+        if not self._desk.broker.connection.up.is_set():
+            status.problems.append("the broker is out of reach, so its backlog may be out of date")
+        elif self._trouble:
+            status.problems.append(f"the backlog may be out of date: {self._trouble}")

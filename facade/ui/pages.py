@@ -1,0 +1,122 @@
+"""What each page shows, read from one snapshot of the ledger."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec import Struct, structs
+
+from fiamme.bus.inbox import incidents
+from fiamme.bus.inbox.incidents import Incident
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.reports.search import Summary, summaries
+from fiamme.bus.reports.session import SessionReport, session_report
+from fiamme.bus.reports.status import Status, ledger_status
+from fiamme.bus.reports.traffic import Traffic, traffic
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.settings import Settings
+from fiamme.protocols.text import printable
+
+from .waterfall import Waterfall, waterfall
+
+FIRST_INCIDENTS = 4
+INCIDENT_PAGE = 25
+SETTLED = 10
+RUNNING_SESSIONS = 5
+DRIFT_POINTS = 300
+
+
+class Overview(Struct):
+    status: Status
+    incidents: list[Incident]
+    running: list[Summary]
+    traffic: Traffic
+
+
+class IncidentList(Struct):
+    open: list[Incident]
+    more: bool
+    settled: list[Incident]
+
+
+class DriftPoint(Struct, order=True):
+    time: float
+    score: float
+    action: str
+
+
+class Session(Struct):
+    report: SessionReport
+    """Without its messages, of which the waterfall has a page."""
+    messages: int
+    since_resume: dict[str, float] | None
+    """What counts against the limits, if that is no longer the whole budget."""
+    drift: list[DriftPoint]
+    waterfall: Waterfall
+
+
+class SessionView(NamedTuple):
+    page: int
+    unfolded: frozenset[str]
+    only_trouble: bool
+
+
+def overview(tx: Transaction, complete: Callable[[Status], None]) -> Overview:
+    status = ledger_status(tx)
+    complete(status)
+    running = [session for (session,) in tx.run("running_sessions", limit=RUNNING_SESSIONS)]
+    return Overview(
+        status,
+        _incidents(tx, "page_of_open_incidents", limit=FIRST_INCIDENTS, offset=0),
+        summaries(tx, running),
+        traffic(tx, {agent.name: agent.patterns for agent in status.agents}),
+    )
+
+
+def incident_list(tx: Transaction, page: int) -> IncidentList:
+    offset = page * INCIDENT_PAGE
+    found = _incidents(tx, "page_of_open_incidents", limit=INCIDENT_PAGE + 1, offset=offset)
+    settled = _incidents(tx, "latest_settled_incidents", limit=SETTLED)
+    return IncidentList(found[:INCIDENT_PAGE], len(found) > INCIDENT_PAGE, settled)
+
+
+def incident(tx: Transaction, prefix: str) -> Incident:
+    return incidents.load(tx, _whole_id(tx, "incident", prefix))
+
+
+def session(tx: Transaction, prefix: str, settings: Settings, view: SessionView) -> Session:
+    id = _whole_id(tx, "session", prefix)
+    report = session_report(tx, id, settings)
+    drift = sorted(
+        DriftPoint(event.time, event.detail["score"], event.detail["action"])
+        for message in report.messages
+        for event in message.events
+        if event.kind == "drift" and event.detail.get("score") is not None
+    )
+    since_resume = None
+    if report.verdict:
+        for _, _, *used in sorted(tx.batch("session_usage", [(id,)]))[-1:]:
+            since_resume = dict(zip(("messages", "reentries", "tokens", "cost"), used, strict=True))
+    return Session(
+        structs.replace(report, messages=[], key=report.key and printable(report.key)),
+        len(report.messages),
+        since_resume,
+        drift[-DRIFT_POINTS:],
+        waterfall(report.messages, tx.now, *view),
+    )
+
+
+def _incidents(tx: Transaction, query: str, **params: int) -> list[Incident]:
+    return [incidents.load(tx, id) for (id,) in tx.run(query, **params)]
+
+
+def _whole_id(tx: Transaction, kind: str, prefix: str) -> str:
+    query = "incidents_like" if kind == "incident" else "sessions_like"
+    match tx.run(query, prefix=prefix, beyond=prefix + "g"):
+        case [(id,)]:
+            return str(id)
+        case []:
+            raise UsageError(
+                f"this ledger has no {kind} {prefix}; it may be past its retention, in another "
+                "ledger, or still in the broker"
+            )
+    raise UsageError(f"more than one {kind} starts with {prefix}; give more of its id")

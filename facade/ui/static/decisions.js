@@ -1,0 +1,92 @@
+// The buttons that change something. What cannot be undone is asked twice.
+
+import { h } from "./dom.js";
+import { ask, redraw, refresh, toast } from "./live.js";
+import { count, short } from "./parts.js";
+
+// By incident or session: { confirming, busy, error, intent }.
+const states = new Map();
+
+function stateOf(id) {
+  if (!states.has(id)) states.set(id, {});
+  return states.get(id);
+}
+
+async function decide(id, choice) {
+  const state = Object.assign(stateOf(id), { busy: true, error: null });
+  redraw();
+  try {
+    const intent = (choice.verb === "resume" && state.intent?.trim()) || undefined;
+    await ask(`${choice.verb}/${id}`, {}, { happened: choice.happened, intent });
+    toast(`${choice.done} ${short(id)}.`);
+    await refresh();
+    states.delete(id);
+  } catch (error) {
+    Object.assign(state, { busy: false, confirming: null, error: error.message });
+  }
+  redraw();
+}
+
+function buttons(id, choices, explanation) {
+  const state = stateOf(id);
+  const confirm = (label) => {
+    state.confirming = label;
+    redraw();
+  };
+  const button = (label, className, onclick) =>
+    h("button", { key: label, class: className, disabled: state.busy, onclick }, label);
+  const offer = (choice) =>
+    button(choice.label, choice.class, () => (choice.warning ? confirm(choice.label) : decide(id, choice)));
+  const pending = choices.find((choice) => choice.label === state.confirming);
+  // The warning takes the buttons' place, so that a double click confirms nothing.
+  const content = pending
+    ? [
+        h("span.warning", pending.warning),
+        button("Confirm", pending.verb === "cancel" ? "danger" : "primary", () => decide(id, pending)),
+        button("Back", null, () => confirm(null)),
+      ]
+    : [choices.map(offer), explanation && h("span.note", explanation)];
+  return h("div.actions", content, state.error && h("p.banner.bad", { role: "alert" }, state.error));
+}
+
+const resume = { verb: "resume", label: "Resume", done: "Resumed", class: "primary" };
+const cancel = (label, warning) => ({ verb: "cancel", label, done: "Cancelled", warning });
+const settle = (happened, label, warning) =>
+  ({ verb: "resume", happened, label, done: "Settled", warning });
+const cancelSession = cancel("Cancel session", "End the session, and skip all that is left of it?");
+
+const AFTER_RESUME = {
+  loop: "Resuming gives it a fresh allowance. If it still loops, it stops again.",
+  budget: "Resuming gives it a fresh allowance.",
+  drift: "Resuming measures its drift afresh.",
+  failed: "Resuming tries again. Finished steps and effects are not repeated.",
+  invalid: "Mend the handler's type first, or it stops again.",
+  stale: "It may have been handled before. Resuming handles it regardless.",
+};
+
+export function incidentButtons(incident) {
+  const { id, kind } = incident;
+  if (incident.state === "observed") {
+    const dismiss = { verb: "resume", label: "Dismiss", done: "Dismissed" };
+    return buttons(id, [dismiss, incident.whole_session && cancelSession].filter(Boolean),
+      "Only observed: nothing was stopped.");
+  }
+  const drop = incident.whole_session
+    ? cancelSession
+    : cancel("Cancel", incident.held ? `Skip ${count(incident.held, "held message")} for good?` : "Close it?");
+  if (kind !== "in_doubt") return buttons(id, [resume, drop], AFTER_RESUME[kind]);
+  return buttons(id, [
+    settle(true, "It happened", "Record the effect as done, and go on without running it?"),
+    settle(false, "It did not happen", "Run the effect again? If it did happen, that makes twice."),
+    drop,
+  ], "Look on the other side first.");
+}
+
+export const sessionButtons = (id) => buttons(id, [cancelSession]);
+
+export function intentField(id) {
+  const state = stateOf(id);
+  const oninput = (event) => (state.intent = event.target.value);
+  return h("label.field", "Correct the intent before resuming (optional)",
+    h("input", { type: "text", value: state.intent, oninput }));
+}

@@ -1,0 +1,92 @@
+// Agents and subjects, with the traffic on each edge and the stopped cycles picked out.
+
+import { h, svg } from "./dom.js";
+import { layOut } from "./layout.js";
+import { count, tone } from "./parts.js";
+
+const LONGEST_LABEL = 26;
+const HALF_HEIGHT = 15;
+const SMALLEST_SCALE = 0.75;
+const compact = new Intl.NumberFormat("en", { notation: "compact" });
+
+export function graph(traffic, agents) {
+  const nodes = new Map();
+  const node = ({ kind, name }) => {
+    const key = `${kind} ${name}`;
+    const label = name.length > LONGEST_LABEL ? `${name.slice(0, LONGEST_LABEL - 1)}…` : name;
+    const width = label.length * 7.4 + (kind === "agent" ? 42 : 24);
+    if (!nodes.has(key)) nodes.set(key, { key, kind, name, label, width });
+    return nodes.get(key);
+  };
+  const edges = traffic.edges.map((edge) => ({ ...edge, from: node(edge.start), to: node(edge.end) }));
+  for (const edge of edges) if (edge.stopped) edge.from.stopped = edge.to.stopped = true;
+  const { width, height } = layOut([...nodes.values()], edges);
+  const busiest = Math.max(...edges.map((edge) => edge.messages), 1);
+  const states = new Map(agents.map((agent) => [agent.name, agent.state]));
+  const style = `max-width: ${width}px; min-width: ${width * SMALLEST_SCALE}px`;
+  return h("div.card.scroller",
+    svg("svg.graph", { viewBox: `0 0 ${width} ${height}`, style, "aria-label": "Traffic between agents" },
+      svg("defs", arrowHead("arrow"), arrowHead("arrow-stopped")),
+      edges.map((edge) => drawEdge(edge, busiest)),
+      [...nodes.values()].map((each) => drawNode(each, states.get(each.name)))));
+}
+
+const arrowHead = (id) =>
+  svg("marker", { id, refX: 2, refY: 4, markerWidth: 8, markerHeight: 8, orient: "auto", markerUnits: "userSpaceOnUse" },
+    svg("path", { d: "M0 0L8 4L0 8z" }));
+
+function bend([x1, y1], [x2, y2]) {
+  const middle = (x1 + x2) / 2;
+  return `C${middle} ${y1} ${middle} ${y2} ${x2} ${y2}`;
+}
+
+// The path of an edge, and where its number goes.
+function forward({ from, to, via }) {
+  let at = [from.x + from.span / 2, from.y];
+  let path = `M${from.x + from.width / 2} ${from.y}H${at[0]}`;
+  let label;
+  for (const place of [...via, to]) {
+    const next = [place.x - place.span / 2 - 7, place.y];
+    path += bend(at, next);
+    label = [at[0] + (next[0] - at[0]) * 0.55, at[1] + (next[1] - at[1]) * 0.6];
+    at = [place === to ? to.x - to.width / 2 - 7 : place.x + place.span / 2, place.y];
+    path += `H${at[0]}`;
+  }
+  return [path, label];
+}
+
+function backward({ from, to, via }) {
+  const side = (node, place) => Math.sign(place.y - node.y);
+  const [first, last] = [via.at(-1), via[0]];
+  let at = [from.x - 24, first.y];
+  let path = `M${from.x} ${from.y + HALF_HEIGHT * side(from, first)}Q${from.x} ${first.y} ${at.join(" ")}`;
+  let label;
+  for (const place of via.slice(0, -1).reverse()) {
+    const next = [place.x + 24, place.y];
+    path += bend(at, next);
+    label = [(at[0] + next[0]) / 2, (at[1] + next[1]) / 2];
+    at = next;
+  }
+  return [`${path}Q${to.x} ${last.y} ${to.x} ${to.y + (HALF_HEIGHT + 7) * side(to, last)}`, label];
+}
+
+function drawEdge(edge, busiest) {
+  const { from, to, messages, stopped } = edge;
+  const [d, [x, y]] = (edge.back ? backward : forward)(edge);
+  const thickness = 1.2 + (1.8 * Math.log1p(messages)) / Math.log1p(busiest);
+  return svg("g.edge", { key: `${from.key} ${to.key}`, class: stopped && "stopped" },
+    svg("title", `${from.name} → ${to.name}: ${count(messages, "message")}`),
+    svg("path", { d, "stroke-width": thickness, "marker-end": `url(#arrow${stopped ? "-stopped" : ""})` }),
+    messages > 0 && svg("text", { x, y }, compact.format(messages)));
+}
+
+function drawNode({ key, kind, name, label, width, x, y, stopped }, state) {
+  const href = kind === "subject" && `#/sessions?${new URLSearchParams({ q: name })}`;
+  const isAgent = kind === "agent";
+  return svg(href ? "a.node" : "g.node",
+    { key, href, class: stopped ? `${kind} stopped` : kind, transform: `translate(${x} ${y})` },
+    svg("title", isAgent && state ? `${name}: ${state}` : name),
+    svg("rect", { x: -width / 2, y: -HALF_HEIGHT, width, height: 2 * HALF_HEIGHT, rx: isAgent ? 7 : HALF_HEIGHT }),
+    isAgent && svg("circle", { class: tone(state), cx: 15 - width / 2, r: 4 }),
+    svg("text", { x: isAgent ? 8 : 0 }, label));
+}

@@ -1,0 +1,69 @@
+// Incidents: why something was stopped, the evidence, and what is held.
+
+import { incidentButtons, intentField } from "./decisions.js";
+import { h } from "./dom.js";
+import { ask, refresh } from "./live.js";
+import { ago, badge, count, empty, facts, number, section, sessionLink, short, tone } from "./parts.js";
+
+export function incidentsView(id) {
+  let page = 0;
+  if (id) {
+    return {
+      load: () => ask(`incidents/${id}`),
+      draw: (incident, { now }) => section("Incident", id, incidentCard(incident, now, true)),
+    };
+  }
+  const turn = (label, step) => h("button", { key: label, onclick: () => refresh((page += step)) }, label);
+  return {
+    load: () => ask("incidents", { page }),
+    draw: ({ open, settled, more }, { now }) => [
+      section("Open", "Held until someone decides. Nothing held is lost.",
+        open.length ? open.map((each) => incidentCard(each, now)) : empty("No incident is open."),
+        h("div.actions", page > 0 && turn("Previous", -1), more && turn("Next", 1))),
+      settled.length > 0 &&
+        section("Settled", "The latest decisions.", settled.map((each) => incidentCard(each, now))),
+    ],
+  };
+}
+
+export function incidentCard(incident, now, unfolded = false) {
+  const { id, kind, state, evidence } = incident;
+  const pending = incident.closed === null;
+  const cycle = evidence.cycle;
+  const reason = cycle ? incident.reason.replace(`${cycle}: `, "") : incident.reason;
+  return h("article.card.incident", { key: id, class: pending ? tone(kind) : "calm", "data-kind": kind },
+    h("div.title",
+      badge(kind),
+      state !== "open" && badge(state),
+      h("h3", cycle ?? [incident.agent, incident.subject && [h("span.note", " on "), incident.subject]]),
+      h("span.note", ago(incident.closed ?? incident.opened, now))),
+    h("p.reason", reason),
+    h("details", { open: unfolded },
+      h("summary", incident.held ? `Evidence, and ${count(incident.held, "held message")}` : "Evidence"),
+      evidenceOf(incident),
+      state === "open" && incident.whole_session && intentField(id)),
+    pending && incidentButtons(incident));
+}
+
+function evidenceOf({ id, session, evidence, messages, held }) {
+  const { setting, growth, repeated, traceback, effect, intent, score, latest } = evidence;
+  const heldMessage = (each) =>
+    h("li", h("span.note", `${each.subject} → ${each.agent}, in `, sessionLink(each.session)), h("pre", each.preview));
+  return facts([
+    ["Incident", h("a.id", { href: `#/incidents/${id}` }, short(id))],
+    ["Session", session && sessionLink(session)],
+    ["Allowed by", setting && h("code", setting)],
+    ["Effect", effect && [h("code", effect.name), " with key ", h("code", effect.key)]],
+    ["Intent", intent],
+    ["Distance", score?.toFixed(2)],
+    ["Latest", latest && h("pre", latest)],
+    ["Each lap", growth?.length > 1 && `${growth.map(number).join(", ")} messages`],
+    ["Last said", repeated && h("ol", repeated.map((each) =>
+      h("li", h("span.note", `${each.from} → ${each.subject}`), h("pre", each.preview))))],
+    ["Traceback", traceback && h("pre", traceback)],
+    ["Held", held > 0 && [
+      h("ol", messages.map(heldMessage)),
+      held > messages.length && h("span.note", `and ${number(held - messages.length)} more`),
+    ]],
+  ]);
+}

@@ -1,0 +1,78 @@
+// Where a graph's nodes go: in columns from left to right, with an edge back for each cycle.
+
+const COLUMN_GAP = 62;
+const ROW_HEIGHT = 54;
+const MARGIN = 14;
+
+// Gives each node `x` and `y` (its centre), and each edge `back` and the points it passes `via`.
+export function layOut(nodes, edges) {
+  for (const node of nodes) {
+    Object.assign(node, { column: 0, out: edges.filter((edge) => edge.from === node), above: [] });
+  }
+  for (const node of inFlowOrder(nodes, edges)) {
+    for (const { to, back } of node.out) if (!back) to.column = Math.max(to.column, node.column + 1);
+  }
+  const places = [...nodes, ...edges.flatMap(reserveWay)];
+  let [left, bottom] = [MARGIN, 0];
+  for (let index = 0; places.some((place) => place.column >= index); index++) {
+    const column = places.filter((place) => place.column === index);
+    const width = Math.max(0, ...column.map((place) => place.width));
+    stack(column);
+    for (const place of column) Object.assign(place, { x: left + width / 2, span: width });
+    left += width + COLUMN_GAP;
+    bottom = Math.max(bottom, ...column.map((place) => place.y));
+  }
+  const top = Math.min(...places.map((place) => place.y)) - ROW_HEIGHT / 2;
+  for (const place of places) place.y -= top;
+  return { width: left - COLUMN_GAP + MARGIN, height: bottom - top + ROW_HEIGHT / 2 };
+}
+
+// A depth-first walk from the sources. An edge to a node that is still being walked closes a cycle.
+function inFlowOrder(nodes, edges) {
+  const [order, walking, seen] = [[], new Set(), new Set()];
+  const walk = (node) => {
+    if (seen.has(node)) return;
+    seen.add(node);
+    walking.add(node);
+    for (const edge of node.out) {
+      edge.back = walking.has(edge.to);
+      walk(edge.to);
+    }
+    walking.delete(node);
+    order.unshift(node);
+  };
+  nodes.filter((node) => !edges.some((edge) => edge.to === node)).forEach(walk);
+  nodes.forEach(walk);
+  return order;
+}
+
+// An edge gets a place of its own in each column that it crosses, so that it runs behind no node.
+// One that goes back also passes under both its ends.
+function reserveWay(edge) {
+  const [first, last] = edge.back ? [edge.to, edge.from] : [edge.from, edge.to];
+  const inset = edge.back ? 0 : 1;
+  let previous = first;
+  edge.via = [];
+  for (let column = first.column + inset; column <= last.column - inset; column++) {
+    previous = { column, width: 0, above: [previous], under: edge.back && !edge.via.length && first };
+    edge.via.push(previous);
+  }
+  if (!edge.back) last.above.push(previous);
+  return edge.via;
+}
+
+// Each place goes as near as it can to what feeds it.
+function stack(column) {
+  const mean = (values) => values.reduce((a, b) => a + b, 0) / (values.length || 1);
+  const wish = (place) => (place.under ? wish(place.under) + 0.1 : mean(place.above.map((each) => each.y)));
+  const wishes = new Map(column.map((place) => [place, wish(place)]));
+  column.sort((a, b) => wishes.get(a) - wishes.get(b));
+  let floor = -Infinity;
+  for (const place of column) {
+    const half = place.width ? ROW_HEIGHT / 2 : ROW_HEIGHT / 5;
+    place.y = Math.max(wishes.get(place), floor + half);
+    floor = place.y + half;
+  }
+  const shift = mean(column.map((place) => place.y - wishes.get(place)));
+  for (const place of column) place.y -= shift;
+}

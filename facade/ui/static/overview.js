@@ -1,0 +1,94 @@
+// The first screen: what was stopped and why, and what is running.
+
+import { h } from "./dom.js";
+import { graph } from "./graph.js";
+import { incidentCard } from "./incidents.js";
+import { ask } from "./live.js";
+import { ago, badge, count, empty, number, section, sessionLink, since, sum, table, tile } from "./parts.js";
+
+export const overviewView = () => ({
+  load: () => ask("overview"),
+  draw: ({ status, incidents, running, traffic }, { now }) => [
+    h("div.lead", h("h1", headline(status)), status.problems.map((text) => h("p.banner.bad", text))),
+    tiles(status),
+    h("div.columns", stopped(incidents, status.incidents, now), h("div.stack",
+      section("Agents", null, status.agents.length
+        ? h("div.card", table(["Agent", "State", "#Running", "#Waiting", "#Held"],
+            status.agents.map((agent) => agentRow(agent, now))))
+        : empty("No agent has run yet. Start one with `fiamme run`.")),
+      running.length > 0 && section("Running now", "The oldest sessions with a message in hand.",
+        h("div.card", table(["Session", "First message", "#Messages", "#Started"],
+          running.map((session) => runningRow(session, now))))))),
+    traffic.edges.length > 0 && section("Traffic", trafficNote(traffic, now), graph(traffic, status.agents)),
+  ],
+});
+
+const waiting = (agent) => agent.waiting + agent.delayed + (agent.in_broker ?? 0);
+
+function headline({ incidents, problems, agents }) {
+  const live = agents.some((agent) => agent.state === "live");
+  if (incidents.open) {
+    return `${count(incidents.open, "incident")} ${incidents.open === 1 ? "needs" : "need"} a decision`;
+  }
+  if (problems.length) return "Nothing is held, but something needs a look";
+  if (!live) return "Nothing is held, and no agent is running";
+  return "Nothing needs you";
+}
+
+function tiles({ agents, outbox, duplicates, incidents }) {
+  const inState = (...states) => agents.filter((agent) => states.includes(agent.state)).length;
+  const total = (field) => sum(agents, (agent) => agent[field] ?? 0);
+  const unwell = inState("silent", "stuck");
+  return h("div.tiles",
+    tile("Held", number(total("held")), `in ${count(incidents.open, "incident")}`, total("held") > 0 && "bad"),
+    tile("Running", number(total("running")), "messages in hand"),
+    tile("Backlog", number(sum(agents, waiting)),
+      `${number(total("in_broker"))} in the broker, ${number(total("delayed"))} due later`),
+    tile("Outbox", number(outbox.unsent), `unsent; ${number(outbox.delayed)} due later`),
+    tile("Duplicates stopped", number(duplicates.broker + duplicates.inbox),
+      `${number(duplicates.broker)} by broker, ${number(duplicates.inbox)} by inbox`),
+    tile("Agents live", `${inState("live")} of ${agents.length - inState("elsewhere")}`,
+      unwell ? `${unwell} silent or stuck` : `${inState("stopped")} stopped`, unwell > 0 && "bad"));
+}
+
+function stopped(incidents, { open, observed }, now) {
+  const more = open + observed - incidents.length;
+  return section("Stopped", more > 0 && h("a", { href: "#/incidents" }, `See ${number(more)} more`),
+    incidents.length ? incidents.map((each) => incidentCard(each, now)) : empty("Nothing was stopped."));
+}
+
+function agentRow(agent, now) {
+  const figure = (value) => (value ? number(value) : h("span.note", "0"));
+  return {
+    key: agent.name,
+    cells: [
+      [h("b", agent.name), " ", h("span.note", agent.patterns.join(", "))],
+      [badge(agent.state), " ", h("span.note", activity(agent, now))],
+      ...[agent.running, waiting(agent), agent.held].map(figure),
+    ],
+  };
+}
+
+function activity({ state, replicas }, now) {
+  const alike = replicas.filter((replica) => replica.state === state);
+  if (!alike.length) return null;
+  if (state === "silent" || state === "stopped") {
+    return `for ${since(Math.max(...alike.map((replica) => replica.seen)), now)}`;
+  }
+  const oldest = Math.min(...alike.map((replica) => replica.busy_since ?? Infinity));
+  return [alike.length > 1 && `${alike.length} replicas`, oldest < now && `busy ${since(oldest, now)}`]
+    .filter(Boolean).join(", ");
+}
+
+const runningRow = ({ session, subject, key, messages, time }, now) => ({
+  key: session,
+  cells: [sessionLink(session), [h("code", subject), " ", h("span.note", key)], number(messages), ago(time, now)],
+});
+
+function trafficNote({ messages, since: start, edges, left_out }, now) {
+  return [
+    `The newest ${count(messages, "message")}, from the last ${since(start, now)}.`,
+    edges.some((edge) => edge.stopped) && " A stopped cycle is dashed and red.",
+    left_out > 0 && ` Left out: ${count(left_out, "quiet edge")}.`,
+  ];
+}

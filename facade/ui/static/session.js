@@ -1,0 +1,88 @@
+// One session: where it stands, its budget and drift, and its waterfall.
+
+import { sessionButtons } from "./decisions.js";
+import { h } from "./dom.js";
+import { driftChart } from "./drift.js";
+import { incidentCard } from "./incidents.js";
+import { ask, refresh } from "./live.js";
+import { ago, badge, clock, count, duration, facts, number, section } from "./parts.js";
+import { waterfall } from "./waterfall.js";
+
+export function sessionView(id) {
+  const view = { page: 0, onlyTrouble: false, unfolded: new Set(), inspected: new Set() };
+  const change = (label, changes, disabled) =>
+    h("button", { key: label, disabled, onclick: () => refresh(Object.assign(view, changes)) }, label);
+  const controls = ({ page, pages }) =>
+    h("div.actions",
+      change(view.onlyTrouble ? "Show all" : "Only unfinished, skipped or retried", { onlyTrouble: !view.onlyTrouble, page: 0 }),
+      pages > 1 && [
+        change("Previous", { page: page - 1 }, page === 0),
+        change("Next", { page: page + 1 }, page === pages - 1),
+        change("Last", { page: pages - 1 }, page === pages - 1),
+        h("span.note", `Page ${page + 1} of ${pages}`),
+      ]);
+  return {
+    load: () =>
+      ask(`sessions/${id}`, { page: view.page, only_trouble: view.onlyTrouble, unfolded: [...view.unfolded] }),
+    draw: (data, { now }) => {
+      const { report, drift } = data;
+      const open = report.incidents.filter((incident) => incident.closed === null);
+      return [
+        h("div.title", h("h1", report.subject ?? "Session"), badge(report.state)),
+        open.length > 0 && section("Stopped", null, open.map((each) => incidentCard(each, now))),
+        h("div.columns",
+          section("About", null, about(report, now)),
+          section("Budget", data.since_resume && report.verdict.state === "resumed" && "Since it was resumed.",
+            budget(report, data.since_resume, now))),
+        drift.length > 0 && section("Drift", "Distance from the intent, from 0 to 1.", driftChart(drift)),
+        section("Waterfall", `${count(data.messages, "message")}. Choose one to see more.`,
+          controls(data.waterfall), waterfall(data.waterfall, view)),
+      ];
+    },
+  };
+}
+
+function about(report, now) {
+  const { session, state, key, intent, started, finished, verdict, duplicates, incidents } = report;
+  const copies = duplicates.broker + duplicates.inbox;
+  const settled = incidents.filter((incident) => incident.closed !== null);
+  const trace = report.trace_url
+    ? h("a.id", { href: report.trace_url, target: "_blank", rel: "noreferrer" }, report.trace_id)
+    : h("code", { title: "Set [telemetry] trace_url to make this a link" }, report.trace_id);
+  return h("div.card.budget",
+    facts([
+      ["Session", h("code", session)],
+      ["Trace", trace],
+      ["Key", key && h("code", key)],
+      ["Intent", intent],
+      ["Corrected to", report.corrected_intent],
+      ["Started", started && [clock(started), ", ", ago(started, now)]],
+      ["Took", finished && duration(finished - started)],
+      ["Duplicates", copies > 0 && `${number(duplicates.broker)} stopped by the broker, ${number(duplicates.inbox)} by the inbox`],
+      ["Verdict", verdict && state !== "held" && [`${verdict.state} `, ago(verdict.time, now), verdict.reason && `: ${verdict.reason}`]],
+      ["Settled", settled.length > 0 && settled.map(({ id, kind, state }) =>
+        h("div", h("a", { href: `#/incidents/${id}` }, `${kind.replace("_", " ")} incident`), `, ${state}`))],
+    ]),
+    ["running", "waiting"].includes(state) && sessionButtons(session));
+}
+
+function budget({ budget: whole, limits, started, finished, verdict }, sinceResume, now) {
+  const used = { ...whole, ...sinceResume };
+  const resumed = verdict?.state === "resumed";
+  return h("div.card.budget",
+    meter("Messages", used.messages, limits.max_messages),
+    // The ledger does not know at which hop each branch was resumed.
+    resumed ? h("div.title", h("span.label", "Hops in all"), number(used.hops)) : meter("Hops", used.hops, limits.max_hops),
+    meter("Re-entries", Math.max(used.reentries, 0), limits.max_reentries),
+    meter("Tokens", used.tokens, limits.max_tokens),
+    meter("Cost", used.cost, limits.max_cost),
+    limits.max_age && started && meter("Age", (finished ?? now) - (resumed ? verdict.time : started), limits.max_age, duration));
+}
+
+function meter(label, used, limit, format = number) {
+  const share = Math.min(1, used / limit || 0);
+  return h("div", { key: label, class: share >= 1 ? "bad" : share >= 0.75 ? "warn" : "busy" },
+    h("div.title", h("span.label", label),
+      h("span", format(used), h("span.note", limit === null ? ", no limit" : ` of ${format(limit)}`))),
+    limit !== null && h("div.meter", h("div", { style: `width: ${share * 100}%` })));
+}

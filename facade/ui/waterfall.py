@@ -1,0 +1,182 @@
+"""A session's tree as a page of lines, with long runs of siblings folded into one."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from msgspec import Struct, structs
+
+from fiamme.bus.reports.messages import Message
+from fiamme.protocols.text import printable
+
+PAGE = 100
+FOLD_ABOVE = 6
+KEPT_OUT = 5
+"""So many troubled siblings stay in sight beside a fold."""
+DEEPEST = 8
+LATEST_PARTS = 50
+
+
+class MessageLine(Struct, tag="message"):
+    key: str
+    indent: int
+    message: Message
+    left_out: int
+    """Its earlier steps, calls, effects and events, beyond LATEST_PARTS of each."""
+
+
+class FoldLine(Struct, tag="fold"):
+    key: str
+    indent: int
+    unfolded: bool
+    agent: str | None
+    subjects: int
+    subject: str
+    states: dict[str, int]
+    descendants: int
+    start: float
+    end: float
+
+
+class Waterfall(Struct):
+    lines: list[MessageLine | FoldLine]
+    page: int
+    pages: int
+    start: float
+    end: float
+
+
+@dataclass(slots=True, eq=False)
+class _Branch:
+    """A message. `troubled`, `size` and `end` cover all that it caused too."""
+
+    message: Message
+    troubled: bool
+    end: float
+    size: int = 1
+    children: list["_Branch"] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Fold:
+    key: str
+    members: list[_Branch]
+
+
+def waterfall(
+    messages: list[Message], now: float, page: int, unfolded: Collection[str], only_trouble: bool
+) -> Waterfall:
+    """`messages` are in the order of their tree. `unfolded` has the keys of folds to open."""
+    roots = _tree(messages, now)
+    entries: list[tuple[_Branch | _Fold, int]]
+    if only_trouble:
+        entries = [(each, 0) for each in _flat(roots) if _is_troubled(each.message)]
+    else:
+        entries = list(_walk(roots, unfolded))
+    pages = max(1, -(-len(entries) // PAGE))
+    page = min(page, pages - 1)
+    return Waterfall(
+        [_line(*entry, unfolded) for entry in entries[page * PAGE : (page + 1) * PAGE]],
+        page,
+        pages,
+        min((message.time for message in messages), default=now),
+        max((root.end for root in roots), default=now),
+    )
+
+
+def _is_troubled(message: Message) -> bool:
+    return message.state not in ("done", "sent", "duplicate") or message.attempts > 1
+
+
+def _end(message: Message, now: float) -> float:
+    """A held message's bar does not grow, or a night's wait would squeeze all else to nothing."""
+    if message.state in ("running", "waiting"):
+        return now
+    return message.finished or (message.events[-1].time if message.events else message.time)
+
+
+def _tree(messages: list[Message], now: float) -> list[_Branch]:
+    """From the last message to the first, so that children are finished before their parent."""
+    orphans: dict[int, list[_Branch]] = defaultdict(list)
+    for message in reversed(messages):
+        branch = _Branch(message, _is_troubled(message), _end(message, now))
+        for child in reversed(orphans.pop(message.depth + 1, [])):
+            branch.children.append(child)
+            branch.size += child.size
+            branch.end = max(branch.end, child.end)
+            branch.troubled |= child.troubled
+        orphans[message.depth].append(branch)
+    return orphans[0][::-1]
+
+
+def _flat(roots: list[_Branch]) -> Iterator[_Branch]:
+    stack = roots[::-1]
+    while stack:
+        yield (branch := stack.pop())
+        stack += reversed(branch.children)
+
+
+def _walk(roots: list[_Branch], unfolded: Collection[str]) -> Iterator[tuple[_Branch | _Fold, int]]:
+    """A chain of only children keeps one indent, so that 500 hops fit the page."""
+    stack = [(each, 0, len(roots) == 1) for each in reversed(_fold(roots, "root"))]
+    while stack:
+        entry, indent, alone = stack.pop()
+        yield entry, min(indent, DEEPEST)
+        if isinstance(entry, _Fold):
+            if entry.key in unfolded:
+                stack += [(member, indent + 1, False) for member in reversed(entry.members)]
+        elif len(entry.children) == 1:
+            stack.append((entry.children[0], indent + (not alone), True))
+        elif entry.children:
+            children = _fold(entry.children, _key(entry.message))
+            stack += [(child, indent + 1, False) for child in reversed(children)]
+
+
+def _fold(siblings: list[_Branch], parent: str) -> list[_Branch | _Fold]:
+    if len(siblings) <= FOLD_ABOVE:
+        return list(siblings)
+    by_agent: dict[str | None, list[_Branch]] = defaultdict(list)
+    for sibling in siblings:
+        by_agent[sibling.message.agent].append(sibling)
+    entries: list[_Branch | _Fold] = []
+    for agent, group in by_agent.items():
+        troubled = sorted((b for b in group if b.troubled), key=lambda b: b.message.state != "held")
+        shown = troubled[:KEPT_OUT] if len(group) > FOLD_ABOVE else group
+        entries += shown
+        if rest := [each for each in group if each not in shown]:
+            entries.append(_Fold(f"{parent}/{agent or ''}", rest))
+    return entries
+
+
+def _key(message: Message) -> str:
+    return f"{message.id[:16]}/{message.agent or message.parent}"
+
+
+def _line(entry: _Branch | _Fold, indent: int, unfolded: Collection[str]) -> MessageLine | FoldLine:
+    if isinstance(entry, _Branch):
+        return _message_line(entry.message, indent)
+    messages = [member.message for member in entry.members]
+    return FoldLine(
+        key=entry.key,
+        indent=indent,
+        unfolded=entry.key in unfolded,
+        agent=messages[0].agent,
+        subjects=len({message.subject for message in messages}),
+        subject=messages[0].subject,
+        states=Counter(message.state for message in messages),
+        descendants=sum(member.size - 1 for member in entry.members),
+        start=min(message.time for message in messages),
+        end=max(member.end for member in entry.members),
+    )
+
+
+def _message_line(message: Message, indent: int) -> MessageLine:
+    parts = {name: getattr(message, name) for name in ("steps", "calls", "effects", "events")}
+    shown = structs.replace(
+        message,
+        preview=message.preview and printable(message.preview, keep="\n"),
+        key=message.key and printable(message.key),
+        **{name: each[-LATEST_PARTS:] for name, each in parts.items()},
+    )
+    left_out = sum(len(each[:-LATEST_PARTS]) for each in parts.values())
+    return MessageLine(_key(message), indent, shown, left_out)
