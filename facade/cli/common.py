@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -11,6 +12,7 @@ import msgspec
 import typer
 
 from fiamme.protocols.addresses import is_postgres
+from fiamme.protocols.durations import parse_duration
 
 if TYPE_CHECKING:
     from fiamme.bus.config import Project
@@ -43,6 +45,11 @@ ConfigOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+def seconds(text: str, option: str) -> float:
+    """A duration such as 90s. On a command line a bare number is seconds, as it is for `sleep`."""
+    return parse_duration(float(text) if re.fullmatch(r"[0-9]*\.?[0-9]+", text) else text, option)
+
+
 def open_bus(url: str | None, ledger: str | None, config: str | None) -> "Bus":
     """For `async with`."""
     from ..front import Bus
@@ -58,7 +65,9 @@ def existing_ledger(project: "Project") -> str | None:
 
 def has_broker(project: "Project") -> bool:
     """False if connecting would make a local broker, and its state folder, from nothing."""
-    return bool(project.settings.urls) or project.state.is_dir()
+    from fiamme.bus.local.broker import FOLDER
+
+    return bool(project.settings.urls) or (project.state / FOLDER).is_dir()
 
 
 @asynccontextmanager

@@ -83,9 +83,7 @@ def _dispatch(arguments: list[str]) -> int:
             say(*_overview())
             return 0
         case ["--version" | "-V", *_]:
-            from importlib.metadata import version
-
-            say(f"fiamme {version('fiamme')}")
+            say(f"fiamme {_version()}")
             return 0
         case ["help", name, *_]:
             return _dispatch([name, "--help"])
@@ -133,6 +131,15 @@ def _invoke(name: str, arguments: list[str]) -> int:
             complain(f"{' '.join(message.split()).rstrip('.')}; see `fiamme {name} --help`")
         return MISUSED
     return 0
+
+
+def _version() -> str:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return version("fiamme")
+    except PackageNotFoundError:
+        return "(not installed)"
 
 
 def _overview() -> list[str]:

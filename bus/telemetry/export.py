@@ -1,0 +1,166 @@
+"""Exporting spans and metrics as the standard OTEL_* variables ask, for our own commands.
+
+The SDK is imported only when something is to be exported, since that takes a while.
+"""
+
+import logging
+import os
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from opentelemetry import metrics, trace
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.resources import Resource
+
+log = logging.getLogger("fiamme")
+
+Signal = Literal["TRACES", "METRICS"]
+
+QUEUED_SPANS = 32_768  # the SDK's 2,048 overflow within a second of a fast relay
+BATCH_DELAY_MILLIS = 1000
+PATIENCE_SECONDS = 1.0
+"""How long an exit waits for a collector that is taking nothing."""
+LONGEST_FLUSH_SECONDS = 10.0
+QUIET_SECONDS = 600.0
+
+
+class Export:
+    def __init__(self) -> None:
+        self._shutdowns: list[Callable[[], object]] = []
+        self._last_delivery = 0.0
+        self._instance = str(uuid.uuid4())
+
+    def start(self) -> None:
+        """Set each provider that is asked for, unless the user's code has set one already."""
+        if _variable("OTEL_SDK_DISABLED") == "true":
+            return
+        try:
+            if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+                self._start_traces(_exporters("TRACES"))
+            if type(metrics.get_meter_provider()).__name__ == "_ProxyMeterProvider":
+                self._start_metrics(_exporters("METRICS"))
+        except (ValueError, OSError, RuntimeError) as error:
+            log.warning("telemetry is not exported: %s; check the OTEL_* variables", error)
+
+    def finish(self) -> None:
+        """Flush for as long as the collector keeps taking spans. The SDK alone would retry."""
+        threads = [threading.Thread(target=stop, daemon=True) for stop in self._shutdowns]
+        self._shutdowns = []
+        began = self._last_delivery = time.monotonic()
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            while thread.is_alive():
+                deadline = min(
+                    self._last_delivery + PATIENCE_SECONDS, began + LONGEST_FLUSH_SECONDS
+                )
+                if (left := deadline - time.monotonic()) <= 0:
+                    log.warning("the collector did not take the last telemetry in time")
+                    return
+                thread.join(left)
+
+    def _start_traces(self, wanted: set[str]) -> None:
+        if not wanted:
+            return
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.trace import ReadableSpan, TracerProvider, export
+
+        def delivered() -> None:
+            self._last_delivery = time.monotonic()
+
+        class Watched(OTLPSpanExporter):
+            def export(self, spans: Sequence[ReadableSpan]) -> export.SpanExportResult:
+                result = super().export(spans)
+                if result is export.SpanExportResult.SUCCESS:
+                    delivered()
+                return result
+
+        logging.getLogger(OTLPSpanExporter.__module__).addFilter(_Seldom())
+        provider = TracerProvider(resource=self._resource(), shutdown_on_exit=False)
+        for name in wanted:
+            processor = export.BatchSpanProcessor(
+                Watched() if name == "otlp" else export.ConsoleSpanExporter(out=sys.stderr),
+                max_queue_size=_unless_set("OTEL_BSP_MAX_QUEUE_SIZE", QUEUED_SPANS),
+                schedule_delay_millis=_unless_set("OTEL_BSP_SCHEDULE_DELAY", BATCH_DELAY_MILLIS),
+            )
+            provider.add_span_processor(processor)
+        trace.set_tracer_provider(provider)
+        self._shutdowns.append(provider.shutdown)
+
+    def _start_metrics(self, wanted: set[str]) -> None:
+        if not wanted:
+            return
+        from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+        from opentelemetry.sdk.metrics import MeterProvider, export
+
+        logging.getLogger(OTLPMetricExporter.__module__).addFilter(_Seldom())
+        readers = [
+            export.PeriodicExportingMetricReader(
+                OTLPMetricExporter()
+                if name == "otlp"
+                else export.ConsoleMetricExporter(out=sys.stderr)
+            )
+            for name in wanted
+        ]
+        provider = MeterProvider(readers, resource=self._resource(), shutdown_on_exit=False)
+        metrics.set_meter_provider(provider)
+        self._shutdowns.append(provider.shutdown)
+
+    def _resource(self) -> "Resource":
+        from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+
+        # Without an instance id, a backend takes two replicas' counters for one that jumps.
+        ours = {"service.name": "fiamme", "service.instance.id": self._instance}
+        return Resource.create(ours | dict(OTELResourceDetector().detect().attributes))
+
+
+class _Seldom(logging.Filter):
+    """An exporter complains at every retry, which would bury the agents' own records."""
+
+    _next = 0.0
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.created < self._next:
+            return False
+        self._next = record.created + QUIET_SECONDS
+        return True
+
+
+def _exporters(signal: Signal) -> set[str]:
+    """Which of "otlp" and "console" to use. Naming an endpoint is enough to ask for the first."""
+    choice = f"OTEL_{signal}_EXPORTER"
+    names = {name.strip() for name in _variable(choice).split(",")} - {""}
+    if not names and _otlp(signal, "ENDPOINT"):
+        names = {"otlp"}
+    if "none" in names:
+        return set()
+    if unknown := names - {"otlp", "console"}:
+        log.warning("%s=%s is not supported; use otlp, console or none", choice, min(unknown))
+    if "otlp" in names and _otlp(signal, "PROTOCOL") == "grpc":
+        log.warning(
+            "%s are not exported, since Fiamme does not speak OTLP over grpc; set "
+            "OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf and use the collector's HTTP port, "
+            "usually 4318",
+            signal.lower(),
+        )
+        names.remove("otlp")
+    return names - unknown
+
+
+def _otlp(signal: Signal, setting: str) -> str:
+    own = _variable(f"OTEL_EXPORTER_OTLP_{signal}_{setting}")
+    return own or _variable(f"OTEL_EXPORTER_OTLP_{setting}")
+
+
+def _unless_set(variable: str, ours: int) -> Any:
+    """None lets the SDK read the variable."""
+    return None if _variable(variable) else ours
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip().lower()

@@ -1,0 +1,106 @@
+"""`fiamme publish --file`: streaming a file of tasks to the broker."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+
+from fiamme.bus.tasks import Maker, Task
+from fiamme.protocols.content import JSON
+from fiamme.protocols.errors import FiammeError, UsageError
+from fiamme.protocols.payloads import encode_payload
+
+from ..front import Bus
+from .common import print_json
+from .task_file import read_tasks
+from .terminal import say
+from .words import count
+
+
+class Source(NamedTuple):
+    name: str
+    stream: BinaryIO
+
+
+class Tally(msgspec.Struct):
+    stored: int = 0
+    duplicates: int = 0
+    complete: bool = False
+
+    def __str__(self) -> str:
+        return f"{count(self.stored, 'task')} stored, {count(self.duplicates, 'duplicate')} dropped"
+
+
+def as_from_python(body: bytes) -> tuple[bytes, str]:
+    """Python sends a `str` as text, and a JSON string must get the same fingerprint."""
+    return encode_payload(msgspec.json.decode(body)) if body.startswith(b'"') else (body, JSON)
+
+
+@contextmanager
+def opened(path: str) -> Iterator[Source]:
+    if path == "-":
+        yield Source("stdin", sys.stdin.buffer)
+        return
+    try:
+        stream = open(path, "rb")  # noqa: SIM115
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}; check its path") from None
+    with stream:
+        yield Source(path, stream)
+
+
+async def load(
+    bus: Bus, subject: str, source: Source, key_field: str | None, as_json: bool, make: Maker
+) -> None:
+    """Whatever stops it, what was stored until then is reported."""
+    tally = Tally()
+    try:
+        with _progress(source.stream) as show:
+            async with aclosing(bus._tasks.stream(_tasks(source, key_field, make))) as rounds:
+                async for receipts in rounds:
+                    duplicates = sum(receipt.duplicate for receipt in receipts)
+                    tally.stored += len(receipts) - duplicates
+                    tally.duplicates += duplicates
+                    show(tally)
+        tally.complete = True
+    finally:
+        if as_json:
+            print_json(tally)
+        elif tally.complete:
+            say(f"{subject}: {tally}.")
+        elif key_field:
+            say(f"{subject}: {tally} before it stopped. It is safe to load the file again.")
+        else:
+            say(
+                f"{subject}: {tally} before it stopped. Without --key-field, "
+                "loading them again after the dedup window repeats them."
+            )
+
+
+def _tasks(source: Source, key_field: str | None, make: Maker) -> Iterator[Task]:
+    for task in read_tasks(source.stream, source.name, key_field):
+        try:
+            made = make(*as_from_python(task.body), task.key)
+        except FiammeError as error:
+            raise UsageError(f"{source.name}, line {task.line}: {error}") from None
+        yield made
+
+
+@contextmanager
+def _progress(stream: BinaryIO) -> Iterator[Callable[[Tally], None]]:
+    if not sys.stderr.isatty():
+        yield lambda tally: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    size = os.fstat(stream.fileno()).st_size if stream.seekable() else None
+    columns = progress.BarColumn(), progress.TaskProgressColumn(), "{task.description}"
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        line = bar.add_task("", total=size)
+        yield lambda tally: bar.update(
+            line, completed=stream.tell() if size else 0, description=str(tally)
+        )

@@ -1,0 +1,95 @@
+"""What `resume` and `cancel` share: finding the target, and saying what became of it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Literal
+
+import msgspec
+
+from fiamme.bus.config import Project
+from fiamme.bus.inbox import decisions, verdicts
+from fiamme.bus.inbox.incidents import Incident
+from fiamme.protocols.errors import UsageError
+
+from ..front import Bus
+from .common import has_broker, print_json
+from .reading import ledger_of
+from .terminal import say
+from .words import count, short
+
+Action = Literal["resumed", "cancelled"]
+
+
+class Decision(msgspec.Struct, kw_only=True):
+    action: Action
+    changed: bool
+    session: str | None = None
+    """If a session was named, rather than an incident."""
+    incidents: list[Incident]
+    """As they were before."""
+
+
+def of_incidents(action: Action, concerned: list[Incident]) -> Decision:
+    changed = any(incident.closed is None for incident in concerned)
+    return Decision(action=action, changed=changed, incidents=concerned)
+
+
+def decide(
+    bus: Bus, id: str, action: Action, act: Callable[[str], Awaitable[list[Incident]]]
+) -> Decision:
+    async def carry_out() -> Decision:
+        async with bus:
+            desk = await bus._desk(caught_up=True)
+            target = await desk.find(id)
+            before = await desk.ledger.read(lambda tx: verdicts.current(tx, target.id))
+            decision = of_incidents(action, await act(target.id))
+            if target.kind == "session":
+                after = await desk.ledger.read(lambda tx: verdicts.current(tx, target.id))
+                decision.session, decision.changed = target.id, decision.changed or after != before
+            return decision
+
+    _require_state(bus._project, decisions.check_prefix(id))
+    return asyncio.run(carry_out())
+
+
+def _require_state(project: Project, prefix: str) -> None:
+    if not (ledger_of(project) or has_broker(project)):
+        raise UsageError(
+            f"no incident or session starts with {prefix}, since nothing has run here; "
+            "change to the project's folder, or give --config"
+        )
+
+
+def report(decision: Decision, as_json: bool, happened: bool | None = None) -> None:
+    if as_json:
+        print_json(decision)
+        return
+    for incident in decision.incidents:
+        say(_about(incident, decision.action, happened))
+    if decision.session:
+        session = f"Session {short(decision.session)}"
+        if decision.action == "cancelled":
+            done = "is cancelled: its messages will be skipped"
+            say(f"{session} {done if decision.changed else 'was cancelled already'}.")
+        elif not decision.incidents:
+            say(f"{session} {'is resumed' if decision.changed else 'is not held: nothing to do'}.")
+
+
+def _about(incident: Incident, action: Action, happened: bool | None) -> str:
+    name = f"{incident.kind} incident {short(incident.id)}"
+    if incident.closed is not None:
+        return f"The {name} was {incident.state} already: nothing to do."
+    held = count(incident.held, "message")
+    if incident.session is None and action == "resumed":
+        result = "it counts as done" if happened else "the next run will go ahead"
+    elif action == "cancelled":
+        result = f"{held} skipped"
+        if incident.whole_session and incident.session:
+            result += f", and session {short(incident.session)} is over"
+    elif incident.state == "observed":
+        result = "it had stopped nothing"
+    else:
+        result = f"{held} will go on as soon as an agent runs"
+        if happened is not None:
+            result += ", without the effect" if happened else ", and the effect will be done"
+    return f"{action.capitalize()} {name}: {result}."

@@ -1,0 +1,91 @@
+"""Ending `fiamme run`: gently at first, and for certain whatever a handler does."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from fiamme.protocols.durations import format_duration
+
+log = logging.getLogger("fiamme")
+
+CLOSING_SECONDS = 10.0
+"""After the grace time: for cancelled handlers, lifespans, the outbox and the ledger."""
+HURRIED_SECONDS = 5.0
+
+
+class Stopper:
+    """Signals and timers reach it even while a handler blocks the event loop."""
+
+    def __init__(self, task: asyncio.Task[Any], grace: float) -> None:
+        self.ready = False
+        """Until then there is nothing to drain, so a stop cancels the start."""
+        self.requested = asyncio.Event()
+        self._task, self._grace = task, grace
+        self._stopping = False
+
+    def listen(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: self._on_signal(signal.Signals(number).name))
+
+    def stop(self, why: str) -> None:
+        if not self._stopping:
+            self._stopping = True
+            leave_within(self._grace + CLOSING_SECONDS, 1)
+            self._in_loop(lambda: self._drain(why))
+
+    def _on_signal(self, name: str) -> None:
+        if self._stopping:
+            leave_within(HURRIED_SECONDS, 1)
+            self._in_loop(self._cancel)
+        else:
+            self.stop(name)
+
+    def _drain(self, why: str) -> None:
+        grace = format_duration(self._grace)
+        log.info("stopping (%s): handlers have %s to finish; Ctrl-C cancels them", why, grace)
+        self.requested.set()
+        if not self.ready:
+            self._task.cancel()
+
+    def _cancel(self) -> None:
+        log.info("cancelling the handlers; their messages will be handled again")
+        self._task.cancel()
+
+    def _in_loop(self, callback: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # it has closed, so all is over
+            self._task.get_loop().call_soon_threadsafe(callback)
+
+
+def after(seconds: float, callback: Callable[[], object]) -> None:
+    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), callback)
+    timer.daemon = True
+    timer.start()
+
+
+def leave_within(seconds: float, status: int) -> None:
+    after(seconds, lambda: leave(status))
+
+
+def leave(status: int) -> NoReturn:
+    log.warning("exiting, although some code would not stop; unfinished messages are kept")
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(status)
+
+
+def end_tasks(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether they all ended. `asyncio.run` would wait for ever for one that refuses."""
+    if tasks := asyncio.all_tasks(loop):
+        for task in tasks:
+            task.cancel()
+        if loop.run_until_complete(asyncio.wait(tasks, timeout=0.5))[1]:
+            return False
+    loop.run_until_complete(loop.shutdown_asyncgens())
+    loop.close()
+    return True

@@ -1,0 +1,169 @@
+"""Drawing a session's messages. Only a fork indents, so a long chain stays at the margin."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+
+from fiamme.bus.reports.messages import Event, Message
+from fiamme.bus.reports.session import SessionReport
+
+from .terminal import Line, Style
+from .words import clipped, count, moment, short, span
+
+STYLES: dict[str, Style] = {
+    "done": "green",
+    "running": "cyan",
+    "held": "red",
+    "cancelled": "yellow",
+    "skipped": "yellow",
+    "duplicate": "yellow",
+}
+LIKE_SIBLINGS = 20
+"""After so many with nothing to remark on, the rest of a fan-out is counted instead of drawn."""
+DEEPEST_MARGIN = 60
+PREVIEW_LENGTH = 60
+MARGIN = " " * 9
+
+
+def tree(report: SessionReport, *, fold: bool) -> Iterator[Line]:
+    messages, origin = report.messages, report.started or 0.0
+    children, plain = _shape(messages)
+    # Each entry is a message or a remark, with the margins of its first line and of the rest.
+    stack: list[tuple[int | str, str, str]] = [(root, "", "") for root in reversed(children[-1])]
+    while stack:
+        entry, lead, margin = stack.pop()
+        if isinstance(entry, str):
+            yield Line(MARGIN + lead + entry, "dim")
+            continue
+        message = messages[entry]
+        below: list[int | str] = [*children[entry]]
+        if fold:
+            below = _folded(children[entry], messages, plain)
+        offset = f"+{span(message.time - origin)}"
+        yield Line(f"{offset:>7}  {lead}", "dim") + _headline(message)
+        for detail in _details(message):
+            yield Line(MARGIN + margin + ("│   " if below else "    "), "dim") + detail
+        if len(below) == 1:
+            stack.append((below[0], margin + "↳ ", margin))
+            continue
+        for place, child in enumerate(reversed(below)):
+            branch, rest = ("├─ ", "│  ") if place else ("└─ ", "   ")
+            stack.append((child, margin + branch, (margin + rest)[-DEEPEST_MARGIN:]))
+        # A chain that sheds a leaf at each hop would otherwise walk off the screen.
+        if below and isinstance(last := below[-1], int) and children[last]:
+            stack[-len(below)] = (last, margin + "↳ ", margin)
+
+
+def _shape(messages: list[Message]) -> tuple[dict[int, list[int]], list[bool]]:
+    """Children by index, with the roots under -1; and whether each subtree is unremarkable."""
+    children: dict[int, list[int]] = {-1: []}
+    path = [-1]
+    for index, message in enumerate(messages):
+        del path[message.depth + 1 :]
+        children[path[-1]].append(index)
+        children[index] = []
+        path.append(index)
+    plain = [not (m.events or m.duplicates or m.state == "held") for m in messages]
+    for index in reversed(range(len(messages))):
+        plain[index] = plain[index] and all(plain[child] for child in children[index])
+        children[index].sort(key=lambda child: bool(children[child]))
+    return children, plain
+
+
+def _folded(siblings: list[int], messages: list[Message], plain: list[bool]) -> list[int | str]:
+    shown: list[int | str] = []
+    seen: Counter[tuple[str | None, str]] = Counter()
+    for index in siblings:
+        kind = messages[index].agent, messages[index].state
+        seen[kind] += plain[index]
+        if not plain[index] or seen[kind] <= LIKE_SIBLINGS:
+            shown.append(index)
+    for (agent, state), total in seen.items():
+        if total > LIKE_SIBLINGS:
+            to = f" to {agent}" if agent else ""
+            shown.append(f"… and {total - LIKE_SIBLINGS:,} more{to}, {state} (--all shows them)")
+    return shown
+
+
+def _headline(message: Message) -> Line:
+    line = Line(message.sender)
+    if message.agent:
+        line += " → " + Line(message.agent, "bold")
+    line += "  " + Line(message.subject, "cyan") + "  "
+    line += Line(message.state, STYLES.get(message.state, "plain")) + _outcome(message)
+    if message.preview and message.preview != "null":
+        line += "  " + Line(clipped(message.preview, PREVIEW_LENGTH), "dim")
+    return line
+
+
+def _outcome(message: Message) -> str:
+    text = ""
+    if message.started and message.finished:
+        text = f" in {span(message.finished - message.started)}"
+        if message.attempts > 1:
+            text += f", at attempt {message.attempts}"
+    elif message.due:
+        text = f" until {moment(message.due)}"
+    elif message.incident:
+        return f" in incident {short(message.incident)}"
+    elif message.duplicate_of:
+        return f" of a message in session {short(message.duplicate_of)}"
+    elif message.state == "sent":
+        return ", not handled here"
+    if message.reason and message.state == "done":
+        return f"{text}, and ended the session: {message.reason}"
+    if message.reason and message.state != "delayed":
+        return f"{text}: {message.reason}"
+    return text
+
+
+def _details(message: Message) -> list[Line]:
+    timed = [(event.time, _event(event)) for event in message.events]
+    for step in message.steps:
+        timed.append(
+            (step.finished, Line(f"step {step.name}: {span(step.finished - step.started)}"))
+        )
+    for name, group in groupby(sorted(message.calls, key=lambda c: c.name), lambda c: c.name):
+        calls = list(group)
+        began, ended = min(c.started for c in calls), max(c.finished for c in calls)
+        text = f"call {name}: {count(len(calls), 'answer')} in {span(ended - began)}"
+        timed.append((ended, Line(text)))
+    for effect in message.effects:
+        line = Line(f"effect {effect.name}{f' (key {effect.key})' if effect.key else ''}: ")
+        line += Line(
+            effect.state.replace("_", " "), "red" if effect.state == "unknown" else "plain"
+        )
+        if effect.result is not None:
+            line += f", gave {clipped(json.dumps(effect.result, ensure_ascii=False), 80)}"
+        timed.append((effect.finished or effect.started, line))
+    for copies in message.duplicates:
+        text = f"{count(copies.count, 'duplicate')} from {copies.sender} stopped"
+        timed.append((copies.first, Line(f"{text} by the {copies.layer}", "yellow")))
+    lines = []
+    for _, same in groupby((line for _, line in sorted(timed, key=lambda t: t[0])), str):
+        first, *repeats = same
+        lines.append(first + f" ({len(repeats) + 1:,} times)" if repeats else first)
+    return lines
+
+
+def _event(event: Event) -> Line:
+    detail = event.detail
+    match event.kind:
+        case "failed":
+            return Line(f"attempt {detail['attempt']} failed: ", "yellow") + detail["reason"]
+        case "postponed":
+            return Line(f"asked to retry after {span(detail['seconds'] or 0)}")
+        case "takeover":
+            return Line("its process died or fell silent, and it was taken over", "yellow")
+        case "held":
+            return Line("held: ", "red") + detail["reason"]
+        case "observed":
+            return Line("would have been held: ", "yellow") + detail["reason"]
+        case "stalled":
+            return Line("stalled: ", "yellow") + f"nothing new in {detail['cycle']}"
+        case "drift":
+            score = "not measured" if detail["score"] is None else f"{detail['score']:.2f}"
+            action = "" if detail["action"] == "none" else f", {detail['action']}"
+            return Line(f"drift {score}{action}", "yellow" if action else "plain")
+    return Line(event.kind)
