@@ -80,9 +80,9 @@ def read(body: bytes, handler: int) -> Reading:
         text = _ESCAPES.sub(_unescape, text)
     text = without_noise(text)
     digest = crc32(text.encode(errors="surrogatepass")) & 0xFFFF
+    text = _KEY.sub("\n", text).casefold()
     if not text.strip(' \t\r\n{}[]"'):
         return Reading(digest, blank=True)
-    text = _KEY.sub("\n", text).casefold()
     values = _LITERAL.findall(text)
     prose = _LITERAL.sub("\n", text) if values else text
     values += _NUMBER.findall(prose)

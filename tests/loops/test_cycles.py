@@ -85,6 +85,15 @@ def test_an_empty_message_may_ask_a_productive_side_to_go_on():
     assert not stops_within(100, alternate(random_words(rng, 5000, 8), repeat({})))
 
 
+def test_an_empty_text_field_is_an_empty_message():
+    verdicts = [
+        chain(map(WRAPPERS[name], alternate(repeat(""), THANKS["english"])))
+        for name in ("plain", "text")
+    ]
+    assert verdicts[0][-1].stop
+    assert verdicts[0][-1].stop == verdicts[1][-1].stop
+
+
 def test_one_working_member_keeps_a_ring_going():
     bodies = (f"page {hop}" if hop % 7 == 0 else "ok" for hop in count())
     assert not stops_within(300, bodies, ring(7))
