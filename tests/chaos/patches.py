@@ -1,0 +1,52 @@
+"""Changes made inside a worker's process: shorter waits, and safeguards taken out."""
+
+from fiamme.bus.broker import client, feed
+from fiamme.bus.inbox import claims
+from fiamme.bus.ledger import leases
+from fiamme.bus.ledger.transaction import Transaction
+
+ACK_WAIT = 1
+
+
+def short_ack_wait():
+    replace(feed, "ACK_WAIT_SECONDS", ACK_WAIT)
+
+
+def frequent_pings():
+    replace(client, "PING_INTERVAL", 0.3)
+
+
+def on_another_host():
+    """Nobody can tell from its process id that it has died."""
+    replace(leases, "this_machine", lambda: "")
+
+
+def without_inbox_check():
+    def is_new(tx, arrival, known):
+        claims.forget(tx, [(known.seq,)])
+        return known.finished is not None
+
+    replace(claims, "_replaces", is_new)
+
+
+def without_fence():
+    _skip_query("unusual_claims")
+
+
+def without_outbox():
+    """Messages are still sent after the commit, but from memory alone."""
+    _skip_query("insert_outbox")
+
+
+def _skip_query(skipped):
+    batch = Transaction.batch
+
+    def others(tx, query, rows, /, **params):
+        return [] if query == skipped else batch(tx, query, rows, **params)
+
+    replace(Transaction, "batch", others)
+
+
+def replace(owner, name, value):
+    getattr(owner, name)  # a renamed target must not leave the patch without effect
+    setattr(owner, name, value)

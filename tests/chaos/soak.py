@@ -1,0 +1,170 @@
+"""Feeding tasks through the pipeline while faults strike, and auditing what is left."""
+
+import asyncio
+import contextlib
+import json
+import random
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from fiamme.protocols.errors import BrokerError
+from tests.support import eventually
+
+from .audit import audit
+from .pipeline import Task
+
+MOST_BEHIND = 3000
+"""No fault strikes while more tasks than this are published and not yet posted."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    tasks: int
+    seed: int = 1
+    copies: int = 1
+    kills: int = 200
+    broker_kills: int = 20
+    freezes: int = 3
+    lease: float = 2.0
+    settle: float = 2.0
+    limit: float = 900.0
+    patches: tuple = ()
+
+    def settings(self):
+        # A window this short lets copies and resent outbox rows through to the inbox.
+        return {
+            "defaults": {"dedup_window": "1s"},
+            "worker": {"lease": self.lease, "settle": self.settle},
+        }
+
+
+class Replica:
+    """A place in the fleet, filled again whenever its process ends."""
+
+    def __init__(self, site, *makers, **options):
+        self.makers = makers
+        self._start = lambda: site.start(*makers, **options)
+        self.worker = self._start()
+        self.supervised = True
+
+    def restart(self):
+        self.worker, self.supervised = self._start(), True
+
+
+class Soak:
+    def __init__(self, site, plan, replicas, say):
+        self.site, self.plan, self.replicas, self.say = site, plan, replicas, say
+        self.random = random.Random(plan.seed)
+        self.counts = Counter({"tasks": plan.tasks})
+        self.frozen_in_post = set()
+        self._gave_up = []
+        self._slices = asyncio.Queue()
+
+    async def run(self, faults):
+        """`faults` are async functions, which strike in order, spread evenly over the tasks."""
+        started, overran = time.monotonic(), []
+        try:
+            async with asyncio.timeout(self.plan.limit), asyncio.TaskGroup() as group:
+                for replica in self.replicas:
+                    await replica.worker.ready()
+                supervisor = group.create_task(self._supervise())
+                publisher = group.create_task(self._publish())
+                await self._strike(faults)
+                await publisher
+                await self._finish()
+                supervisor.cancel()
+        except TimeoutError:
+            overran = [f"{self.plan.limit:g} s"]
+        report = self._audit()
+        report.counts["seconds"] = round(time.monotonic() - started)
+        report.violations["time limits passed"] = overran
+        return report
+
+    async def busy(self, replica):
+        """Its worker, once that holds claims: a fault that hits an idle process proves little."""
+        with contextlib.suppress(AssertionError):
+            await eventually(lambda: asyncio.to_thread(self.site.claims_of, replica.worker), 1)
+        return replica.worker
+
+    async def _strike(self, faults):
+        tasks, parts = self.plan.tasks, len(faults) + 1
+        edges = [tasks * part // parts for part in range(parts + 1)]
+        slices = [range(edges[part], edges[part + 1]) for part in range(parts)]
+        self._release(slices, 0)
+        for number, fault in enumerate(faults, 1):
+            due = max(edges[number] // 2, edges[number] - MOST_BEHIND)
+            while (posted := self.site.world.count("posted")) < due:
+                await asyncio.sleep(0.02)
+            self._release(slices, number)
+            self.say(f"{posted:>7,} posted, fault {number} of {len(faults)}: {fault.__name__}")
+            await fault(self)
+        for number in range(parts, parts + self.plan.copies - 1):
+            self._release(slices, number)
+        self._slices.put_nowait(None)
+
+    def _release(self, slices, number):
+        """A slice of new tasks, and a copy of each of the slices just before it."""
+        for tasks in reversed(slices[max(0, number - self.plan.copies + 1) : number + 1]):
+            self._slices.put_nowait(tasks)
+
+    async def _publish(self):
+        while (numbers := await self._slices.get()) is not None:
+            while True:
+                with contextlib.suppress(BrokerError):
+                    tasks = map(Task, numbers)
+                    await self.site.bus.publish_many("tasks.new", tasks, key=lambda task: task.n)
+                    break
+                self.counts["batches published again after an outage"] += 1
+                await asyncio.sleep(0.2)
+            self.counts["publishes"] += len(numbers)
+
+    async def _supervise(self):
+        while True:
+            for replica in self.replicas:
+                worker = replica.worker
+                if replica.supervised and worker.status is not None:
+                    if worker.was_ready:
+                        self._gave_up.append(worker.log[-500:])
+                    else:
+                        self.counts["starts that failed during an outage"] += 1
+                    replica.restart()
+            await asyncio.sleep(0.2)
+
+    async def _finish(self):
+        """Do what an operator would: look at the outside world, and settle each doubt."""
+        await self._quiet()
+        mailed = set(self.site.world.entries("mailed"))
+        for incident, kind, agent, body in self._held():
+            if (kind, agent) == ("in_doubt", "mailer"):
+                happened = str(json.loads(body)["n"]) in mailed
+                self.counts["unchecked effects in doubt, then settled"] += 1
+                self.counts["of those, had happened"] += happened
+                await self.site.bus.resume(incident, happened=happened)
+        await self._quiet()
+
+    async def _quiet(self):
+        while True:
+            with contextlib.suppress(BrokerError):
+                if await self.site.is_settled():
+                    return
+            await asyncio.sleep(0.2)
+
+    def _held(self):
+        return self.site.query(
+            "SELECT i.id, i.kind, w.agent, w.body "
+            "FROM fiamme.work w JOIN fiamme.incidents i ON i.id = w.incident"
+        )
+
+    def _audit(self):
+        site = self.site
+        rows = site.query("SELECT agent, n, text FROM results")
+        report = audit(self.plan.tasks, rows, site.world, self.frozen_in_post)
+        self.counts["claims taken over"] = site.count("fiamme.events WHERE kind = 'takeover'")
+        for layer in ("broker", "inbox"):
+            stopped = site.count(f"fiamme.duplicates WHERE layer = '{layer}'")
+            self.counts[f"duplicates stopped by the {layer}"] = stopped
+        report.counts = dict(self.counts) | report.counts
+        report.violations["messages left in incidents"] = self._held()
+        report.violations["workers that ended by themselves"] = self._gave_up
+        return report
