@@ -1,0 +1,269 @@
+"""`Harness`: agents on a broker and a ledger that last for one test."""
+
+import asyncio
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self, TypeVar, overload
+
+from msgspec.structs import replace
+
+from fiamme.agents.agent import Agent
+from fiamme.agents.lane import Lane
+from fiamme.agents.runtime import Options
+from fiamme.agents.schedules import Ticker
+from fiamme.agents.signals import Duration
+from fiamme.agents.worker import Worker, shielded
+from fiamme.bus.broker.outgoing import Receipt
+from fiamme.bus.config import Project, load_project
+from fiamme.bus.inbox import claims
+from fiamme.bus.inbox.incidents import Incident
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.ledger.user_sql import statement
+from fiamme.bus.local.broker import LocalBroker
+from fiamme.bus.meter import Embedder
+from fiamme.protocols.durations import format_duration, parse_duration
+from fiamme.protocols.errors import FiammeError, UsageError
+from fiamme.protocols.periods import time_zone
+from fiamme.protocols.settings import BrokerSettings
+from fiamme.protocols.ticks import Cron
+
+from ..front import Bus
+from .clock import Clock
+from .crashes import Crasher
+from .messages import Messages
+from .report import CrashReport
+
+T = TypeVar("T")
+
+Config = str | os.PathLike[str] | Mapping[str, Any] | None
+
+_FAR_AHEAD = 10 * 365 * 86400
+
+
+class Unsettled(FiammeError, TimeoutError):
+    """The agents were still at work when `settle` gave up."""
+
+
+class Harness:
+    """Use it with `async with`. It never touches the broker or the ledger of your settings.
+
+    `config` is a settings file or a mapping; without it the defaults apply. With `crash`, each
+    handler is crashed at every boundary that it reaches, and `crash_report` says what doubled.
+    `spare_steps` leaves out the one crash that makes a step run again.
+    """
+
+    def __init__(
+        self,
+        *agents: Agent,
+        config: Config = None,
+        embed: Embedder | None = None,
+        crash: bool = False,
+        spare_steps: bool = False,
+    ) -> None:
+        self._agents, self._config, self._embed = agents, config, embed
+        self._crasher = Crasher(agents, spare_steps=spare_steps) if crash else None
+        self._shared_url: str | None = None
+        self._parts: tuple[Bus, Worker] | None = None
+        self._messages = Messages()
+        self._is_settled = True
+        self._last_ticks: dict[Lane, float] = {}
+        self._stack = AsyncExitStack()
+        self._used = False
+
+    async def __aenter__(self) -> Self:
+        if self._used:
+            raise UsageError("a Harness is used once; make another for a fresh broker and ledger")
+        self._used = True
+        async with AsyncExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fiamme-test-")))
+            bus = self._make_bus(folder)
+            await stack.enter_async_context(bus)
+            await self._stop_schedules(bus)
+            crasher = self._crasher
+            options = Options(embed=self._embed, boundary=crasher.reach if crasher else None)
+            serving = stack.enter_async_context(bus._worker(self._agents, options))
+            worker = await (crasher.watcher.around(serving, stack) if crasher else serving)
+            self._parts, self._stack = (bus, worker), stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._parts = None
+        await shielded(self._stack.aclose)
+
+    @property
+    def bus(self) -> Bus:
+        """The open `Bus`, for the code under test."""
+        return self._opened()[0]
+
+    async def publish(self, subject: str, payload: object = None, **options: Any) -> Receipt:
+        """As `Bus.publish`."""
+        self._is_settled = False
+        return await self.bus.publish(subject, payload, **options)
+
+    async def request(self, subject: str, payload: object = None, **options: Any) -> Any:
+        """As `Bus.request`, with time moving on for as long as the answer needs it."""
+        bus, clock = self.bus, Clock(self._opened()[1])
+        options.setdefault("timeout", "30s")
+        answer = asyncio.ensure_future(bus.request(subject, payload, **options))
+        try:
+            while not (await asyncio.wait([answer], timeout=0.05))[0]:
+                gap = await clock.lull()
+                if gap is not None and gap < math.inf and not answer.done():
+                    await clock.advance(gap)
+        finally:
+            answer.cancel()
+        await self._messages.collect(bus._broker)
+        return answer.result()
+
+    async def tick(
+        self, schedule: Agent | Callable[..., Any], at: datetime | None = None
+    ) -> datetime:
+        """Fire a scheduled handler, or an agent's only one, for `at` or else its next tick."""
+        lane = self._scheduled(schedule)
+        assert lane.handler.schedule
+        zone = lane.handler.schedule.timezone or lane.runtime.settings.timezone
+        cron = Cron(lane.handler.schedule.cron, zone)
+        if at is None:
+            moment = cron.after(self._last_ticks.get(lane, time.time()))
+        else:
+            moment = (at if at.tzinfo else at.replace(tzinfo=time_zone(zone))).timestamp()
+        self._last_ticks[lane], self._is_settled = moment, False
+        ticker = Ticker(lane, lane.handler.schedule)
+        await lane.runtime.ledger.write(
+            lambda tx: claims.claim(tx, [[ticker._arrival(moment, tx.now)]])
+        )
+        return cron.local(moment)
+
+    async def settle(self, *, advance: Duration | None = None, timeout: Duration = "30s") -> None:
+        """Wait for the whole cascade. Delays are not waited for, but they end in their order.
+
+        `advance` lets only that much of the agents' time pass, and leaves what is due later.
+        `timeout` is real time, after which this raises `Unsettled`.
+        """
+        bus, worker = self._opened()
+        allowed = math.inf if advance is None else parse_duration(advance, "advance")
+        limit, clock = parse_duration(timeout, "timeout"), Clock(worker)
+        deadline = time.monotonic() + limit
+        while True:
+            gap = await clock.lull()
+            if gap is None:
+                await asyncio.sleep(0.003)
+            elif self._crasher and await self._crasher.settle_doubts(bus):
+                pass
+            elif gap < math.inf and allowed > 0:
+                await clock.advance(min(gap, allowed))
+                allowed -= gap
+            else:
+                break
+            if time.monotonic() > deadline:
+                raise Unsettled(
+                    f"the agents did not settle in {format_duration(limit)}: "
+                    f"{await clock.unfinished()}. Give a slow handler a longer timeout=, "
+                    'or stop work that repeats for ever with advance=, such as advance="1h"'
+                )
+        await self._messages.collect(bus._broker)
+        self._is_settled = True
+
+    @overload
+    def published(self, pattern: str, returns: type[T]) -> list[T]: ...
+    @overload
+    def published(self, pattern: str, returns: object = None) -> list[Any]: ...
+    def published(self, pattern: str, returns: object = None) -> list[Any]:
+        """The payloads that the broker had stored by the last `settle`, oldest first."""
+        if not self._is_settled:
+            raise UsageError("the agents may still be at work; `await harness.settle()` first")
+        return self._messages.payloads(pattern, returns)
+
+    async def incidents(self, *, settled: bool = False) -> list[Incident]:
+        """As `Bus.incidents`."""
+        return await self.bus.incidents(settled=settled)
+
+    async def fetch(
+        self, sql: str, params: Mapping[str, Any] | None = None
+    ) -> list[dict[str, Any]]:
+        """Read the agents' own tables, as `ctx.db.fetch` does."""
+        return await self._opened()[1].runtime.user_reads.fetch(statement(sql, params, None))
+
+    def crash_report(self) -> CrashReport:
+        if not self._crasher:
+            raise UsageError("nothing was crashed; make it with Harness(..., crash=True)")
+        if not self._is_settled:
+            raise UsageError("the agents may still be at work; `await harness.settle()` first")
+        return self._crasher.report()
+
+    def _opened(self) -> tuple[Bus, Worker]:
+        if self._parts is None:
+            raise UsageError("this Harness is not open; use it inside `async with Harness(...)`")
+        return self._parts
+
+    def _make_bus(self, folder: Path) -> Bus:
+        # Naming both keeps the environment's from being read. The URL is dropped below.
+        url, ledger, config = "nats://unused", str(folder / "ledger.db"), self._config
+        if config is None or isinstance(config, Mapping):
+            config = {**(config or {}), "url": url, "ledger": ledger}
+        bus = Bus(url, ledger=ledger, config=config)
+        settings = bus._project.settings
+        settings = replace(
+            settings,
+            urls=(self._shared_url,) if self._shared_url else (),
+            namespace=f"test{os.urandom(6).hex()}" if self._shared_url else settings.namespace,
+            broker=BrokerSettings(fetch=settings.broker.fetch),
+            worker=replace(settings.worker, first_retry=0.0, settle=0.0, grace=1.0),
+        )
+        bus._project = Project(settings, None, folder, has_rules=True)
+        return bus
+
+    async def _stop_schedules(self, bus: Bus) -> None:
+        """A test that happens to cross a real tick must not see it."""
+        names = [
+            (agent.name, handler.schedule.name)
+            for agent in self._agents
+            for handler in getattr(agent, "_handlers", {}).values()
+            if handler.schedule
+        ]
+
+        def record(tx: Transaction) -> None:
+            for agent, name in names:
+                tx.run("record_tick", agent=agent, name=name, tick=tx.now + _FAR_AHEAD)
+
+        if names:
+            await (await bus._desk()).ledger.write(record)
+
+    def _scheduled(self, schedule: Agent | Callable[..., Any]) -> Lane:
+        lanes = [
+            lane
+            for lane in self._opened()[1].lanes.values()
+            if lane.handler.schedule and schedule in (lane.member.agent, lane.handler.function)
+        ]
+        if len(lanes) != 1:
+            raise UsageError(
+                f"{getattr(schedule, '__name__', schedule)} has {len(lanes)} schedules in this "
+                "harness; give tick() a function that has one @agent.every"
+            )
+        return lanes[0]
+
+
+class SharedBroker:
+    """One server for many harnesses, each in a namespace of its own."""
+
+    def __init__(self, folder: Path) -> None:
+        self._broker = LocalBroker(folder, fetch=_may_fetch())
+        self._url = self._broker.join()
+
+    def harness(self, *agents: Agent, **options: Any) -> Harness:
+        harness = Harness(*agents, **options)
+        harness._shared_url = self._url
+        return harness
+
+    def close(self) -> None:
+        self._broker.leave()
+
+
+def _may_fetch() -> bool:
+    return load_project(config={"url": "nats://unused", "ledger": "unused"}).settings.broker.fetch
