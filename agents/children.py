@@ -2,7 +2,6 @@
 
 import time
 from functools import partial
-from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -23,7 +22,7 @@ PACED_SECONDS = 1.0
 """A message delayed this long is polling: the loop-breaker leaves its content alone."""
 
 
-class Child(NamedTuple):
+class Child(msgspec.Struct):
     subject: str
     body: bytes
     content_type: str

@@ -1,6 +1,7 @@
 """Where a handling stands in its chain, and whether the loop-breaker lets it go on."""
 
 import time
+import weakref
 
 from msgspec.structs import replace
 
@@ -24,7 +25,7 @@ class Course:
     """What would have stopped the session, in observe mode."""
 
     def __init__(self, handling: Handling) -> None:
-        self._handling = handling
+        self._handling: Handling = weakref.proxy(handling)  # it holds this
         claim, runtime = handling.claim, handling.runtime
         self._standings = runtime.standings
         self.envelope = envelope = claim.envelope

@@ -85,6 +85,7 @@ class Handling:
     has_replayed = False
     end_trial: Callable[[], None] | None = None
     _timer: asyncio.TimerHandle | None = None
+    _deadline: float | None = None
     _time_left: float | None = None
     _waits = 0
     _recorded: "asyncio.Task[dict[tuple[str, str], bytes]] | None" = None
@@ -107,11 +108,10 @@ class Handling:
             self.task.cancel()
 
     def release(self) -> None:
-        """Reference cycles would keep a large body until some later garbage collection."""
+        """A traceback, or a task that the handler left behind, would keep a large body alive."""
         self.failure = None
-        self.children, self.statements = [], []
+        self.children.clear()
         self.claim.body = b""
-        self.__dict__.pop("task", None)
 
     def check_open(self, what: str) -> None:
         if not self.in_handler:
@@ -208,15 +208,21 @@ class Handling:
 
     def start_clock(self, seconds: float | None) -> None:
         if seconds is not None:
-            self._timer = asyncio.get_running_loop().call_later(seconds, self.cancel, TimedOut())
+            self._deadline = time.monotonic() + seconds
+            self.lane.set_alarm_soon(self)
+
+    def set_alarm(self) -> None:
+        if self._deadline is not None and self._timer is None:
+            left = self._deadline - time.monotonic()
+            self._timer = asyncio.get_running_loop().call_later(left, self.cancel, TimedOut())
 
     def stop_clock(self) -> float | None:
-        """Returns the time that was left."""
-        timer, self._timer = self._timer, None
-        if timer is None:
-            return None
-        timer.cancel()
-        return max(0.0, timer.when() - asyncio.get_running_loop().time())
+        """Returns the deadline that it had."""
+        deadline, self._deadline = self._deadline, None
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        return deadline
 
     @property
     def waiting(self) -> bool:
@@ -227,7 +233,8 @@ class Handling:
         """Wait for others with no slot and no timeout, so that they can always run."""
         self._waits += 1
         if self._waits == 1:
-            self._time_left = self.stop_clock()
+            deadline = self.stop_clock()
+            self._time_left = deadline and deadline - time.monotonic()
             self.lane.step_aside(self)
         try:
             yield

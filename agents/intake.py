@@ -56,7 +56,7 @@ class Intake:
         )
         sequence, position = delivery.position()
         block, body = delivery.headers, delivery.body
-        envelope = headers.parse(subject, headers.split(block))
+        envelope = headers.parse_block(subject, block)
         if envelope is None:
             stream = self.feed.stream
             envelope, block, body = foreign.stamp(subject, block, body, stream, sequence, position)

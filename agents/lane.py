@@ -17,7 +17,7 @@ from .runtime import Member, Runtime
 AHEAD_SECONDS = 0.05
 MOST_AHEAD = 768
 MOST_AT_ONCE = 256
-MOST_BYTES = 24 * 2**20
+MOST_BYTES = 16 * 2**20
 STALE_QUEUE_SECONDS = 2.0
 
 
@@ -36,6 +36,7 @@ class Lane:
         self.on_room: Callable[[], None] = lambda: None
         self._pace = 3600.0
         self._returning: deque[tuple[Handling, asyncio.Future[None]]] = deque()
+        self._without_alarm: list[Handling] = []
         self._refilling = False
 
     def room(self) -> int:
@@ -84,6 +85,17 @@ class Lane:
             took = max(time.time() - handling.started, 1e-6)
             self._pace = took if self._pace > 3599 else self._pace + (took - self._pace) / 8
             self.advance()
+
+    def set_alarm_soon(self, handling: Handling) -> None:
+        """A handler that returns without waiting never pays for a timer."""
+        if not self._without_alarm:
+            asyncio.get_running_loop().call_soon(self._set_alarms)
+        self._without_alarm.append(handling)
+
+    def _set_alarms(self) -> None:
+        for handling in self._without_alarm:
+            handling.set_alarm()
+        self._without_alarm.clear()
 
     def step_aside(self, handling: Handling) -> None:
         if handling.end_trial:

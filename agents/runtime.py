@@ -33,6 +33,8 @@ class Options:
     embed: Embedder | None = None
     max_messages: int | None = None
     """Start no more handlings than this."""
+    before_start: Callable[[], None] | None = None
+    """Called once the lifespans have run."""
     boundary: Boundary | None = None
     """For crash tests. Called after "claim", "ack", "handler", "commit", "publish", "forget", and
     around steps and effects: "step ran", "step", "checked", "before effect", "after effect",

@@ -52,6 +52,8 @@ async def running(
             if member.agent._lifespan:
                 member.state = await stack.enter_async_context(_manager(member.agent._lifespan))
         stack.push_async_callback(shielded, worker.drain)
+        if options.before_start:
+            options.before_start()
         await worker.start()
         yield worker
     if worker.runtime.failure:

@@ -17,7 +17,7 @@ log = logging.getLogger("fiamme")
 ROUND_MESSAGES = 1024
 ROUND_BYTES = 4 * 2**20
 FULL_MESSAGES = 4096
-FULL_BYTES = 16 * 2**20
+FULL_BYTES = 8 * 2**20
 REFUSED_WAIT_SECONDS = 5.0
 
 

@@ -3,8 +3,9 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 from opentelemetry.trace import Span
 
@@ -25,7 +26,7 @@ from .telemetry.tracing import Tracing, end_send
 ROUND_MESSAGES = 256
 
 
-class Task(NamedTuple):
+class Task(Struct):
     envelope: Envelope
     message: Outgoing
     span: Span | None

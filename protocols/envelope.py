@@ -23,7 +23,7 @@ class Spared(IntEnum):
     CHILD = 2
 
 
-class Chain(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Chain(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """The `Fiamme-Chain` header. Readers ignore fields that they do not know."""
 
     v: int
@@ -46,7 +46,7 @@ class Chain(Struct, frozen=True, kw_only=True, omit_defaults=True):
     progress: str | bool | None = None
 
 
-class Envelope(Struct, kw_only=True):
+class Envelope(Struct, kw_only=True, gc=False):
     id: str
     session: str
     subject: str

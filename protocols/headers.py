@@ -20,6 +20,17 @@ LATEST_TIME = 32_503_680_000.0  # the year 3000
 TRACEPARENT = re.compile("00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 REPLY_TOKEN = re.compile("[A-Za-z0-9_-]{1,64}")
 
+_IDENTITY = "ce-id", "ce-correlationid", "ce-causationid", "ce-type", "ce-time", "fiamme-chain"
+_USUAL = re.compile(
+    "NATS/1.0\r\nNats-Msg-Id: (ID)\r\nce-specversion: 1.0\r\nce-id: (ID)\r\nce-source: (WORD)\r\n"
+    "ce-type: (WORD)\r\nce-time: (WORD)\r\nce-correlationid: (ID)\r\nFiamme-Chain: ({[^\r]*})\r\n"
+    "(?:ce-causationid: (ID)\r\n)?(?:ce-datacontenttype: (WORD)\r\n)?"
+    "(?:traceparent: (TRACE)\r\n)?(?:Fiamme-Key: (WORD)\r\n)?\r\n".replace(
+        "ID", FINGERPRINT.pattern
+    )
+    .replace("WORD", "[!-$&-~]{1,200}+")
+    .replace("TRACE", TRACEPARENT.pattern)
+)
 _UNESCAPED = "!#$&'()*+,/:;<=>?@[\\]^`{|}"
 _encode_chain = msgspec.json.Encoder().encode
 _decode_chain = msgspec.json.Decoder(Chain).decode
@@ -87,33 +98,48 @@ def split(block: bytes) -> dict[str, str]:
 
 def parse(subject: str, fields: dict[str, str]) -> Envelope | None:
     """The envelope that a Fiamme client wrote, or None if the message still needs a stamp."""
-    try:
-        id, session, chain_text = (
-            fields["ce-id"],
-            fields["ce-correlationid"],
-            fields["fiamme-chain"],
-        )
-        time = parse_time(fields["ce-time"])
-        chain = _decode_chain(chain_text)
-        # Headers copied on to another subject describe some other message.
-        ours = unquote(fields["ce-type"]) == subject
-    except (KeyError, ValueError, RecursionError):
+    id, session, parent, type, time, chain = (fields.get(name, "") for name in _IDENTITY)
+    if not (FINGERPRINT.fullmatch(id) and FINGERPRINT.fullmatch(session)):
         return None
-    if not (ours and time and FINGERPRINT.fullmatch(id) and FINGERPRINT.fullmatch(session)):
-        return None
-    if len(chain_text) > MAX_CHAIN_BYTES or not _plausible(chain):
-        return None
-    envelope = Envelope(id=id, session=session, subject=subject, time=time, chain=chain)
-    parent = fields.get("ce-causationid")
-    if parent and FINGERPRINT.fullmatch(parent):
-        envelope.parent = parent
-    read_optional(fields, envelope)
+    envelope = _checked(subject, type, id, session, time, chain)
+    if envelope:
+        envelope.parent = parent if FINGERPRINT.fullmatch(parent) else None
+        read_optional(fields, envelope)
     return envelope
+
+
+def parse_block(subject: str, block: bytes) -> Envelope | None:
+    """`parse`, in a third of the time for a block that has only the usual headers, in our order."""
+    usual = _USUAL.fullmatch(block.decode(errors="replace"))
+    if usual is None:
+        return parse(subject, split(block))
+    dedup_key, id, source, type, time, session, chain, parent, content_type, traceparent, key = (
+        usual.groups()
+    )
+    envelope = _checked(subject, type, id, session, time, chain)
+    if envelope:
+        envelope.dedup_key, envelope.source, envelope.parent = dedup_key, source, parent
+        envelope.content_type, envelope.traceparent, envelope.key = content_type, traceparent, key
+    return envelope
+
+
+def _checked(
+    subject: str, type: str, id: str, session: str, time_text: str, chain_text: str
+) -> Envelope | None:
+    try:
+        time, chain = parse_time(time_text), _decode_chain(chain_text)
+    except (ValueError, RecursionError):
+        return None
+    # Headers copied on to another subject describe some other message.
+    ours = (unquote(type) if "%" in type else type) == subject
+    if time and ours and len(chain_text) <= MAX_CHAIN_BYTES and _plausible(chain):
+        return Envelope(id=id, session=session, subject=subject, time=time, chain=chain)
+    return None
 
 
 def read(subject: str, block: bytes) -> Envelope:
     """The envelope of a message that was rendered or stamped here."""
-    envelope = parse(subject, split(block))
+    envelope = parse_block(subject, block)
     if envelope is None:
         raise UsageError(f"a stored message on {subject} has no readable envelope")
     return envelope
@@ -152,12 +178,19 @@ def _plausible(chain: Chain) -> bool:
         and 0 <= chain.base_hop <= chain.hop < 2**31
         and 0 <= chain.generation < 2**31
         and len(chain.scopes) <= MAX_CALL_DEPTH
-        and all(map(FINGERPRINT.fullmatch, chain.scopes))
+        and (not chain.scopes or all(map(FINGERPRINT.fullmatch, chain.scopes)))
     )
 
 
 def format_time(time: float) -> str:
-    return datetime.fromtimestamp(time, UTC).isoformat(timespec="microseconds")[:-6] + "Z"
+    second = int(time)
+    micro = round((time - second) * 1e6)
+    return f"{_format_second(second + micro // 1_000_000)}.{micro % 1_000_000:06}Z"
+
+
+@lru_cache(maxsize=16)
+def _format_second(second: int) -> str:
+    return datetime.fromtimestamp(second, UTC).isoformat()[:-6]
 
 
 def parse_time(text: str) -> float | None:

@@ -7,7 +7,8 @@ import logging
 import os
 import random
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from fiamme.protocols.errors import BrokerError, FiammeError
 
@@ -24,7 +25,7 @@ Request = tuple[str, bytes | None, bytes]
 """Subject, header block and body."""
 
 
-class Reply(NamedTuple):
+class Reply(Struct):
     headers: bytes | None
     body: bytes
 

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from fiamme.protocols.errors import FiammeError
 from fiamme.protocols.headers import format_time
@@ -19,7 +20,7 @@ PULL_SECONDS = 4
 PULL_BYTES = 4 * 2**20
 
 
-class Delivery(NamedTuple):
+class Delivery(Struct):
     subject: bytes
     headers: bytes
     body: bytes

@@ -201,4 +201,4 @@ def _rekeyed(block: bytes, why: str) -> bytes:
 
 
 def _envelope_of(subject: str, stored: Stored | None) -> Envelope | None:
-    return headers.parse(subject, headers.split(stored.headers)) if stored else None
+    return headers.parse_block(subject, stored.headers) if stored else None

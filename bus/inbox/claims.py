@@ -20,7 +20,7 @@ from .incidents import Problem
 from .work import Claim
 
 
-class Source(Struct, frozen=True):
+class Source(Struct, frozen=True, cache_hash=True):
     """What all the messages from one consumer have in common."""
 
     agent: str
@@ -28,7 +28,7 @@ class Source(Struct, frozen=True):
     retention: float
 
 
-class Arrival(Struct):
+class Arrival(Struct, gc=False):
     source: Source
     handler: str
     envelope: Envelope

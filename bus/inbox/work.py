@@ -12,7 +12,7 @@ from ..ledger.database import Row
 from ..ledger.transaction import Transaction
 
 
-class Claim(msgspec.Struct):
+class Claim(msgspec.Struct, gc=False):
     """A worker's right to handle a message. It holds only while the ledger has the same fence."""
 
     seq: int

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec import Struct
+
 from fiamme.protocols.errors import FiammeError, LedgerError
 from fiamme.protocols.secrets import redact
 from fiamme.protocols.text import describe_error
@@ -28,7 +30,7 @@ READERS = 4
 LAZY_SECONDS = 0.05
 
 
-class _Request(NamedTuple):
+class _Request(Struct):
     operation: Operation
     item: Any
     done: asyncio.Future[Any]

@@ -118,7 +118,7 @@ class Postgres(Database):
     def run(self, query: str, params: Params, batch: Sequence[Row] = ()) -> list[Row]:
         sql = self._statements.get(query)
         if sql is None:
-            text, columns = queries()[query]
+            text, columns, _ = queries()[query]
             if columns:
                 # One JSON document is several times cheaper to send than an array for each column.
                 fields = [

@@ -18,6 +18,8 @@ class Query(NamedTuple):
     sql: str
     columns: tuple[tuple[str, str], ...]
     """The name and type of each column of its batch."""
+    blobs: tuple[int, ...]
+    """Which of those hold bytes."""
 
 
 @cache
@@ -29,7 +31,8 @@ def queries() -> dict[str, Query]:
                 name, _, text = section.partition("\n")
                 batch = re.match("-- batch: (.*)", text)
                 columns = tuple(re.findall(r"(\w+) (\w+)", batch[1])) if batch else ()
-                found[name] = Query(_COMMENT.sub("", text).strip().rstrip(";"), columns)
+                blobs = tuple(n for n, (_, kind) in enumerate(columns) if kind == "bytes")
+                found[name] = Query(_COMMENT.sub("", text).strip().rstrip(";"), columns, blobs)
     return found
 
 

@@ -196,7 +196,7 @@ class Sqlite(Database):
     def _statement(self, query: str, size: int) -> tuple[str, list[str]]:
         statement = self._statements.get((query, size))
         if statement is None:
-            text, columns = queries()[query]
+            text, columns, _ = queries()[query]
             sql = PARAMETER.sub("?", self.translate(text))
             if size:
                 row = f"({','.join('?' * len(columns))})"

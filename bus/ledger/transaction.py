@@ -5,6 +5,9 @@ from typing import Any
 
 from ..broker.outgoing import Outgoing
 from .database import Database, Row
+from .queries import queries
+
+BATCH_BYTES = 2**20
 
 
 class Transaction:
@@ -29,7 +32,14 @@ class Transaction:
 
     def batch(self, query: str, rows: Sequence[Row], /, **params: Any) -> list[Row]:
         """The first column of a batch is never NULL."""
-        return self.database.run(query, params, rows) if rows else []
+        if not rows:
+            return []
+        # Drivers copy parameters several times, and a prepared statement keeps its last ones.
+        size = sum([len(row[column] or b"") for column in queries()[query].blobs for row in rows])
+        if size <= BATCH_BYTES or len(rows) == 1:
+            return self.database.run(query, params, rows)
+        half = len(rows) // 2
+        return self.batch(query, rows[:half], **params) + self.batch(query, rows[half:], **params)
 
     def value(self, query: str, /, **params: Any) -> Any:
         """The first column of the first row, or None."""
