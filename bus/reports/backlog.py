@@ -98,7 +98,7 @@ class _Look(NamedTuple):
     retention: float
 
 
-async def backlogs(broker: Broker, ledger: Ledger) -> list[Backlog]:
+async def backlogs(broker: Broker, ledger: Ledger | None) -> list[Backlog]:
     """One for each pattern of every agent that the broker knows, whichever ledger it uses."""
     records = sorted(await broker.streams.registry.agents(), key=lambda record: record.name)
     lanes = [_Lane(record, pattern) for record in records for pattern in record.patterns]
@@ -107,7 +107,7 @@ async def backlogs(broker: Broker, ledger: Ledger) -> list[Backlog]:
         served = [lane for lane in lanes if overlaps(rule.pattern or ">", lane.pattern)]
         for lane, look in (await _survey(broker, rule, served)).items():
             looks[lane].append(look)
-    rows = await ledger.read(lambda tx: tx.run("ready_by_handler"))
+    rows = await ledger.read(lambda tx: tx.run("ready_by_handler")) if ledger else []
     ready = {(agent, handler): count for agent, handler, count in rows}
     return [
         _sum_up(lane, found, ready.get((lane.record.name, lane.pattern), 0))

@@ -1,0 +1,114 @@
+"""Moving agents to another ledger.
+
+The broker's record of an agent is the switch. It names the old ledger, then neither while the
+history is copied, then the new one; so at no moment can replicas start on both.
+"""
+
+import socket
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fiamme.protocols.addresses import is_postgres
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.secrets import redact
+
+from ..broker.broker import Broker
+from ..broker.registry import AgentRecord
+from ..desk import Desk
+from ..inbox import runs
+from ..ledger.leases import Lease
+from ..ledger.ledger import Ledger
+from .history import Copier
+from .replicas import records_of, refuse_live
+
+MOVING = "moving from "
+
+
+class Moved(Struct, frozen=True, kw_only=True):
+    agents: list[str]
+    rows: dict[str, int]
+    """What this run copied, by table."""
+    own_tables: list[str]
+    """The agents that have tables of their own, which are not copied."""
+
+
+def describe(ledger: Ledger) -> str:
+    location = ledger.location
+    return redact(location) if is_postgres(location) else f"{location} on {socket.gethostname()}"
+
+
+async def move(desk: Desk, target: Ledger, names: Sequence[str]) -> Moved:
+    """With no names: all of the ledger's agents, its `once` keys, and whatever is unsent."""
+    broker, source, everything = desk.broker, desk.ledger, not names
+    if source.id == target.id:
+        raise UsageError(
+            f"{describe(target)} is this very ledger, or a copy of it; name another with --to"
+        )
+    at_source = (source.id, MOVING + source.id)
+    records = await _chosen(broker, names, (*at_source, target.id), source)
+    leaving = [record for record in records if record.ledger_id in at_source]
+    agents = [record.name for record in leaving]
+    in_the_way = None if everything else agents
+    await refuse_live(source, in_the_way)
+    halfway = f"{describe(source)} (its move is unfinished: run `fiamme ledger move` again)"
+    for record in leaving:
+        await assign(broker, record, MOVING + source.id, halfway)
+    try:
+        await refuse_live(source, in_the_way)  # one may have started just before the switch
+    except UsageError:
+        for record in leaving:
+            fenced = replace(record, ledger_id=MOVING + source.id)
+            await assign(broker, fenced, record.ledger_id, record.ledger)
+        raise
+    await source.write(Lease(0).take_over)
+    await source.write(runs.review)
+    await desk.catch_up()
+    once = [runs.AGENT] if everything else []
+    rows = await Copier(source, target, agents + once).copy_history()
+    for record in leaving:
+        await assign(
+            broker, replace(record, ledger_id=MOVING + source.id), target.id, describe(target)
+        )
+    moved = [record.name for record in records]
+    rest = Copier(source, target, moved + once)
+    rows["outbox"] = await rest.hand_over_unsent(everything=everything)
+    await rest.clear_unfinished()
+    with_tables = {agent for (agent,) in await source.read(lambda tx: tx.run("agents_with_tables"))}
+    return Moved(agents=moved, rows=rows, own_tables=sorted(with_tables.intersection(moved)))
+
+
+async def assign(broker: Broker, seen: AgentRecord, ledger_id: str, ledger: str) -> None:
+    """Record the agent's ledger, unless somebody has changed it since it was `seen`."""
+
+    async def change(record: AgentRecord | None, _: float) -> AgentRecord:
+        if record is None or record.ledger_id not in (seen.ledger_id, ledger_id):
+            raise UsageError(
+                f"another command has just moved or retired {seen.name}; see `fiamme doctor`"
+            )
+        return replace(record, ledger_id=ledger_id, ledger=ledger)
+
+    await broker.streams.registry.update(broker.names.agent(seen.name), AgentRecord, change)
+
+
+async def _chosen(
+    broker: Broker, names: Sequence[str], ledgers: Sequence[str], source: Ledger
+) -> list[AgentRecord]:
+    if not names:
+        here = await source.read(lambda tx: tx.run("agents_with_unfinished"))
+        # One that the target has already is ours only if an earlier run left some of it behind.
+        return [
+            record
+            for record in await broker.streams.registry.agents()
+            if record.ledger_id in ledgers[:-1]
+            or (record.ledger_id == ledgers[-1] and (record.name,) in here)
+        ]
+    records = await records_of(broker, names)
+    for record in records:
+        if record.ledger_id not in ledgers:
+            raise UsageError(
+                f"{record.name} keeps its history in {record.ledger}, not in {describe(source)}; "
+                "name that one with --ledger, or use `fiamme ledger recover` if it is lost"
+            )
+    return records

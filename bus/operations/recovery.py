@@ -1,0 +1,103 @@
+"""Going on after a ledger was lost or restored, and retiring agents that are gone."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from ..broker.broker import Broker
+from ..broker.feed import Feed
+from ..broker.jetstream import NO_STREAM
+from ..broker.registry import AgentRecord
+from ..ledger.ledger import Ledger
+from ..reports.backlog import count_by_subject
+from .moving import assign, describe
+from .replicas import Consumer, consumers, delete_consumer, refuse_live, refuse_pulling
+
+
+class Rewind(Struct, frozen=True):
+    consumer: Consumer
+    since: float | None
+    messages: int
+    """At most so many that were delivered come again."""
+
+
+async def plan_rewinds(
+    broker: Broker, records: Sequence[AgentRecord], since: float
+) -> list[Rewind]:
+    """A consumer only ever goes back, so that what it has not delivered is never skipped."""
+    first_launch = {record.name: record.since or 0.0 for record in records}
+    rewinds = []
+    for consumer in await consumers(broker):
+        if consumer.agent in first_launch:
+            start = max(since, first_launch[consumer.agent])
+            if count := await _delivered_since(broker, consumer, start):
+                rewinds.append(Rewind(consumer, start or None, count))
+    return rewinds
+
+
+async def recover(
+    broker: Broker, ledger: Ledger, records: Sequence[AgentRecord], since: float
+) -> None:
+    """Give the agents this ledger, and deliver again what they took from `since` on."""
+    agents = [record.name for record in records]
+    await refuse_live(ledger, agents)
+    await refuse_pulling(broker, agents)
+    for rewind in await plan_rewinds(broker, records, since):
+        info = rewind.consumer.info
+        await delete_consumer(broker, info["stream_name"], info["name"])
+        await Feed(
+            broker.jetstream,
+            broker.streams,
+            stream=info["stream_name"],
+            consumer=info["name"],
+            filter=info["config"]["filter_subject"],
+            room=lambda: 0,
+            receive=lambda _: None,
+            since=rewind.since,
+        ).ensure()
+    # A restored ledger has also forgotten the verdicts that it heard after its backup.
+    names = broker.names
+    await delete_consumer(broker, names.control_stream, names.notice_consumer(ledger.id))
+    for record in records:
+        await assign(broker, record, ledger.id, describe(ledger))
+
+
+async def _delivered_since(broker: Broker, consumer: Consumer, since: float) -> int:
+    jetstream, info = broker.jetstream, consumer.info
+    stream, wanted = info["stream_name"], info["config"]["filter_subject"]
+    delivered = info["delivered"]["stream_seq"]
+    floor = info["ack_floor"]["stream_seq"] if info["num_ack_pending"] else delivered
+    low, high = 0, floor
+    while since and low < high:  # the last sequence before `since`
+        middle = (low + high) // 2
+        message = await jetstream.first(stream, wanted, middle)
+        low, high = (middle + 1, high) if message and message.time < since else (low, middle)
+    first = await jetstream.first(stream, wanted, low)
+    if first is None or first.sequence > floor:
+        return 0
+    stored = sum((await count_by_subject(jetstream, stream, wanted)).values())
+    return int(max(1, min(delivered - first.sequence + 1, stored - info["num_pending"])))
+
+
+async def to_retire(broker: Broker, agents: Sequence[str]) -> list[Consumer]:
+    """The agents' consumers, and leftovers from which no replica with older code is pulling."""
+    return [
+        consumer
+        for consumer in await consumers(broker)
+        if consumer.agent in agents or (consumer.agent is None and not consumer.pulled)
+    ]
+
+
+async def retire(broker: Broker, agents: Sequence[str]) -> None:
+    names, jetstream = broker.names, broker.jetstream
+    await refuse_pulling(broker, agents)
+    for consumer in await to_retire(broker, agents):
+        await delete_consumer(broker, consumer.info["stream_name"], consumer.info["name"])
+    for agent in agents:
+        purge = {"filter": names.agent(agent)}
+        await jetstream.call(f"STREAM.PURGE.{names.registry_stream}", purge, NO_STREAM)
+    # A ledger that comes back makes its consumer again, and may hear any notice twice.
+    in_use = {names.notice_consumer(r.ledger_id) for r in await broker.streams.registry.agents()}
+    for info in await jetstream.consumers(names.control_stream):
+        if info["name"].startswith(names.notice_consumer("")) and info["name"] not in in_use:
+            await delete_consumer(broker, names.control_stream, info["name"])

@@ -1,0 +1,115 @@
+"""Who is running, and which consumers belong to whom."""
+
+import asyncio
+import re
+import time
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.fingerprints import fingerprint
+from fiamme.protocols.hints import quoted
+from fiamme.protocols.rules import Rule
+
+from ..broker.broker import Broker
+from ..broker.feed import PULL_SECONDS
+from ..broker.jetstream import NO_CONSUMER, NO_STREAM, Json
+from ..broker.registry import AgentRecord
+from ..ledger.leases import is_dead, this_machine
+from ..ledger.ledger import Ledger
+from ..ledger.transaction import Transaction
+
+
+class Replica(NamedTuple):
+    host: str
+    pid: int
+    agents: frozenset[str]
+
+
+class Consumer(NamedTuple):
+    rule: Rule
+    pattern: str
+    agent: str | None
+    """None for a leftover: no agent that the broker knows has this pattern any more."""
+    info: Json
+
+    @property
+    def waiting(self) -> int:
+        return int(self.info["num_pending"] + self.info["num_ack_pending"])
+
+    @property
+    def pulled(self) -> bool:
+        return bool(self.info["num_waiting"])
+
+
+def live_replicas(tx: Transaction) -> list[Replica]:
+    """A neighbour counts while its process exists, since a frozen one can wake."""
+    return [
+        Replica(host, pid, frozenset(msgspec.json.decode(agents)))
+        for host, machine, pid, expires, agents in tx.run("leased_workers")
+        if not is_dead(machine, pid)
+        and (expires > tx.now or (machine and machine == this_machine()))
+    ]
+
+
+async def refuse_live(ledger: Ledger, agents: Collection[str] | None) -> None:
+    """With `agents` None, any process that works in the ledger is in the way."""
+    for replica in await ledger.read(live_replicas):
+        if agents is None or replica.agents.intersection(agents):
+            what = ", ".join(sorted(replica.agents)) or "`fiamme once`"
+            raise UsageError(
+                f"{what} is running, in process {replica.pid} on {replica.host}; "
+                "stop every replica, and run this again"
+            )
+
+
+async def refuse_pulling(broker: Broker, agents: Collection[str]) -> None:
+    """Finds replicas on other ledgers too. A dead one's last request soon expires."""
+    deadline = time.monotonic() + PULL_SECONDS + 0.5
+    while pulling := [c.agent for c in await consumers(broker) if c.agent in agents and c.pulled]:
+        if time.monotonic() > deadline:
+            raise UsageError(
+                f"{pulling[0]} is running somewhere, and taking messages; "
+                "stop every replica, and run this again"
+            )
+        await asyncio.sleep(0.25)
+
+
+async def records_of(broker: Broker, names: Sequence[str]) -> list[AgentRecord]:
+    known = {record.name: record for record in await broker.streams.registry.agents()}
+    for name in names:
+        if name not in known:
+            listed = f"it knows {', '.join(sorted(known))}" if known else "it knows none"
+            raise UsageError(
+                f"the broker knows no agent {quoted(name)} in namespace {broker.names.namespace} "
+                f"({listed}); check the name and the settings"
+            )
+    return [known[name] for name in dict.fromkeys(names)]
+
+
+async def consumers(broker: Broker) -> list[Consumer]:
+    """Those that Fiamme made for agents. Other clients' consumers are left out."""
+    names, found = broker.names, []
+    listed = [
+        (rule, info)
+        for rule in broker.streams.rules.all()
+        for info in await broker.jetstream.consumers(names.stream(rule.name))
+    ]
+    # Read second: an agent is recorded before its consumers are made.
+    owners = {
+        names.consumer(record.name, pattern): record.name
+        for record in await broker.streams.registry.agents()
+        for pattern in record.patterns
+    }
+    for rule, info in listed:
+        wanted = info["config"].get("filter_subject", "")
+        pattern = wanted.removeprefix(names.subject(rule.name, ""))
+        if re.fullmatch(f".+_{fingerprint(pattern)[:12]}", info["name"]):
+            found.append(Consumer(rule, pattern, owners.get(info["name"]), info))
+    return found
+
+
+async def delete_consumer(broker: Broker, stream: str, name: str) -> None:
+    await broker.jetstream.call(f"CONSUMER.DELETE.{stream}.{name}", None, NO_STREAM, NO_CONSUMER)
