@@ -1,7 +1,9 @@
 """`bus.stage`: an outbox row in a transaction that the user runs, on the user's own connection."""
 
 import inspect
+import os
 import sqlite3
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fiamme.protocols.addresses import is_postgres
@@ -9,45 +11,120 @@ from fiamme.protocols.errors import UsageError
 from fiamme.protocols.secrets import redact
 
 from ..broker.outgoing import Outgoing
-from .ledger import Ledger
+from ..config import Project
+from ..desk import Desk
+from .migrations import connect, location_of
 from .queries import PARAMETER, queries
 from .user_sql import to_pyformat
 
-# Before these, a checkpoint that overlaps another connection's write can corrupt the file.
+# Before this, a checkpoint that overlaps another connection's write can corrupt the file.
 _SAFE_SQLITE = sqlite3.sqlite_version_info >= (3, 51, 3)
+_DIALECTS = {
+    "sqlite3": "sqlite",
+    "aiosqlite": "sqlite",
+    "asyncpg": "postgresql",
+    "psycopg": "postgresql",
+}
 
 
-async def stage(connection: Any, ledger: Ledger, message: Outgoing) -> None:
-    """The row is written only if the connection's database holds this very ledger."""
-    sql = ledger.translate(queries()["stage"].sql)
-    params = {
-        "session": message.session,
-        "subject": message.subject,
-        "headers": message.headers,
-        "body": message.body,
-        "ledger": ledger.id,
-    }
-    library = _library(connection)
-    try:
-        if not (is_postgres(ledger.location) or _SAFE_SQLITE or library in ("asyncpg", "psycopg")):
-            await _execute(library, connection, "PRAGMA wal_autocheckpoint = 0", {})
-        written = await _execute(library, connection, sql, params)
-    except Exception as error:
-        text = str(error).lower()
-        if "no such table" not in text and "does not exist" not in text and "syntax" not in text:
-            raise
-        written = 0
-    if written != 1:
+async def write(
+    connection: object,
+    project: Project,
+    message: Outgoing,
+    open_desk: Callable[[], Awaitable[Desk]],
+) -> None:
+    """The row is written only if the connection's database is the ledger's own."""
+    location, theirs = location_of(project), _Theirs(connection)
+    translate = connect(location, project.settings.namespace).translate
+    row = {name: getattr(message, name) for name in ("session", "subject", "headers", "body")}
+    if theirs.dialect != ("postgresql" if is_postgres(location) else "sqlite"):
+        written = False
+    elif is_postgres(location):
+        row["ledger"] = (await open_desk()).ledger.id
+        written = bool(await theirs.insert(translate(queries()["stage"].sql), row))
+    else:
+        written = await _in_sqlite(theirs, translate, row | {"file": os.path.realpath(location)})
+    if not written:
         raise UsageError(
             "bus.stage needs a connection to the ledger's own database, "
-            f"{redact(ledger.location)}; connect to that, or set the ledger to your database"
+            f"{redact(location)}; connect to that, or set the ledger to your database"
         )
+
+
+async def _in_sqlite(
+    theirs: "_Theirs", translate: Callable[[str], str], row: dict[str, Any]
+) -> bool:
+    """The caller may hold the file's write lock, so nothing here opens another connection."""
+    insert = translate(queries()["stage_in_file"].sql)
+    written = await theirs.insert(insert, row)
+    if written is None and await theirs.finds(queries()["is_this_file"].sql, {"file": row["file"]}):
+        await theirs.change(translate(queries()["create_staged"].sql), {})
+        written = await theirs.insert(insert, row)
+    if written and not _SAFE_SQLITE:
+        await theirs.change("PRAGMA wal_autocheckpoint = 0", {})
+    return bool(written)
+
+
+class _Theirs:
+    """A user's connection or session, whether its calls block or are awaited."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection, self._library = connection, _library(connection)
+        if self._library == "sqlalchemy":
+            bind = connection.get_bind() if hasattr(connection, "get_bind") else connection
+            self.dialect = bind.dialect.name
+        else:
+            self.dialect = _DIALECTS[self._library]
+
+    async def insert(self, sql: str, params: dict[str, Any]) -> int | None:
+        """None if the table is not there."""
+        try:
+            return await self.change(sql, params)
+        except Exception as error:
+            cause = getattr(error, "orig", None) or error
+            code = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
+            if code == "42P01" or "no such table" in str(cause):
+                return None
+            raise
+
+    async def change(self, sql: str, params: dict[str, Any]) -> int:
+        if self._library == "asyncpg":
+            names = PARAMETER.findall(sql)
+            numbered = PARAMETER.sub(lambda match: f"${names.index(match[1]) + 1}", sql)
+            status = await self._connection.execute(numbered, *(params[name] for name in names))
+            return int(status.split()[-1])
+        cursor = await self._execute(sql, params)
+        count = int(cursor.rowcount)
+        await self._close(cursor)
+        return count
+
+    async def finds(self, sql: str, params: dict[str, Any]) -> bool:
+        cursor = await self._execute(sql, params)
+        rows = await _result(cursor.fetchall())
+        await self._close(cursor)
+        return bool(rows)
+
+    async def _execute(self, sql: str, params: dict[str, Any]) -> Any:
+        statement: Any = to_pyformat(sql) if self._library == "psycopg" else sql
+        if self._library == "sqlalchemy":
+            from sqlalchemy import text
+
+            statement = text(sql)
+        return await _result(self._connection.execute(statement, params))
+
+    async def _close(self, cursor: Any) -> None:
+        if cursor is not self._connection:
+            await _result(cursor.close())
+
+
+async def _result(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
 
 
 def _library(connection: object) -> str:
     for kind in type(connection).__mro__:
         library = kind.__module__.partition(".")[0]
-        if library in ("sqlite3", "aiosqlite", "asyncpg", "psycopg", "sqlalchemy"):
+        if library in (*_DIALECTS, "sqlalchemy"):
             if "Pool" in kind.__name__.removesuffix("PoolConnectionProxy"):
                 break
             if hasattr(connection, "execute"):
@@ -56,22 +133,3 @@ def _library(connection: object) -> str:
         f"bus.stage cannot use a {type(connection).__name__}; pass the connection or session of "
         "your open transaction, from sqlite3, aiosqlite, asyncpg, psycopg or SQLAlchemy"
     )
-
-
-async def _execute(library: str, connection: Any, sql: str, params: dict[str, Any]) -> int:
-    if library == "asyncpg":
-        names = PARAMETER.findall(sql)
-        numbered = PARAMETER.sub(lambda match: f"${names.index(match[1]) + 1}", sql)
-        status = await connection.execute(numbered, *(params[name] for name in names))
-        return int(status.split()[-1])
-    statement: Any = to_pyformat(sql) if library == "psycopg" else sql
-    if library == "sqlalchemy":
-        from sqlalchemy import text
-
-        statement = text(sql)
-    cursor = connection.execute(statement, params)
-    cursor = await cursor if inspect.isawaitable(cursor) else cursor
-    count = int(cursor.rowcount)
-    if cursor is not connection and inspect.isawaitable(closing := cursor.close()):
-        await closing
-    return count
