@@ -7,12 +7,14 @@ broker's, and cost three times the CPU.
 
 import asyncio
 import contextlib
+import re
 import ssl
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from nats.aio.client import Client as NatsClient
+from nats.aio.client import RawCredentials
 
 from fiamme.protocols.errors import BrokerError, SettingsError
 from fiamme.protocols.secrets import redact
@@ -24,6 +26,9 @@ Receiver = Callable[[bytes, bytes, bytes | None, bytes], None]
 
 CONNECT_TIMEOUT = 2
 PING_INTERVAL = 5
+
+_SEED = re.compile(r"(?<![\w.-])SU[A-Z2-7]{56}(?![\w.-])")
+_JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+")
 
 
 class Refused(BrokerError):
@@ -114,9 +119,12 @@ class Client(NatsClient):
                 "check the token, user and password, nkey or creds file"
             )
         if isinstance(error, ssl.SSLCertVerificationError):
+            cure = "set [broker] tls_ca to its authority's certificate"
+            if "mismatch" in text:
+                cure = "use a name in the URL that the certificate is made out to"
             return Refused(
                 f"the TLS certificate of the broker at {url} is not trusted "
-                f"({error.verify_message}); set [broker] tls_ca to its authority's certificate"
+                f"({error.verify_message}); {cure}"
             )
         if isinstance(error, ssl.SSLError) or (self.info or {}).get("tls_verify"):
             return Refused(
@@ -124,7 +132,10 @@ class Client(NatsClient):
                 "check [broker] tls_ca, and the client certificate in tls_cert and tls_key"
             )
         if "secure connection" in text:
-            return Refused(f"the broker at {url} offers no TLS; use nats://, or turn its TLS on")
+            return Refused(
+                f"the broker at {url} offers no TLS; "
+                "turn its TLS on, or use nats:// and no tls_ setting"
+            )
         cause = "no answer" if isinstance(error, TimeoutError) else describe_error(error)
         return BrokerError(
             f"cannot reach the broker at {url} ({cause}); check that it runs and that the URL is "
@@ -137,29 +148,61 @@ def _security(settings: BrokerSettings, user: str | None, password: str | None) 
         "token": settings.token,
         "user": settings.user,
         "password": settings.password,
-        "nkeys_seed": settings.nkey_file,
-        "user_credentials": settings.creds_file,
     }
     if user and password:
         options.update(user=unquote(user), password=unquote(password), token=None)
     elif user:
         options.update(token=unquote(user), user=None, password=None)
-    for name in ("nkey_file", "creds_file", "tls_ca", "tls_cert", "tls_key"):
-        if path := getattr(settings, name):
-            _check_file(name, path)
-    if settings.tls_ca or settings.tls_cert:
-        try:
-            options["tls"] = context = ssl.create_default_context(cafile=settings.tls_ca)
-            if settings.tls_cert:
-                context.load_cert_chain(settings.tls_cert, settings.tls_key)
-        except ssl.SSLError as error:
-            raise SettingsError(
-                f"[broker] tls_ca, tls_cert and tls_key must be matching PEM files ({error.reason})"
-            ) from None
+    if settings.nkey_file:
+        options["nkeys_seed_str"] = _seed_in("nkey_file", settings.nkey_file)
+    if settings.creds_file:
+        options["user_credentials"] = _credentials_in(settings.creds_file)
+    if settings.tls_ca or settings.tls_cert or settings.tls_key:
+        options["tls"] = _tls(settings)
     return options
 
 
-def _check_file(name: str, path: str) -> None:
+def _tls(settings: BrokerSettings) -> ssl.SSLContext:
+    def no_prompt() -> str:
+        raise SettingsError("[broker] tls_key is encrypted; give a key that needs no passphrase")
+
+    if settings.tls_key and not settings.tls_cert:
+        raise SettingsError("[broker] tls_key is set alone; give its certificate as tls_cert")
+    for name in ("tls_ca", "tls_cert", "tls_key"):
+        if path := getattr(settings, name):
+            _read(name, path)
+    try:
+        context = ssl.create_default_context(cafile=settings.tls_ca)
+        if settings.tls_cert:
+            context.load_cert_chain(settings.tls_cert, settings.tls_key, no_prompt)
+    except ssl.SSLError as error:
+        raise SettingsError(
+            "[broker] tls_ca, tls_cert and tls_key must be matching PEM files "
+            f"({error.reason or 'not PEM'}); check each of them"
+        ) from None
+    return context
+
+
+def _credentials_in(path: str) -> RawCredentials:
+    """Written anew: nats-py fails on other line ends, and reads for ever if a mark is missing."""
+    jwt = _JWT.search(_read("creds_file", path))
+    if not jwt:
+        raise SettingsError("[broker] creds_file holds no JWT; use one from `nsc generate creds`")
+    seed = _seed_in("creds_file", path)
+    return RawCredentials(f"BEGIN NATS USER JWT\n{jwt[0]}\nBEGIN USER NKEY SEED\n{seed}\n")
+
+
+def _seed_in(name: str, path: str) -> str:
+    seed = _SEED.search(_read(name, path))
+    if not seed:
+        raise SettingsError(
+            f"[broker] {name} holds no user's seed; that is a line of 58 letters that starts SU"
+        )
+    return seed[0]
+
+
+def _read(name: str, path: str) -> str:
+    """Errors leave out the path, which may be a secret that was put in its place."""
     try:
         with open(path, "rb") as file:
             content = file.read(2**16)
@@ -167,9 +210,4 @@ def _check_file(name: str, path: str) -> None:
         raise SettingsError(
             f"cannot read [broker] {name} ({error.strerror}); give the path of the file"
         ) from None
-    # nats-py reads a creds file for ever if these marks are missing.
-    marks = (b"BEGIN NATS USER JWT", b"BEGIN USER NKEY SEED")
-    if name == "creds_file" and not all(mark in content for mark in marks):
-        raise SettingsError(f"{path} is not a creds file; use one made by `nsc generate creds`")
-    if name == "nkey_file" and not content.strip().startswith(b"SU"):
-        raise SettingsError(f"{path} is not a user's nkey seed; it holds one line that starts SU")
+    return content.replace(b"\0", b"").decode("ascii", "ignore")  # so UTF-16 and a BOM do no harm
