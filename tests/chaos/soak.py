@@ -58,12 +58,13 @@ class Soak:
         self.random = random.Random(plan.seed)
         self.counts = Counter({"tasks": plan.tasks})
         self.frozen_in_post = set()
+        self._started = time.monotonic()
         self._gave_up = []
         self._slices = asyncio.Queue()
 
     async def run(self, faults):
         """`faults` are async functions, which strike in order, spread evenly over the tasks."""
-        started, overran = time.monotonic(), []
+        overran = []
         try:
             async with asyncio.timeout(self.plan.limit), asyncio.TaskGroup() as group:
                 for replica in self.replicas:
@@ -75,9 +76,9 @@ class Soak:
                 await self._finish()
                 supervisor.cancel()
         except TimeoutError:
-            overran = [f"{self.plan.limit:g} s"]
+            overran = [f"{self.plan.limit:g} s; what is listed as lost may only be unfinished"]
         report = self._audit()
-        report.counts["seconds"] = round(time.monotonic() - started)
+        report.counts["seconds"] = self._seconds()
         report.violations["time limits passed"] = overran
         return report
 
@@ -86,6 +87,9 @@ class Soak:
         with contextlib.suppress(AssertionError):
             await eventually(lambda: asyncio.to_thread(self.site.claims_of, replica.worker), 1)
         return replica.worker
+
+    def _seconds(self):
+        return round(time.monotonic() - self._started)
 
     async def _strike(self, faults):
         tasks, parts = self.plan.tasks, len(faults) + 1
@@ -97,7 +101,10 @@ class Soak:
             while (posted := self.site.world.count("posted")) < due:
                 await asyncio.sleep(0.02)
             self._release(slices, number)
-            self.say(f"{posted:>7,} posted, fault {number} of {len(faults)}: {fault.__name__}")
+            self.say(
+                f"{self._seconds():>4} s, {posted:>6,} posted, "
+                f"fault {number} of {len(faults)}: {fault.__name__}"
+            )
             await fault(self)
         for number in range(parts, parts + self.plan.copies - 1):
             self._release(slices, number)

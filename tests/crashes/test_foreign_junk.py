@@ -47,7 +47,9 @@ def send_raw(port, messages):
     """nats-py would refuse some of these. Returns once the broker has stored them all."""
     with socket.create_connection(("127.0.0.1", port), 30) as link, link.makefile("rb") as replies:
         replies.readline()
-        link.sendall(b'CONNECT {"verbose":false,"headers":true}\r\nSUB stored 1\r\n')
+        link.sendall(
+            b'CONNECT {"verbose":false,"pedantic":false,"headers":true}\r\nSUB stored 1\r\n'
+        )
         for subject, headers, body in messages:
             verb, sizes = (b"HPUB", b"%d " % len(headers)) if headers else (b"PUB", b"")
             content = headers + body
