@@ -18,6 +18,8 @@ PAGE = 50
 SCAN_SECONDS = 0.7
 SCAN_NUMBERS = 100_000
 SCAN_MATCHES = 500
+SURE_DIGITS = 12
+"""Text that matches an id for so long is that id, so keys and subjects are not read."""
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -48,7 +50,7 @@ def search(tx: Transaction, text: str, before: int | None = None) -> Found:
     sessions = dict.fromkeys(_by_id(tx, text) if before is None else ())
     ends = [number for number in tx.run("message_numbers")[0] if number is not None] or [0]
     lowest, high = min(ends), min(max(ends) + 1, before or max(ends) + 1)
-    if len(text) == 32 and sessions:
+    if len(text) >= SURE_DIGITS and sessions:
         high = lowest
     wanted = _Wanted(text)
     deadline = time.monotonic() + SCAN_SECONDS

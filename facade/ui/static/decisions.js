@@ -33,12 +33,12 @@ function buttons(id, choices, explanation) {
     state.confirming = label;
     redraw();
   };
-  const button = (label, className, onclick) =>
-    h("button", { key: label, class: className, disabled: state.busy, onclick }, label);
+  // The second half of a double click would land on whatever has taken the button's place.
+  const button = (label, className, act) =>
+    h("button", { key: label, class: className, disabled: state.busy, onclick: (e) => e.detail < 2 && act() }, label);
   const offer = (choice) =>
     button(choice.label, choice.class, () => (choice.warning ? confirm(choice.label) : decide(id, choice)));
   const pending = choices.find((choice) => choice.label === state.confirming);
-  // The warning takes the buttons' place, so that a double click confirms nothing.
   const content = pending
     ? [
         h("span.warning", pending.warning),
@@ -56,12 +56,11 @@ const settle = (happened, label, warning) =>
 const cancelSession = cancel("Cancel session", "End the session, and skip all that is left of it?");
 
 const AFTER_RESUME = {
-  loop: "Resuming gives it a fresh allowance. If it still loops, it stops again.",
+  loop: "If it still loops after resuming, it stops again.",
   budget: "Resuming gives it a fresh allowance.",
   drift: "Resuming measures its drift afresh.",
   failed: "Resuming tries again. Finished steps and effects are not repeated.",
   invalid: "Mend the handler's type first, or it stops again.",
-  stale: "It may have been handled before. Resuming handles it regardless.",
 };
 
 export function incidentButtons(incident) {
@@ -74,6 +73,10 @@ export function incidentButtons(incident) {
   const drop = incident.whole_session
     ? cancelSession
     : cancel("Cancel", incident.held ? `Skip ${count(incident.held, "held message")} for good?` : "Close it?");
+  if (kind === "stale") {
+    const warning = "Handle these again? They may have been handled before.";
+    return buttons(id, [{ ...resume, warning }, drop], "The inbox no longer knows whether they are repeats.");
+  }
   if (kind !== "in_doubt") return buttons(id, [resume, drop], AFTER_RESUME[kind]);
   return buttons(id, [
     settle(true, "It happened", "Record the effect as done, and go on without running it?"),

@@ -56,10 +56,9 @@ function forward({ from, to, via }) {
 }
 
 function backward({ from, to, via }) {
-  const side = (node, place) => Math.sign(place.y - node.y);
   const [first, last] = [via.at(-1), via[0]];
   let at = [from.x - 24, first.y];
-  let path = `M${from.x} ${from.y + HALF_HEIGHT * side(from, first)}Q${from.x} ${first.y} ${at.join(" ")}`;
+  let path = `M${from.x} ${from.y + HALF_HEIGHT}Q${from.x} ${first.y} ${at.join(" ")}`;
   let label;
   for (const place of via.slice(0, -1).reverse()) {
     const next = [place.x + 24, place.y];
@@ -67,7 +66,7 @@ function backward({ from, to, via }) {
     label = [(at[0] + next[0]) / 2, (at[1] + next[1]) / 2];
     at = next;
   }
-  return [`${path}Q${to.x} ${last.y} ${to.x} ${to.y + (HALF_HEIGHT + 7) * side(to, last)}`, label];
+  return [`${path}Q${to.x} ${last.y} ${to.x} ${to.y + HALF_HEIGHT + 7}`, label];
 }
 
 function drawEdge(edge, busiest) {

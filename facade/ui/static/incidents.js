@@ -52,7 +52,7 @@ function evidenceOf({ id, session, evidence, messages, held }) {
   return facts([
     ["Incident", h("a.id", { href: `#/incidents/${id}` }, short(id))],
     ["Session", session && sessionLink(session)],
-    ["Allowed by", setting && h("code", setting)],
+    ["To allow it", setting && h("code", setting)],
     ["Effect", effect && [h("code", effect.name), " with key ", h("code", effect.key)]],
     ["Intent", intent],
     ["Distance", score?.toFixed(2)],

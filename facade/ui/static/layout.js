@@ -1,13 +1,14 @@
 // Where a graph's nodes go: in columns from left to right, with an edge back for each cycle.
 
 const COLUMN_GAP = 62;
-const ROW_HEIGHT = 54;
+const ROW_HEIGHT = 50;
+const LANE_HEIGHT = 22;
 const MARGIN = 14;
 
 // Gives each node `x` and `y` (its centre), and each edge `back` and the points it passes `via`.
 export function layOut(nodes, edges) {
   for (const node of nodes) {
-    Object.assign(node, { column: 0, out: edges.filter((edge) => edge.from === node), above: [] });
+    Object.assign(node, { column: 0, out: edges.filter((edge) => edge.from === node), feeders: [] });
   }
   for (const node of inFlowOrder(nodes, edges)) {
     for (const { to, back } of node.out) if (!back) to.column = Math.max(to.column, node.column + 1);
@@ -47,32 +48,35 @@ function inFlowOrder(nodes, edges) {
 }
 
 // An edge gets a place of its own in each column that it crosses, so that it runs behind no node.
-// One that goes back also passes under both its ends.
+// One that goes back also passes right under both its ends.
 function reserveWay(edge) {
   const [first, last] = edge.back ? [edge.to, edge.from] : [edge.from, edge.to];
   const inset = edge.back ? 0 : 1;
   let previous = first;
   edge.via = [];
   for (let column = first.column + inset; column <= last.column - inset; column++) {
-    previous = { column, width: 0, above: [previous], under: edge.back && !edge.via.length && first };
+    const under = [first, last].find((end) => end.column === column);
+    previous = { column, width: 0, feeders: [previous], under };
     edge.via.push(previous);
   }
-  if (!edge.back) last.above.push(previous);
+  if (!edge.back) last.feeders.push(previous);
   return edge.via;
 }
 
+const mean = (values) => values.reduce((a, b) => a + b, 0) / (values.length || 1);
+
 // Each place goes as near as it can to what feeds it.
 function stack(column) {
-  const mean = (values) => values.reduce((a, b) => a + b, 0) / (values.length || 1);
-  const wish = (place) => (place.under ? wish(place.under) + 0.1 : mean(place.above.map((each) => each.y)));
-  const wishes = new Map(column.map((place) => [place, wish(place)]));
-  column.sort((a, b) => wishes.get(a) - wishes.get(b));
+  const free = column.filter((place) => !place.under);
+  for (const place of free) place.wish = mean(place.feeders.map((each) => each.y));
+  free.sort((a, b) => a.wish - b.wish);
   let floor = -Infinity;
-  for (const place of column) {
-    const half = place.width ? ROW_HEIGHT / 2 : ROW_HEIGHT / 5;
-    place.y = Math.max(wishes.get(place), floor + half);
+  for (const place of free.flatMap((each) => [each, ...column.filter(({ under }) => under === each)])) {
+    const half = place.width ? ROW_HEIGHT / 2 : LANE_HEIGHT / 2;
+    place.y = Math.max(place.wish ?? -Infinity, floor + half);
     floor = place.y + half;
   }
-  const shift = mean(column.map((place) => place.y - wishes.get(place)));
+  const nodes = free.filter((place) => place.width);
+  const shift = mean(nodes.map((place) => place.y - place.wish));
   for (const place of column) place.y -= shift;
 }

@@ -18,7 +18,7 @@ export const overviewView = () => ({
         : empty("No agent has run yet. Start one with `fiamme run`.")),
       running.length > 0 && section("Running now", "The oldest sessions with a message in hand.",
         h("div.card", table(["Session", "First message", "#Messages", "#Started"],
-          running.map((session) => runningRow(session, now))))))),
+          running.map((session) => runningRow(session, now)), "wide"))))),
     traffic.edges.length > 0 && section("Traffic", trafficNote(traffic, now), graph(traffic, status.agents)),
   ],
 });
@@ -45,8 +45,8 @@ function tiles({ agents, outbox, duplicates, incidents }) {
     tile("Backlog", number(sum(agents, waiting)),
       `${number(total("in_broker"))} in the broker, ${number(total("delayed"))} due later`),
     tile("Outbox", number(outbox.unsent), `unsent; ${number(outbox.delayed)} due later`),
-    tile("Duplicates stopped", number(duplicates.broker + duplicates.inbox),
-      `${number(duplicates.broker)} by broker, ${number(duplicates.inbox)} by inbox`),
+    tile("Duplicates", number(duplicates.broker + duplicates.inbox),
+      `stopped: broker ${number(duplicates.broker)}, inbox ${number(duplicates.inbox)}`),
     tile("Agents live", `${inState("live")} of ${agents.length - inState("elsewhere")}`,
       unwell ? `${unwell} silent or stuck` : `${inState("stopped")} stopped`, unwell > 0 && "bad"));
 }
@@ -87,7 +87,7 @@ const runningRow = ({ session, subject, key, messages, time }, now) => ({
 
 function trafficNote({ messages, since: start, edges, left_out }, now) {
   return [
-    `The newest ${count(messages, "message")}, from the last ${since(start, now)}.`,
+    `The newest ${count(messages, "message")} that agents received, over ${since(start, now)}.`,
     edges.some((edge) => edge.stopped) && " A stopped cycle is dashed and red.",
     left_out > 0 && ` Left out: ${count(left_out, "quiet edge")}.`,
   ];

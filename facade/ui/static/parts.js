@@ -38,13 +38,14 @@ export const tile = (label, value, note, className) =>
   h("div.tile", { class: className }, h("span.label", label), h("strong", value), h("span.note", note));
 
 // A column whose title starts with "#" holds numbers. A row is { key, cells }.
-export function table(titles, rows) {
+export function table(titles, rows, className) {
   const align = (column) => titles[column].startsWith("#") && "numeric";
   const label = (column) => titles[column].replace("#", "");
   const cell = (content, column) =>
     h("td", { class: align(column), "data-label": label(column) }, h("div", content));
   return h(
     "table",
+    { class: className },
     h("thead", h("tr", titles.map((_, column) => h("th", { class: align(column) }, label(column))))),
     h("tbody", rows.map(({ key, cells }) => h("tr", { key }, cells.map(cell)))),
   );

@@ -19,7 +19,7 @@ function ruleCard({ name, pattern, dedup_window, retention, retired, stopped, la
     cells: [h("code", subject), sender, layer, sessionLink(session), ago(time, now)],
   });
   return h("article.card.rule", { key: name },
-    h("div.title", h("h3", pattern ? h("code", pattern) : "Every other subject"), retired && badge("retired")),
+    h("div.title", h("h3", pattern ? h("code", pattern) : "Default"), retired && badge("retired")),
     h("div.figures",
       figure("Dedup window", dedup_window ? duration(dedup_window) : "off"),
       figure("Retention", duration(retention)),
@@ -27,5 +27,5 @@ function ruleCard({ name, pattern, dedup_window, retention, retired, stopped, la
       figure("Stopped by the inbox", number(stopped.inbox))),
     latest.length > 0 &&
       h("details", h("summary", "Latest duplicates"),
-        table(["Subject", "Sent by", "Stopped by", "Original's session", "#When"], latest.map(copy))));
+        table(["Subject", "Sent by", "Stopped by", "Original's session", "#When"], latest.map(copy), "wide")));
 }

@@ -57,7 +57,7 @@ export function searchView(parameters) {
         })),
       sessions.length
         ? h("div.card", table(["Session", "State", "First message", "Key", "#Messages", "#Started"],
-            sessions.map((each) => row(each, now))))
+            sessions.map((each) => row(each, now)), "wide"))
         : empty(query ? `No session matches “${query}”. Case matters.` : "This ledger has no sessions yet."),
       h("div.actions",
         starts.length > 0 && button("Newer", starts.slice(0, -1)),

@@ -14,7 +14,7 @@ export function waterfall({ lines, start, end }, view) {
     h("span.bar", { class: className, style: `left: ${place(from)}%; width: ${place(to) - place(from)}%` });
   const draw = (line) => (line.type === "fold" ? fold(line, view, bar) : message(line, view, bar, end));
   return h("div.card.waterfall",
-    h("div.line", h("span"), h("span.axis", [0, 0.5, 1].map((share) => h("span", duration(length * share))))),
+    h("div.line", h("span.name"), h("span.axis", [0, 0.5, 1].map((share) => h("span", duration(length * share))))),
     lines.map(draw));
 }
 
@@ -49,7 +49,7 @@ function message({ key, indent, message: m, left_out }, view, bar, end) {
   const onclick = () => redraw(toggle(view.inspected, key));
   const part = ({ kind, name, state, from, to }) =>
     row("div.line.part", {}, indent + 1,
-      [h("span.note", kind), h("span", name), state !== "done" && state !== kind && state && badge(state)],
+      [h("span.note", kind), h("span", { title: name }, name), state !== "done" && state !== kind && state && badge(state)],
       bar(from, to, state === "done" ? "busy" : tone(state)), to > from && duration(to - from));
   return h("div.message", { key },
     row("button.line", { onclick, "aria-expanded": String(inspected) }, indent,

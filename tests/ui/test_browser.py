@@ -1,0 +1,179 @@
+"""The page itself, in headless Chromium."""
+
+import contextlib
+import re
+import shutil
+
+import pytest
+
+from fiamme import Agent, Context
+from tests.support import eventually
+
+from .conftest import TRACE_URL
+from .newsroom import INTENT, wanderer
+
+playwright = pytest.importorskip("playwright.async_api")
+expect = playwright.expect
+expect.set_options(timeout=30_000)
+
+CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
+MARKUP = "<img src=x onerror=alert(1)></pre><script>alert(2)</script>"
+
+pytestmark = [
+    pytest.mark.once_only,
+    pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH"),
+]
+
+
+@contextlib.asynccontextmanager
+async def browse(site, fragment=""):
+    """Fails on a script's error, a dialog, a breach of the policy, or a request to elsewhere."""
+    surprises = []
+    base = site.address.partition("?")[0]
+    async with playwright.async_playwright() as driver:
+        browser = await driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"])
+        page = await browser.new_page(viewport={"width": 1100, "height": 500})
+        page.on("pageerror", lambda error: surprises.append(error))
+        page.on("dialog", lambda dialog: surprises.append(dialog))
+        page.on("console", lambda line: surprises.append(line.text))
+        page.on("request", lambda sent: sent.url.startswith(base) or surprises.append(sent.url))
+        await page.goto(site.address + fragment)
+        yield page
+        await browser.close()
+    assert surprises == []
+
+
+async def press(where, *labels):
+    for label in labels:
+        await where.get_by_role("button", name=label, exact=True).click()
+
+
+async def glance(page):
+    """Coming back to the tab refreshes it at once."""
+    await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
+async def fits_a_phone(page):
+    await page.set_viewport_size({"width": 360, "height": 500})
+    return await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+async def test_a_night_of_decisions(open_site):
+    async with open_site() as site, browse(site) as page:
+        bus, room = site.bus, site.room
+        headline = page.get_by_role("heading", level=1)
+        card = {
+            kind: page.locator(f"[data-kind={kind}]") for kind in ("loop", "failed", "in_doubt")
+        }
+        await expect(headline).to_have_text("Nothing needs you")
+        loop = await bus.publish("articles.draft", {"title": "Again", "hopeless": True})
+        late = await bus.publish("articles.draft", {"title": "Late 1"})
+        await site.until(loop.session, "held")
+        await site.until(late.session, "held")
+        await glance(page)
+        await expect(headline).to_have_text("2 incidents need a decision")
+        await expect(page.locator(".edge.stopped")).to_have_count(4)
+
+        # An update that puts a new card above this one leaves the operator where they were.
+        await card["loop"].locator("summary").click()
+        field = card["loop"].get_by_label("Correct the intent")
+        await field.press_sequentially("Be br")
+        place = (await field.bounding_box())["y"]
+        assert await page.evaluate("scrollY") > 0
+        await bus.publish(f"invoices.{'x' * 200}", f"{MARKUP}\x1b[2J\u202e", key=MARKUP)
+        await expect(headline).to_have_text("3 incidents need a decision")
+        await page.keyboard.type("ief")
+        await expect(field).to_have_value("Be brief")
+        assert abs((await field.bounding_box())["y"] - place) < 2
+
+        await card["failed"].locator("summary").click()
+        await expect(card["failed"].locator("ol pre")).to_have_text(rf"{MARKUP}\x1b[2J\u202e")
+        await expect(page.locator("main img, main script")).to_have_count(0)
+        assert await fits_a_phone(page)
+
+        first = await site.incident("loop")
+        await press(card["loop"], "Resume")
+
+        async def stopped_anew():
+            return (await site.incident("loop")).id != first.id
+
+        await eventually(stopped_anew)
+        await glance(page)
+        await expect(card["loop"]).not_to_contain_text(first.id[:12])
+        assert (await site.get(f"sessions/{loop.session}"))["report"][
+            "corrected_intent"
+        ] == "Be brief"
+        await press(card["loop"], "Cancel session", "Back")
+        await site.until(loop.session, "held")
+        await press(card["loop"], "Cancel session", "Confirm")
+        await site.until(loop.session, "cancelled")
+
+        await press(card["in_doubt"], "It happened", "Confirm")
+        await site.until(late.session, "done")
+        later = await bus.publish("articles.draft", {"title": "Late 2"})
+        await site.until(later.session, "held")
+        room.blog_is_up = room.bank_is_up = True
+        await press(card["failed"], "Resume")
+        await eventually(lambda: room.invoices)
+        await expect(card["failed"]).to_have_count(0)
+        await press(card["in_doubt"], "It did not happen", "Confirm")
+        await site.until(later.session, "done")
+        assert room.posts == ["Late 1", "Late 2", "Late 2"]
+        await expect(headline).to_have_text("Nothing needs you")
+
+        await page.get_by_role("link", name="Incidents").click()
+        await expect(page.locator(".incident")).to_have_count(5)
+        await page.get_by_role("link", name="Sessions").click()
+        await page.get_by_role("searchbox").fill("<script>")
+        await expect(page.locator("tbody tr")).to_have_count(1)
+        await page.locator("tbody a").click()
+        await page.locator("button.line").click()
+        await expect(page.locator(".inspection")).to_contain_text(f"Key{MARKUP}")
+        await expect(page.locator("main img, main script")).to_have_count(0)
+        assert await fits_a_phone(page)
+
+
+async def test_drift_and_a_session_of_5000_messages(open_site):
+    mailer = Agent("mailer")
+
+    @mailer.on("mail.all")
+    async def to_all(count: int, ctx: Context):
+        for n in range(count):
+            ctx.publish(f"mail.to.{n}", n)
+
+    @mailer.on("mail.to.*", concurrency=200)
+    async def to_one(n: int, ctx: Context):
+        if n == 4321:
+            await ctx.step("address", str, n)
+            await ctx.effect("send", str, n)
+            if ctx.attempt == 1:
+                raise ConnectionError("try later")
+
+    async with open_site(mailer, wanderer()) as site:
+        notes = await site.bus.publish("notes", "On solar power for homes", intent=INTENT)
+        await site.incident("drift")
+        mail = await site.bus.publish("mail.all", 4999)
+        async with browse(site, f"#/sessions/{notes.session}") as page:
+            await expect(page.locator(".drift [data-action=halt]")).to_have_count(1)
+            await expect(page.locator(".drift [data-action=pin]")).not_to_have_count(0)
+            link = page.locator("a[target=_blank]")
+            await expect(link).to_have_attribute("href", TRACE_URL.format(trace_id=notes.session))
+
+            async def mailed():
+                [found] = (await site.get("sessions", q=mail.session))["sessions"]
+                return (found["messages"], found["state"]) == (5000, "done")
+
+            await eventually(mailed, 90)
+            await page.goto(f"{site.address}#/sessions/{mail.session}")
+            lines = page.locator("button.line")
+            await expect(lines).to_contain_text(["mail.all", "mail.to.4321", "4,998 done"])
+            await expect(lines).to_have_count(3)
+            parts = [re.compile(each) for each in ("attempt 1.*try later", "address", "send")]
+            await expect(page.locator(".part")).to_have_text(parts)
+            await lines.last.click()
+            await expect(lines).to_have_count(100)
+            await press(page, "Last")
+            await expect(page.get_by_text("Page 51 of 51")).to_be_visible()
+
+            await page.get_by_role("link", name="Dedup rules").click()
+            await expect(page.locator(".rule")).to_contain_text("Dedup window2 min")
