@@ -68,23 +68,28 @@ class Export:
         if not wanted:
             return
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-        from opentelemetry.sdk.trace import ReadableSpan, TracerProvider, export
+        from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+        from opentelemetry.sdk.trace.export import (
+            BatchSpanProcessor,
+            ConsoleSpanExporter,
+            SpanExportResult,
+        )
 
         def delivered() -> None:
             self._last_delivery = time.monotonic()
 
         class Watched(OTLPSpanExporter):
-            def export(self, spans: Sequence[ReadableSpan]) -> export.SpanExportResult:
+            def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
                 result = super().export(spans)
-                if result is export.SpanExportResult.SUCCESS:
+                if result is SpanExportResult.SUCCESS:
                     delivered()
                 return result
 
         logging.getLogger(OTLPSpanExporter.__module__).addFilter(_Seldom())
         provider = TracerProvider(resource=self._resource(), shutdown_on_exit=False)
         for name in wanted:
-            processor = export.BatchSpanProcessor(
-                Watched() if name == "otlp" else export.ConsoleSpanExporter(out=sys.stderr),
+            processor = BatchSpanProcessor(
+                Watched() if name == "otlp" else ConsoleSpanExporter(out=sys.stderr),
                 max_queue_size=_unless_set("OTEL_BSP_MAX_QUEUE_SIZE", QUEUED_SPANS),
                 schedule_delay_millis=_unless_set("OTEL_BSP_SCHEDULE_DELAY", BATCH_DELAY_MILLIS),
             )

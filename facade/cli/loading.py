@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from fiamme.agents.agent import Agent
 from fiamme.protocols.errors import FiammeError, UsageError
@@ -125,7 +126,7 @@ def _all(module: ModuleType, source: str) -> list[Agent]:
 
 def _named(module: ModuleType, source: str, name: str) -> list[Agent]:
     value = getattr(module, name, None)
-    chosen = list(value) if isinstance(value, list | tuple) else [value]
+    chosen: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     if chosen and all(isinstance(each, Agent) for each in chosen):
         return chosen
     if chosen := [agent for agent in _all(module, source) if agent.name == name]:

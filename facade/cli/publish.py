@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import sys
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Annotated
@@ -17,10 +18,12 @@ from fiamme.bus.telemetry.export import Export
 from fiamme.protocols.canonical import check_json
 from fiamme.protocols.content import kind_of
 from fiamme.protocols.durations import format_duration
+from fiamme.protocols.envelope import check_key
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.hints import closest
 from fiamme.protocols.notices import Answer
 from fiamme.protocols.payloads import encode_payload
+from fiamme.protocols.periods import period_at
 from fiamme.protocols.subjects import check_subject, matches
 from fiamme.protocols.text import printable
 
@@ -87,6 +90,10 @@ def command(
         ),
     )
     bus = Bus(url, ledger=ledger, config=config)
+    # Before a broker is started for nothing.
+    check_key(key)
+    if period is not None:
+        period_at(period, time.time(), "UTC", bus._project.settings.day_starts)
 
     async def publish(work: Callable[[Maker], Awaitable[None]]) -> None:
         async with bus:

@@ -40,7 +40,7 @@ def command(
     if as_json:
         status.problems += [unreachable] if unreachable else []
         print_json(status)
-    elif status.broker or status.ledger:
+    elif status.broker or status.ledger or status.problems:
         say(*_lines(status, unreachable))
     elif not unreachable:
         say("Nothing has been published or run here yet. Start with `fiamme run` or `fiamme demo`.")

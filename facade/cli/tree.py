@@ -44,15 +44,11 @@ def tree(report: SessionReport, *, fold: bool) -> Iterator[Line]:
         yield Line(f"{offset:>7}  {lead}", "dim") + _headline(message)
         for detail in _details(message):
             yield Line(MARGIN + margin + ("│   " if below else "    "), "dim") + detail
-        if len(below) == 1:
-            stack.append((below[0], margin + "↳ ", margin))
-            continue
-        for place, child in enumerate(reversed(below)):
-            branch, rest = ("├─ ", "│  ") if place else ("└─ ", "   ")
-            stack.append((child, margin + branch, (margin + rest)[-DEEPEST_MARGIN:]))
         # A chain that sheds a leaf at each hop would otherwise walk off the screen.
-        if below and isinstance(last := below[-1], int) and children[last]:
-            stack[-len(below)] = (last, margin + "↳ ", margin)
+        chain = len(below) == 1 or [c for c in children[entry] if children[c]] == below[-1:]
+        for place, child in enumerate(reversed(below)):
+            branch, rest = ("├─ ", "│  ") if place else ("↳ ", "") if chain else ("└─ ", "   ")
+            stack.append((child, margin + branch, (margin + rest)[-DEEPEST_MARGIN:]))
 
 
 def _shape(messages: list[Message]) -> tuple[dict[int, list[int]], list[bool]]:
@@ -151,15 +147,15 @@ def _event(event: Event) -> Line:
     detail = event.detail
     match event.kind:
         case "failed":
-            return Line(f"attempt {detail['attempt']} failed: ", "yellow") + detail["reason"]
+            return Line(f"attempt {detail['attempt']} failed: ", "yellow") + str(detail["reason"])
         case "postponed":
             return Line(f"asked to retry after {span(detail['seconds'] or 0)}")
         case "takeover":
             return Line("its process died or fell silent, and it was taken over", "yellow")
         case "held":
-            return Line("held: ", "red") + detail["reason"]
+            return Line("held: ", "red") + str(detail["reason"])
         case "observed":
-            return Line("would have been held: ", "yellow") + detail["reason"]
+            return Line("would have been held: ", "yellow") + str(detail["reason"])
         case "stalled":
             return Line("stalled: ", "yellow") + f"nothing new in {detail['cycle']}"
         case "drift":

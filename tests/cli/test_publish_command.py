@@ -1,0 +1,88 @@
+"""`fiamme publish`, `subjects` and `broker`."""
+
+import json
+import signal
+from pathlib import Path
+
+import nats as nats_client
+
+from .newsroom import publisher, writer
+
+
+async def test_the_command_and_python_agree_on_what_is_the_same_work(cli, bus):
+    by_content = await bus.publish("jobs", {"a": 1, "b": "è"})
+    as_text = await bus.publish("jobs", "hello")
+    by_period = await bus.publish("jobs", {"n": 1}, key=7, period="week")
+
+    again = cli("publish", "jobs", "-", input='{ "b": "è",\r\n "a": 1 }\r\n'.encode("utf-16"))
+    assert again.stdout.startswith("Duplicate")
+    assert by_content.session in again.stdout
+    assert "no agent subscribes to jobs" in again.stderr
+    assert cli.json("publish", "jobs", '"hello"')["session"] == as_text.session
+    assert cli.json("publish", "jobs", "other", "--text", "--key", "7", "--period", "week") == {
+        "id": by_period.id,
+        "session": by_period.session,
+        "duplicate": True,
+    }
+
+
+async def test_a_session_can_be_traced_while_it_waits_in_the_broker(cli, bus):
+    for _ in range(3):
+        receipt = await bus.publish("jobs", {"n": 1}, intent="count")
+    report = cli.json("trace", receipt.session[:14])
+    assert (report["session"], report["state"]) == (receipt.session, "waiting")
+    assert (report["intent"], report["duplicates"]) == ("count", {"broker": 2, "inbox": 0})
+    assert not Path(".fiamme").exists()
+
+
+async def test_wait_prints_the_answer_or_the_reason(cli, bus):
+    async with bus.running(writer, publisher):
+        answered = await cli.aside("publish", "articles.draft", '{"title": "A"}', "--wait")
+        held = await cli.aside("publish", "articles.ready", '{"embargo": 1}', "--wait", status=1)
+    assert json.loads(answered.stdout) == {"drafted": "A"}
+    assert "no agent subscribes" not in answered.stderr
+    assert "under embargo" in held.stderr.splitlines()[-1]
+
+
+def test_a_load_that_stopped_at_a_bad_line_can_be_run_again(cli, project):
+    lines = [json.dumps({"id": n}) for n in range(600)]
+    oversized = json.dumps({"id": 400, "text": "x" * 2**20})
+    file, load = (
+        Path("tasks.jsonl"),
+        ("publish", "jobs", "--file", "tasks.jsonl", "--key-field", "id"),
+    )
+
+    file.write_text("\r\n".join([*lines[:400], oversized, *lines[401:]]), "utf-8-sig")
+    stopped = cli(*load, status=1)
+    assert "400 tasks stored, 0 duplicates dropped before it stopped" in stopped.stdout
+    assert "tasks.jsonl, line 401: the message to jobs is" in stopped.stderr.splitlines()[-1]
+
+    file.write_text("\n".join(lines))
+    assert cli.json(*load) == {"stored": 200, "duplicates": 400, "complete": True}
+
+
+async def test_subjects_shows_where_the_file_differs_until_it_is_applied(cli, bus, project):
+    with project.open("a") as file:
+        file.write('[defaults]\nretention = "1d"\n[subjects."orders.>"]\ndedup_window = "30s"\n')
+    before = cli("subjects").stdout
+    assert '(default): the settings say retention = "1d"' in before
+    assert "orders.>: the settings have it, and the broker does not" in before
+
+    after = cli.json("subjects", "orders.new", "--apply")["rule"]
+    assert (after["pattern"], after["differences"]) == ("orders.>", [])
+    assert (after["stream"]["dedup_window"], after["stream"]["retention"]) == (30, 86400)
+
+
+async def test_another_client_can_use_the_address_of_a_kept_broker(cli, nats_binary):
+    kept = cli.start("broker", "--keep").until("until Ctrl-C")
+    assert "created state folder" in kept.output
+    address = cli("broker").stdout.strip()
+    client = await nats_client.connect(address, allow_reconnect=False)
+    assert (await client.jetstream().publish("fiamme.default.jobs", b"{}")).seq == 1
+    await client.close()
+
+    token = address.removeprefix("nats://").partition("@")[0]
+    assert token not in cli("broker", "--json").stdout
+    assert token not in cli("status", "--json").stdout
+    kept.process.send_signal(signal.SIGINT)
+    assert kept.process.wait(30) == 0
