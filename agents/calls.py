@@ -52,7 +52,6 @@ class Gathering:
     ) -> list[Any]:
         handling, decode = self._handling, decoder_for(Any if returns is None else returns)
         with handling.named("call", self._name), self._runtime.tracing.inner("call", self._name):
-            handling.has_called = True
             calls = self._identify(payloads)
             recorded = await handling.recorded()
             for call in calls:
@@ -61,6 +60,8 @@ class Gathering:
                     call.answer = Answer("ok", body, content_type.decode())
             if unanswered := [call for call in calls if not call.answer]:
                 handling.course.check_budget()
+                self._count_reentry()
+                await handling.save()
                 async with handling.standing_aside():
                     await self._ask(unanswered, stop_at_failure=not return_exceptions)
             handling.after_step(replayed=len(unanswered) < len(calls))
@@ -75,6 +76,14 @@ class Gathering:
                         raise
                     results.append(error)
             return results
+
+    def _count_reentry(self) -> None:
+        """Now and not at its commit, which in a recursion that multiplies never comes."""
+        handling = self._handling
+        if handling.course.examination.reentry and not handling.reentry_counted:
+            handling.note_step("spend", "reentry", b"")
+            handling.note().reentries = 1
+            handling.has_called = True
 
     def _identify(self, payloads: Iterable[object]) -> list[_Call]:
         """By content and not position, so that a changed payload is new and a moved one is not."""
@@ -101,7 +110,6 @@ class Gathering:
                 earlier = [listener.earlier(self._rule.retention) for listener in listeners]
                 for call, answer in zip(calls, await asyncio.gather(*earlier), strict=True):
                     call.answer = answer
-            await handling.save()
             await self._send([call for call in calls if not call.answer])
             if handling.lane.aside > MOST_WAITING:
                 handling.interrupt(Later(5.0))
@@ -113,8 +121,9 @@ class Gathering:
                 for wait in asyncio.as_completed(waits):
                     answer = await wait
                     if answer.whole_session:
-                        # This handler shares the session's fate, which it meets at its next start.
-                        handling.interrupt(Later(0.1))
+                        handling.course.check_budget()
+                        if answer.status == "held":  # the verdict has yet to reach this worker
+                            handling.interrupt(Later(0.1))
                     if stop_at_failure and answer.status != "ok":
                         return
             finally:

@@ -80,9 +80,11 @@ class Course:
             self._handling.interrupt(Blocked())
         found = self.examination
         usage, generation = self._usage()
-        if found.stop:
+        if self.chain.spared:  # last words, which cannot go round again
+            breach: Breach | None = None
+        elif found.stop:
             stop = found.stop
-            breach: Breach | None = Breach("loop", "cycle", stop.reason, stop.setting, stop.repeats)
+            breach = Breach("loop", "cycle", stop.reason, stop.setting, stop.repeats)
         else:
             hops = self.chain.hop - self.chain.base_hop
             if hops or usage is not _UNUSED:
@@ -136,7 +138,9 @@ class Course:
     def legacy(self) -> Envelope:
         """This message's envelope, with the chain and context that its children inherit."""
         chain, envelope, plan = self.chain, self.envelope, self._plan
-        spared = Spared.DESCENDANT if chain.spared else Spared.NO
+        # An ending is not renewed, or two agents could say goodbye to each other for ever.
+        ends = self._handling.ending is not None
+        spared = Spared.DESCENDANT if chain.spared else Spared.CHILD if ends else Spared.NO
         onward = Chain(
             v=CHAIN_VERSION,
             started=chain.started,
@@ -145,7 +149,7 @@ class Course:
             generation=chain.generation,
             base_hop=chain.base_hop,
             scopes=chain.scopes,
-            spared=spared if self._handling.ending is None else Spared.CHILD,
+            spared=spared,
             notice=chain.notice,
             progress=True if plan is not None and plan.advanced else None,
         )

@@ -130,7 +130,7 @@ async def _commit(handling: Handling, result: Any) -> None:
         claim,
         handling.started,
         notes,
-        reentry and (bool(messages) or handling.has_called),
+        reentry and bool(messages) and not handling.reentry_counted,
         messages,
         sent,
         handling.statements,

@@ -165,6 +165,10 @@ class Handling:
         )
         return {(kind, name): value for kind, name, value in rows}
 
+    @property
+    def reentry_counted(self) -> bool:
+        return self.has_called or self.known("spend", "reentry")
+
     def after_step(self, *, replayed: bool) -> None:
         self.has_replayed |= replayed
         if self.spends is None:

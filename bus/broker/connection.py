@@ -7,14 +7,17 @@ import logging
 import os
 import random
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from fiamme.protocols.errors import BrokerError, FiammeError
 
 from ..config import Project
-from ..local.broker import LocalBroker
 from .client import Client, Receiver, Refused
+
+if TYPE_CHECKING:
+    from ..local.broker import LocalBroker
 
 log = logging.getLogger("fiamme")
 
@@ -69,6 +72,8 @@ class Connection:
     async def open(self) -> None:
         settings = self._project.settings
         if not settings.urls:
+            from ..local.broker import LocalBroker  # POSIX only
+
             self._local = LocalBroker(self._project.ensure_state(), fetch=settings.broker.fetch)
         await self._connect()
         self._keeper = asyncio.create_task(self._keep(), name="fiamme connection")

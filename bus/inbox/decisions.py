@@ -62,6 +62,8 @@ def resume(
     for incident in still_open:
         if incident.whole_session and incident.state == "open" and incident.session:
             _resume_session(tx, incident.session, intent)
+        elif incident.evidence.get("rule") in ("max_tokens", "max_cost"):  # after an ending
+            tx.run("rebase_session", session=incident.session)
         incidents.release(tx, incident.id)
     if target.kind == "session":
         _resume_session(tx, target.id, intent)

@@ -10,6 +10,7 @@ from fiamme.protocols.verdicts import Verdict
 
 from ..broker.broker import Broker
 from ..broker.feed import Delivery, Feed
+from ..ledger.database import Damaged, Unavailable
 from ..ledger.ledger import Ledger
 from ..ledger.transaction import Transaction
 from . import duplicates, verdicts
@@ -48,7 +49,7 @@ class Notices:
     def _record(self, delivery: Delivery) -> None:
         def recorded(write: asyncio.Future[None]) -> None:
             self._unrecorded -= 1
-            if not write.exception():
+            if not isinstance(write.exception(), Unavailable | Damaged):
                 self.feed.acknowledge([delivery])
             self.feed.pull()
 

@@ -30,6 +30,7 @@ class Notes(msgspec.Struct):
 
     steps: list[Row] = []
     events: list[Row] = []
+    reentries: int = 0
     tokens: int = 0
     cost: float = 0.0
 
@@ -103,6 +104,7 @@ def _write_notes(tx: Transaction, notes: Notes, charge: Charge, *, ours: bool) -
     """Money that was spent counts, even by a worker that has lost its claim."""
     charge.tokens, charge.cost = notes.tokens, notes.cost
     if ours:
+        charge.reentries += notes.reentries
         tx.batch("write_steps", notes.steps)
         tx.batch("insert_events", notes.events)
 

@@ -147,3 +147,17 @@ async def test_a_worker_prunes_in_the_background(lite):
         await bus.publish("in", 1)
         await eventually(lambda: lite.rows(bus, "SELECT 1 FROM fiamme.horizons"))
     assert seen == [1] and await lite.outcomes(bus) == {}
+
+
+async def test_agents_that_keep_saying_goodbye_stop(lite):
+    bus, agent, hops = await lite.bus(), Agent("polite"), []
+
+    @agent.on("bye")
+    async def bye(text, ctx):
+        hops.append(ctx.hop)
+        ctx.publish("bye", text)
+        ctx.end_session("done")
+
+    await bus.publish("bye", "Goodbye!")
+    await bus.serve(agent, until_idle=True)
+    assert hops == [0, 1] and await bus.incidents() == []

@@ -172,3 +172,34 @@ async def test_a_caller_goes_on_when_its_held_session_is_resumed(rig):
     await bus.resume(incident.id)
     await bus.serve(agent, worker, until_idle=True)
     assert (calls, results) == ([3], [{"value": 9}])
+
+
+async def test_a_recursion_that_multiplies_is_stopped(lite):
+    bus, agent, started = await lite.bus(loops={"max_reentries": 30}), Agent("a"), set()
+
+    @agent.on("split")
+    async def split(n: int, ctx):
+        started.add(n)
+        await ctx.gather("halves", "split", [2 * n, 2 * n + 1])
+
+    await bus.publish("split", 1)
+    await bus.serve(agent, until_idle=True)
+    [incident] = await bus.incidents()
+    assert incident.evidence["rule"] == "max_reentries" and len(started) < 80
+
+
+async def test_a_call_from_a_spared_message_fails_instead_of_waiting(lite):
+    bus, ender, late, errors = await lite.bus(), Agent("ender"), Agent("late"), []
+
+    @ender.on("job")
+    async def end(_, ctx):
+        ctx.end_session()
+
+    @late.on("job")
+    async def job(_, ctx):
+        errors.extend(await ctx.gather("sub", "square", [2], return_exceptions=True))
+
+    await bus.publish("job")
+    await bus.serve(ender, until_idle=True)
+    await bus.serve(late, squarer([]), until_idle=True)
+    assert [error.kind for error in errors] == ["skipped"]
