@@ -71,7 +71,7 @@ class Harness:
         self._shared_url: str | None = None
         self._parts: tuple[Bus, Worker] | None = None
         self._messages = Messages()
-        self._is_settled = True
+        self._is_settled = False
         self._last_ticks: dict[Lane, float] = {}
         self._stack = AsyncExitStack()
         self._used = False
@@ -119,6 +119,7 @@ class Harness:
         finally:
             answer.cancel()
         await self._messages.collect(bus._broker)
+        self._is_settled = not self._crasher  # a crash report needs the whole cascade
         return answer.result()
 
     async def tick(

@@ -1,0 +1,95 @@
+"""`fiamme demo`."""
+
+import asyncio
+import contextlib
+import os
+import shlex
+import signal
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fiamme.bus.config import SETTINGS_FILE, STATE_FOLDER
+from fiamme.protocols.errors import FiammeError, UsageError
+
+from ..demo.figures import Figure
+from ..demo.script import Script, settings
+from ..demo.stage import Stage
+from ..front import Bus
+from .terminal import Line, say, table
+from .ui import show
+
+# These say where nats-server comes from. All others are about the user's own project.
+_KEPT_VARIABLES = ("FIAMME_NATS_SERVER", "FIAMME_NATS_MIRROR", "FIAMME_FETCH_BROKER")
+
+
+def command(
+    ui: Annotated[bool, typer.Option("--ui", help="Then open the dashboard on its data.")] = False,
+    keep: Annotated[
+        str | None,
+        typer.Option("--keep", metavar="FOLDER", help="Leave its data in this new folder."),
+    ] = None,
+) -> None:
+    """Watch duplicates, two crashes and a loop being dealt with, in real processes.
+
+    It uses a broker and a ledger of its own, and exits non-zero if a promise is not kept.
+    """
+    if ui:
+        from ..ui import server  # noqa: F401 - a missing extra is reported before anything starts
+    for name in list(os.environ):
+        if name.startswith(("FIAMME_", "OTEL_")) and name not in _KEPT_VARIABLES:
+            del os.environ[name]
+    with _folder(keep) as folder:
+        try:
+            asyncio.run(_perform(folder, ui=ui, kept=keep is not None))
+        except asyncio.CancelledError:
+            raise typer.Exit(128 + signal.SIGTERM) from None
+
+
+@contextlib.contextmanager
+def _folder(keep: str | None) -> Iterator[Path]:
+    with contextlib.ExitStack() as stack:
+        if keep is None:
+            keep = stack.enter_context(tempfile.TemporaryDirectory(prefix="fiamme-demo-"))
+        folder = Path(keep).expanduser().absolute()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if any(folder.iterdir()):
+                raise UsageError(f"{folder} is not empty; give --keep a new folder")
+            (folder / SETTINGS_FILE).write_text(settings())
+            (folder / STATE_FOLDER).mkdir(mode=0o700)
+        except OSError as error:
+            raise UsageError(
+                f"cannot use {folder}: {error.strerror}; give --keep a new folder"
+            ) from None
+        yield folder
+
+
+async def _perform(folder: Path, *, ui: bool, kept: bool) -> None:
+    task = asyncio.current_task()
+    assert task
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    place = shlex.quote(str(folder))
+    async with Bus(config=folder) as bus, Stage(folder) as stage:
+        figures = await Script(
+            bus, stage, folder, f" --config {place}" if kept or ui else ""
+        ).play()
+        say("", Line("Read back from the ledger", "bold"), "", *table((), map(_row, figures)), "")
+        if broken := [figure.name.strip() for figure in figures if figure.found != figure.promised]:
+            raise FiammeError(f"not as promised: {', '.join(broken)}; please report this")
+        if kept:
+            say(f"To explore: cd {place}, then `fiamme status`, `outputs` or `incidents`.")
+        elif not ui:
+            say("To explore: `fiamme demo --ui`, or `fiamme demo --keep FOLDER`.")
+        if ui:
+            await show(bus)
+
+
+def _row(figure: Figure) -> tuple[str, Line]:
+    if figure.found == figure.promised:
+        return f"   {figure.name}", Line(str(figure.found), "green")
+    return f"   {figure.name}", Line(f"{figure.found}, and not {figure.promised}", "red")

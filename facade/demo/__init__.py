@@ -1,0 +1,1 @@
+"""`fiamme demo`: duplicates, two crashes and a loop, with real processes."""
