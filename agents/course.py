@@ -101,8 +101,7 @@ class Course:
     def check_budget(self) -> None:
         """Before a new step, effect or call."""
         handling = self._handling
-        if handling.interruption:
-            handling.interrupt(handling.interruption)
+        handling.check_uninterrupted()
         usage, generation = self._usage()
         if notes := handling.notes:
             usage = replace(usage, tokens=usage.tokens + notes.tokens, cost=usage.cost + notes.cost)

@@ -54,8 +54,7 @@ def _enter(handling: Handling) -> None:
 
 def _break_loops(handling: Handling) -> None:
     handling.course = course = Course(handling)
-    if handling.interruption:
-        handling.interrupt(handling.interruption)
+    handling.check_uninterrupted()
     if course.outstayed_its_ending:
         handling.interrupt(Outstayed())
     course.check_message()
@@ -95,8 +94,7 @@ async def _run_handler(handling: Handling, payload: Any) -> Any:
     finally:
         handling.in_handler = False
         handling.stop_clock()
-    if handling.interruption:  # the handler swallowed it
-        handling.interrupt(handling.interruption)
+    handling.check_uninterrupted()
     return result
 
 

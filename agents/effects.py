@@ -63,7 +63,7 @@ class Effect:
     async def perform(self) -> Any:
         handling = self.handling
         with (
-            handling.named("effect", self.name, self.key or ""),
+            handling.named("effect", self.name, keyed=self.key is not None),
             self._runtime.tracing.inner("effect", self.name) as span,
         ):
             await handling.recorded()

@@ -102,6 +102,11 @@ class Handling:
         self.interruption = self.interruption or why
         raise Interrupted
 
+    def check_uninterrupted(self) -> None:
+        """A handler, or a framework inside it, may have swallowed the exception."""
+        if why := self.interruption or self.doubt:
+            self.interrupt(why)
+
     def cancel(self, why: TimedOut | ShuttingDown) -> None:
         if not self.settling:
             self.interruption = self.interruption or why
@@ -129,22 +134,24 @@ class Handling:
             )
 
     @contextmanager
-    def named(self, kind: str, name: str, key: str = "") -> Iterator[None]:
-        """A name is used once in a handling, unless its use failed."""
+    def named(self, kind: str, name: str, *, keyed: bool = False) -> Iterator[None]:
+        """A name is used once in a handling, unless its use failed or its key says what it means."""
         self.check_open(f"ctx.{kind}")
         if not isinstance(name, str) or not name.isprintable() or not 0 < len(name) <= 200:
             raise UsageError(f"ctx.{kind} takes a name first: up to 200 printable characters")
         self._names = self._names or set()
-        if (kind, name, key) in self._names:
+        if not keyed and (kind, name) in self._names:
             raise UsageError(
                 f"the {kind} name {name!r} is used twice in one handling; "
                 f'give each its own, such as f"{name}-{{i}}"'
             )
-        self._names.add((kind, name, key))
+        if not keyed:
+            self._names.add((kind, name))
         try:
             yield
         except BaseException:
-            self._names.discard((kind, name, key))
+            if not keyed:
+                self._names.discard((kind, name))
             raise
 
     async def recorded(self) -> dict[tuple[str, str], bytes]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.payloads import freeze, thaw
+from fiamme.protocols.payloads import as_stored, freeze, thaw
 
 from .handling import Handling, inside
 from .invoking import check_callable, invoke, result_type
@@ -36,7 +36,9 @@ async def step(
             finally:
                 inside.reset(token)
             runtime.reach("step ran", handling)
-            handling.note_step("step", name, _frozen(name, result, annotation), started)
+            data = _frozen(name, result, annotation)
+            result = as_stored(result, data, annotation)
+            handling.note_step("step", name, data, started)
             await handling.save()
             runtime.reach("step", handling)
     handling.after_step(replayed=stored is not None)

@@ -24,6 +24,11 @@ def json_reader(annotation: object) -> Reader:
     return _cached_reader(annotation)
 
 
+def is_adapter(annotation: object) -> bool:
+    """Whether it is a Pydantic TypeAdapter."""
+    return not isinstance(annotation, type) and hasattr(annotation, "validate_json")
+
+
 def type_name(annotation: object) -> str:
     return annotation.__name__ if isinstance(annotation, type) else one_line(annotation, 80)
 
@@ -34,7 +39,7 @@ def _checked_reader(annotation: object) -> Reader:
     except (TypeError, NameError, RuntimeError) as error:
         raise UsageError(
             f"JSON cannot be decoded as {type_name(annotation)} ({one_line(error, 200)}); "
-            "use a Struct, a dataclass, a Pydantic model, dict, list, str or bytes"
+            "use a Struct, a dataclass, a Pydantic model or TypeAdapter, dict, list, str or bytes"
         ) from None
 
 
@@ -44,6 +49,8 @@ _cached_reader = lru_cache(maxsize=1024)(_checked_reader)
 def _reader(annotation: Any) -> Reader:
     if isinstance(annotation, str):
         raise TypeError("it is a name in quotes, not a type")
+    if is_adapter(annotation):
+        return _pydantic_reader(annotation)
     mentioned = list(_mentioned(annotation))
     if any(map(_is_pydantic, mentioned)) and not any(map(_is_struct, mentioned)):
         return _pydantic_reader(annotation)
@@ -94,7 +101,7 @@ def _nested_model(annotation: type, value: object) -> object:
 def _pydantic_reader(annotation: Any) -> Reader:
     from pydantic import TypeAdapter, ValidationError
 
-    adapter = TypeAdapter(annotation)
+    adapter = annotation if is_adapter(annotation) else TypeAdapter(annotation)
 
     def read(data: bytes) -> Any:
         try:

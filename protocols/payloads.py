@@ -10,7 +10,7 @@ import msgspec
 from .content import BINARY, JSON, TEXT, TOO_DEEP, kind_of, too_deep
 from .errors import InvalidPayload, UsageError
 from .hints import one_line
-from .json_reading import json_reader, type_name
+from .json_reading import is_adapter, json_reader, type_name
 from .json_writing import write_json
 
 Decoder = Callable[[bytes, str | None], Any]
@@ -44,8 +44,16 @@ def decoder_for(annotation: object) -> Decoder:
     return _typed_decoder(json_reader(annotation), type_name(annotation))
 
 
-def freeze(value: object, annotation: object) -> bytes:
-    """A result as JSON, provided that `thaw` gives back an equal value."""
+def freeze(value: object, annotation: Any) -> bytes:
+    """A result as JSON, provided that `thaw` gives back an equal value.
+
+    A Pydantic TypeAdapter is trusted to know the stored form. See `as_stored`.
+    """
+    if is_adapter(annotation):
+        try:
+            return bytes(annotation.dump_json(value))
+        except ValueError as error:
+            raise UsageError(f"the result does not fit returns=: {one_line(error)}") from None
     data = write_json(value, "result")
     try:
         if thaw(data, annotation) == value:
@@ -58,6 +66,11 @@ def freeze(value: object, annotation: object) -> bytes:
         f"a result of type {type(value).__name__} {problem}{known}; "
         "name its exact type with returns=, or return plain JSON values"
     )
+
+
+def as_stored(value: object, data: bytes, annotation: object) -> Any:
+    """What the first attempt gets: the same as every later one."""
+    return thaw(data, annotation) if is_adapter(annotation) else value
 
 
 def thaw(data: bytes, annotation: object) -> Any:

@@ -1,6 +1,7 @@
 """Work that is paid for once, and acts that happen once."""
 
 import asyncio
+import contextlib
 import threading
 
 import msgspec
@@ -186,3 +187,32 @@ async def test_check_waits_for_a_cancelled_call_to_settle(lite):
 
     await run(lite, handle, timeout="300ms")
     assert times["asked"] - times["cancelled"] >= 0.2
+
+
+async def test_swallowing_an_unknown_outcome_does_not_allow_a_second_try(lite):
+    made = []
+
+    async def pay():
+        made.append(1)
+        raise TimeoutError
+
+    async def handle(_, ctx):
+        for call_id in ("first", "second"):
+            with contextlib.suppress(Exception):
+                await ctx.effect(call_id, pay)
+
+    bus, _ = await run(lite, handle)
+    assert [incident.kind for incident in await bus.incidents()] == ["in_doubt"] and made == [1]
+
+
+async def test_a_keyed_effect_may_be_asked_for_twice_in_one_handling(lite):
+    made, results = [], []
+
+    async def handle(_, ctx):
+        for order in ("a", "b", "a"):
+            results.append(
+                await ctx.effect("refund", lambda o: made.append(o) or o, order, key=order)
+            )
+
+    await run(lite, handle)
+    assert (made, results) == (["a", "b"], ["a", "b", "a"])
