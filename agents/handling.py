@@ -135,7 +135,7 @@ class Handling:
 
     @contextmanager
     def named(self, kind: str, name: str, *, keyed: bool = False) -> Iterator[None]:
-        """A name is used once in a handling, unless its use failed or its key says what it means."""
+        """A name is used once in a handling, unless its use failed or it comes with a key."""
         self.check_open(f"ctx.{kind}")
         if not isinstance(name, str) or not name.isprintable() or not 0 < len(name) <= 200:
             raise UsageError(f"ctx.{kind} takes a name first: up to 200 printable characters")

@@ -7,6 +7,7 @@ from msgspec import Struct
 from fiamme.protocols import headers
 from fiamme.protocols.durations import format_rate
 from fiamme.protocols.envelope import Envelope
+from fiamme.protocols.fingerprints import fingerprint
 from fiamme.protocols.notices import DuplicateNotice
 from fiamme.protocols.text import printable
 from fiamme.protocols.units import Rate
@@ -172,8 +173,9 @@ def _stale(arrival: Arrival) -> Problem:
 def _too_fast(tx: Transaction, arrival: Arrival, rate: Rate) -> Problem | None:
     """Counted by when the broker stored them, so that working off a backlog is no burst."""
     agent, subject, time = arrival.source.agent, arrival.envelope.subject, arrival.position / 1e9
-    if tx.value("admitted", agent=agent, subject=subject, time=time) < rate.count:
-        tx.run("admit", agent=agent, subject=subject, expires=time + rate.per)
+    where = {"agent": agent, "subject": fingerprint(subject)}
+    if tx.value("admitted", **where, time=time) < rate.count:
+        tx.run("admit", **where, expires=time + rate.per)
         return None
     setting = f'hold_above = "{format_rate(Rate(rate.count * 2, rate.per))}"'
     reason = f"messages on {subject} come faster than {format_rate(rate)} (hold_above)"

@@ -88,6 +88,7 @@ CREATE TABLE fiamme.inbox (
 CREATE UNIQUE INDEX index.inbox_id ON fiamme.inbox (id, agent);
 CREATE INDEX index.inbox_session ON fiamme.inbox (session);
 CREATE INDEX index.inbox_age ON fiamme.inbox (rule, kept_from);
+CREATE INDEX index.inbox_key ON fiamme.inbox (substr(key, 1, 100)) WHERE key IS NOT NULL;
 
 -- The latest message time among the pruned inbox rows. Anything no newer may be a repeat.
 CREATE TABLE fiamme.horizons (
@@ -225,7 +226,7 @@ CREATE INDEX index.duplicates_rule ON fiamme.duplicates (rule, layer, time);
 -- Recent messages on subjects with `hold_above`.
 CREATE TABLE fiamme.admissions (
     agent $ID NOT NULL,
-    subject $ID NOT NULL,
+    subject $ID NOT NULL,               -- its fingerprint
     expires double precision NOT NULL
 );
 CREATE INDEX index.admissions_subject ON fiamme.admissions (agent, subject, expires);
