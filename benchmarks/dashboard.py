@@ -87,7 +87,7 @@ async def fetch(client: httpx.AsyncClient, path: str) -> float:
         if "?q=" not in path:
             break
         found += answer["sessions"]
-        if answer["full"] or answer["before"] is None:
+        if not answer["cut_short"]:
             break
         url = f"{path}&before={answer['before']}"
     assert "?q=" not in path or found, f"{path} found nothing"

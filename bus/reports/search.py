@@ -15,11 +15,9 @@ from ..inbox import incidents, standing
 from ..ledger.transaction import Transaction
 
 PAGE = 50
-SCAN_SECONDS = 0.7
-SCAN_NUMBERS = 100_000
+SCAN_SECONDS = 0.4
+SCAN_NUMBERS = 50_000
 SCAN_MATCHES = 500
-SURE_DIGITS = 12
-"""Text that matches an id for so long is that id, so keys and subjects are not read."""
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -38,20 +36,21 @@ class Found(Struct, frozen=True):
     sessions: list[Summary]
     before: int | None
     """Where to go on from, or None if every message was searched."""
-    full: bool
-    """It stopped because the page is full, and not because time ran out."""
+    cut_short: bool = False
+    """Time ran out before the page was full."""
 
 
 def search(tx: Transaction, text: str, before: int | None = None) -> Found:
-    """Matches by id come first, then the others by their latest matching message.
+    """Matches by id or by a whole key are a page of their own, if there are any.
 
-    Keys and subjects have no index. They are read newest first, and for a limited time.
+    Otherwise messages are read from the newest back, for a limited time: subjects have no index.
     """
-    sessions = dict.fromkeys(_by_id(tx, text) if before is None else ())
     ends = [number for number in tx.run("message_numbers")[0] if number is not None] or [0]
-    lowest, high = min(ends), min(max(ends) + 1, before or max(ends) + 1)
-    if len(text) >= SURE_DIGITS and sessions:
-        high = lowest
+    lowest, top = min(ends), max(ends) + 1
+    if before is None and text and (exact := [*_by_key(tx, text), *_by_id(tx, text)]):
+        return Found(summaries(tx, dict.fromkeys(exact[:PAGE])), top)
+    high = top if before is None else min(top, before)
+    sessions: dict[str, None] = {}
     wanted = _Wanted(text)
     deadline = time.monotonic() + SCAN_SECONDS
     while high > lowest and len(sessions) < PAGE:
@@ -66,7 +65,8 @@ def search(tx: Transaction, text: str, before: int | None = None) -> Found:
                     break
         if time.monotonic() > deadline:
             break
-    return Found(summaries(tx, sessions), high if high > lowest else None, len(sessions) >= PAGE)
+    more = high > lowest
+    return Found(summaries(tx, sessions), high if more else None, more and len(sessions) < PAGE)
 
 
 class _Wanted:
@@ -84,13 +84,18 @@ class _Wanted:
         return self._is_pattern and matches(self._text, subject)
 
 
+def _by_key(tx: Transaction, key: str) -> list[str]:
+    rows = tx.run("sessions_with_key", key=key, start=key[:100], limit=SCAN_MATCHES)
+    return list(dict.fromkeys(session for session, _ in sorted(rows, key=lambda row: -row[1])))
+
+
 def _by_id(tx: Transaction, text: str) -> list[str]:
     """A session's own id, or that of one of its messages or incidents."""
     prefix = text.lower()
     if not re.fullmatch("[0-9a-f]{6,32}", prefix):  # fewer digits would bury a key such as "1042"
         return []
     rows = tx.run("sessions_with_id_like", prefix=prefix, beyond=prefix + "g", limit=PAGE)
-    return sorted(session for (session,) in rows)[: PAGE // 2]
+    return sorted(session for (session,) in rows)
 
 
 def summaries(tx: Transaction, sessions: Collection[str]) -> list[Summary]:

@@ -78,7 +78,7 @@ async def test_search(open_site, ledger, monkeypatch):
         await eventually(lambda: len(site.room.invoices) == len(keys))
 
         async def find(text):
-            found, page = [], {"before": 10**9} if text == "" else {}
+            found, page = [], {}
             while True:
                 answer = await site.get("sessions", q=text, **page)
                 found += [each["session"] for each in answer["sessions"]]
@@ -89,6 +89,7 @@ async def test_search(open_site, ledger, monkeypatch):
         async def check():
             for key, session in by_key.items():
                 assert await find(key) == [session]
+            assert set(await find("100")) == {by_key["100%"], by_key["1000"]}
             assert await find("articles.rev") == await find("*.ready") == [late]
             assert await find(late[:8].upper()) == await find(late) == [late]
             assert await find(doubt.id) == await find(doubt.messages[0].id[:12]) == [late]

@@ -1,4 +1,4 @@
--- The dashboard adds no index, since each would slow every delivery. So these queries go by an
+-- Every index on the inbox slows deliveries. So apart from `inbox_key`, these queries go by an
 -- index that deliveries need anyway, or read a bounded run of rows.
 
 -- name: newest_finished
@@ -48,6 +48,12 @@ UNION SELECT session FROM (
 UNION SELECT session FROM (
     SELECT session FROM fiamme.incidents
     WHERE id >= :prefix AND id < :beyond AND session IS NOT NULL LIMIT :limit) AS e;
+
+-- name: sessions_with_key
+SELECT session, seq FROM fiamme.inbox
+WHERE key IS NOT NULL AND substr(key, 1, 100) = :start AND key = :key
+UNION ALL SELECT session, seq FROM fiamme.work WHERE key = :key
+LIMIT :limit;
 
 -- name: first_messages
 -- batch: session text

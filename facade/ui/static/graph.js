@@ -48,7 +48,7 @@ function forward({ from, to, via }) {
   for (const place of [...via, to]) {
     const next = [place.x - place.span / 2 - 7, place.y];
     path += bend(at, next);
-    label = [at[0] + (next[0] - at[0]) * 0.55, at[1] + (next[1] - at[1]) * 0.6];
+    label = [at[0] + (next[0] - at[0]) * 0.6, at[1] + (next[1] - at[1]) * 0.72];
     at = [place === to ? to.x - to.width / 2 - 7 : place.x + place.span / 2, place.y];
     path += `H${at[0]}`;
   }

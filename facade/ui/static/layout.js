@@ -2,7 +2,7 @@
 
 const COLUMN_GAP = 62;
 const ROW_HEIGHT = 50;
-const LANE_HEIGHT = 22;
+const LANE_HEIGHT = 20;
 const MARGIN = 14;
 
 // Gives each node `x` and `y` (its centre), and each edge `back` and the points it passes `via`.
@@ -69,7 +69,9 @@ const mean = (values) => values.reduce((a, b) => a + b, 0) / (values.length || 1
 function stack(column) {
   const free = column.filter((place) => !place.under);
   for (const place of free) place.wish = mean(place.feeders.map((each) => each.y));
-  free.sort((a, b) => a.wish - b.wish);
+  // Of equals, one with an edge back goes lowest, since that edge passes under it.
+  const hasLane = (place) => column.some(({ under }) => under === place);
+  free.sort((a, b) => a.wish - b.wish || hasLane(a) - hasLane(b));
   let floor = -Infinity;
   for (const place of free.flatMap((each) => [each, ...column.filter(({ under }) => under === each)])) {
     const half = place.width ? ROW_HEIGHT / 2 : LANE_HEIGHT / 2;

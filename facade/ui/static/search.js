@@ -1,7 +1,7 @@
 // The list of sessions, and its search box.
 
 import { h } from "./dom.js";
-import { ask, redraw, refresh } from "./live.js";
+import { ask, refresh } from "./live.js";
 import { ago, badge, empty, number, section, sessionLink, table } from "./parts.js";
 
 const TYPING_MS = 250;
@@ -9,29 +9,25 @@ const TYPING_MS = 250;
 export function searchView(parameters) {
   let text = parameters.get("q") ?? "";
   let starts = []; // where each page after the first begins
-  let searching = false;
+  let query = text.trim();
   let typing = null;
-  let last = null;
+  let found = null;
 
-  // The server searches for a limited time, and says where to go on from.
+  // The server searches for a limited time, and says where to go on from. What it has found so
+  // far is shown meanwhile. A finished search has read much, so only a person repeats it.
   async function load(superseded) {
-    const query = text.trim();
-    if (query && last && !searching) return last; // a search reads much, so only a person repeats it
-    const sessions = new Map();
-    let found = { before: starts.at(-1) };
-    do {
-      found = await ask("sessions", { q: query, before: found.before });
-      for (const each of found.sessions) sessions.set(each.session, each);
-    } while (found.before !== null && !found.full && !superseded());
-    if (superseded()) return last;
-    searching = false;
-    return (last = { sessions: [...sessions.values()], before: found.before, query });
+    if (query && found && !found.cut_short) return found;
+    const earlier = found?.cut_short ? found : { sessions: [], before: starts.at(-1) };
+    const next = await ask("sessions", { q: query, before: earlier.before });
+    if (superseded()) return null;
+    const all = new Map([...earlier.sessions, ...next.sessions].map((each) => [each.session, each]));
+    if (next.cut_short) setTimeout(refresh);
+    return (found = { ...next, sessions: [...all.values()] });
   }
 
   function go(pages) {
     clearTimeout(typing);
-    [starts, searching] = [pages, true];
-    redraw();
+    [starts, query, found] = [pages, text.trim(), null];
     refresh();
   }
 
@@ -48,8 +44,10 @@ export function searchView(parameters) {
   }
 
   const button = (label, pages) => h("button", { key: label, onclick: () => go(pages) }, label);
-  const draw = ({ sessions, before, query }, { now }) =>
-    section("Sessions", searching ? "Searching…" : "A session is all that one task caused. The latest activity comes first.",
+  const nothing = (searching) =>
+    searching ? "Searching…" : query ? `No session matches “${query}”. Case matters.` : "No sessions.";
+  const draw = ({ sessions, before, cut_short }, { now }) =>
+    section("Sessions", "A session is all that one task caused. The latest activity comes first.",
       h("form", { onsubmit, role: "search" },
         h("input", {
           type: "search", value: text, oninput, maxlength: 1024, "aria-label": "Search sessions",
@@ -58,10 +56,12 @@ export function searchView(parameters) {
       sessions.length
         ? h("div.card", table(["Session", "State", "First message", "Key", "#Messages", "#Started"],
             sessions.map((each) => row(each, now)), "wide"))
-        : empty(query ? `No session matches “${query}”. Case matters.` : "This ledger has no sessions yet."),
+        : empty(nothing(cut_short)),
       h("div.actions",
-        starts.length > 0 && button("Newer", starts.slice(0, -1)),
-        before !== null && button("Older", [...starts, before])));
+        starts.length > 0 && button("Back", starts.slice(0, -1)),
+        cut_short
+          ? sessions.length > 0 && h("span.note", "Searching older messages…")
+          : before !== null && button(query ? "Search further" : "Older", [...starts, before])));
   return { load, draw };
 }
 
