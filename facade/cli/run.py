@@ -102,7 +102,7 @@ def command(
         export.finish()
     if not all_ended:
         stopping.leave(status)
-    stopping.leave_within(stopping.HURRIED_SECONDS, status)  # Python waits for users' threads
+    stopping.outlast_threads(status)
     raise typer.Exit(status)
 
 

@@ -36,12 +36,12 @@ class Stopper:
     def stop(self, why: str) -> None:
         if not self._stopping:
             self._stopping = True
-            leave_within(self._grace + CLOSING_SECONDS, 1)
+            after(self._grace + CLOSING_SECONDS, lambda: leave(1))
             self._in_loop(lambda: self._drain(why))
 
     def _on_signal(self, name: str) -> None:
         if self._stopping:
-            leave_within(HURRIED_SECONDS, 1)
+            after(HURRIED_SECONDS, lambda: leave(1))
             self._in_loop(self._cancel)
         else:
             self.stop(name)
@@ -68,10 +68,6 @@ def after(seconds: float, callback: Callable[[], object]) -> None:
     timer.start()
 
 
-def leave_within(seconds: float, status: int) -> None:
-    after(seconds, lambda: leave(status))
-
-
 def leave(status: int) -> NoReturn:
     log.warning("exiting, although some code would not stop; unfinished messages are kept")
     with contextlib.suppress(OSError, ValueError):
@@ -89,3 +85,9 @@ def end_tasks(loop: asyncio.AbstractEventLoop) -> bool:
     loop.run_until_complete(loop.shutdown_asyncgens())
     loop.close()
     return True
+
+
+def outlast_threads(status: int) -> None:
+    """Python does not exit while a thread that a handler left behind is still running."""
+    threads = [t for t in threading.enumerate() if not (t.daemon or t is threading.main_thread())]
+    after(HURRIED_SECONDS, lambda: any(thread.is_alive() for thread in threads) and leave(status))
