@@ -107,7 +107,7 @@ def _is_set_up(location: str, namespace: str) -> bool:
         return database.is_set_up()
 
 
-def has_wal_reset_fault(version: tuple[int, ...]) -> bool:
+def has_wal_reset_fault(version: tuple[int, int, int]) -> bool:
     first_mended = {(3, 44): (3, 44, 6), (3, 50): (3, 50, 7)}.get(version[:2], (3, 51, 3))
     return version < first_mended
 
@@ -146,7 +146,8 @@ async def _postgres(ledger: Ledger) -> list[Finding]:
 
 
 async def _agents(broker: Broker, ledger: Ledger | None) -> list[Finding]:
-    records, found = await broker.streams.registry.agents(), []
+    records = await broker.streams.registry.agents()
+    found: list[Finding] = []
     known = await consumers(broker)
     replicas = await ledger.read(live_replicas) if ledger else []
     running = {agent for replica in replicas for agent in replica.agents}

@@ -151,7 +151,9 @@ async def _survey(broker: Broker, rule: Rule, lanes: Sequence[_Lane]) -> dict[_L
         for lane in lanes:
             name = names.consumer(lane.record.name, lane.pattern)
             wanted = names.subject(rule.name, lane.pattern)
-            place = _Place(jetstream, info, consumers.get(name), wanted, lane.record.since)
+            # A cluster leaves a consumer out of the list while it has no leader.
+            consumer = consumers.get(name) or await jetstream.consumer_info(stream, name)
+            place = _Place(jetstream, info, consumer, wanted, lane.record.since)
             looks[lane] = await place.look(before.consumers.get(name) if before else None, rule)
             marks[name] = looks[lane].mark
         return _Marks(marks)

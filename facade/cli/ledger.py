@@ -79,7 +79,7 @@ def move(
     say(
         f"moved {', '.join(moved.agents) or 'no agent'} to {redact(target)}",
         "copied: " + ", ".join(f"{moved.rows[table]} {what}" for table, what in _COPIED.items()),
-        "Now set `ledger` to it wherever these agents, `fiamme once` or bus.stage run.",
+        f"Now set `ledger` to it for {'these agents' if agents else 'them, `once` and bus.stage'}.",
     )
     if moved.own_tables:
         warn(
@@ -88,7 +88,7 @@ def move(
         )
 
 
-@app.command()
+@app.command(short_help="Go on after a ledger was lost, or restored from a backup.")
 def recover(
     agents: Annotated[list[str], typer.Argument(metavar="AGENT...", show_default=False)],
     since: Annotated[
@@ -120,10 +120,11 @@ def recover(
                 again[rewind.consumer.agent] += rewind.messages
             for record in records:
                 say(
-                    f"{record.name}: from {record.ledger} to {redact(location_of(bus._project))}; "
+                    f"{record.name}, whose ledger was {record.ledger}: "
                     f"up to {again[record.name]} message(s) are delivered again"
                 )
             say(
+                f"The ledger from now on: {redact(location_of(bus._project))}",
                 "May repeat: each of those that this ledger does not remember, with its steps, its "
                 "effects and what it publishes; and work whose key or period it has forgotten.",
                 "Lost, unless this ledger has them: staged rows, agents' tables, and unfinished "
@@ -136,7 +137,7 @@ def recover(
     asyncio.run(run())
 
 
-@app.command()
+@app.command(short_help="Forget agents that are gone, and leftover consumers.")
 def retire(
     agents: Agents = None,
     yes: YesOption = False,
