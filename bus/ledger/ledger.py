@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -131,7 +132,8 @@ class Ledger:
             self._lazy = None
         self._urgent = bool(self._queue)
         if self._urgent and not self._committing:
-            self._committing = asyncio.create_task(self._commit_queued(), name="fiamme ledger")
+            # It serves every handler, so it must not log in the context of the one that began it.
+            self._committing = asyncio.create_task(self._commit_queued(), context=Context())
 
     async def _commit_queued(self) -> None:
         loop = asyncio.get_running_loop()
