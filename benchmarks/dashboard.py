@@ -79,19 +79,19 @@ def agent(hop: int) -> Agent:
     return made
 
 
-async def fetch(client: httpx.AsyncClient, path: str) -> float:
-    """Seconds until the whole answer. A search is followed to its end, as the page does."""
-    began, url, found = time.perf_counter(), path, []
+async def fetch(client: httpx.AsyncClient, path: str) -> list[float]:
+    """Seconds for each answer. A search is followed to its end, as the page does."""
+    url, times, found = path, [], []
     while True:
-        answer = (await client.get(url)).raise_for_status().json()
+        answer = (await client.get(url)).raise_for_status()
+        times.append(answer.elapsed.total_seconds())
         if "?q=" not in path:
-            break
-        found += answer["sessions"]
-        if not answer["cut_short"]:
-            break
-        url = f"{path}&before={answer['before']}"
-    assert "?q=" not in path or found, f"{path} found nothing"
-    return time.perf_counter() - began
+            return times
+        found += answer.json()["sessions"]
+        if not answer.json()["cut_short"]:
+            assert found, f"{path} found nothing"
+            return times
+        url = f"{path}&before={answer.json()['before']}"
 
 
 async def measure(kind: str, rows: int, url: str, location: str) -> None:
@@ -120,11 +120,12 @@ async def measure(kind: str, rows: int, url: str, location: str) -> None:
             async with httpx.AsyncClient(
                 base_url=base + "api/", headers=headers, timeout=60, trust_env=False
             ) as client:
-                print(f"{kind}, {rows:,} rows: ms (median and worst of {REPEATS}, own CPU)")
+                print(f"{kind}, {rows:,} rows: ms (median of {REPEATS}, slowest answer, own CPU)")
                 for name, path in pages.items():
                     cpu = time.process_time()
-                    times = [await fetch(client, path) for _ in range(REPEATS)]
-                    figures = median(times), max(times), (time.process_time() - cpu) / REPEATS
+                    runs = [await fetch(client, path) for _ in range(REPEATS)]
+                    cpu = (time.process_time() - cpu) / REPEATS
+                    figures = median(map(sum, runs)), max(map(max, runs)), cpu
                     print(f"{name:32}", *(f"{figure * 1000:6.0f}" for figure in figures))
     print(f"load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
 

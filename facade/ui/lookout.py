@@ -5,6 +5,7 @@ import asyncio
 from fiamme.bus.desk import Desk
 from fiamme.bus.reports.status import Status, status_report
 from fiamme.protocols.errors import FiammeError
+from fiamme.protocols.text import describe_error
 
 EVERY_SECONDS = 3.0
 PATIENCE_SECONDS = 10.0
@@ -32,6 +33,8 @@ class Lookout:
             self._trouble = str(error)
         except TimeoutError:
             self._trouble = "the broker is slow to answer; check that it is healthy"
+        except Exception as error:  # the page must not go on showing an old backlog as new
+            self._trouble = describe_error(error)
 
     def complete(self, status: Status) -> None:
         """Add to the ledger's status what only the broker knows."""

@@ -45,7 +45,7 @@ export function searchView(parameters) {
 
   const button = (label, pages) => h("button", { key: label, onclick: () => go(pages) }, label);
   const nothing = (searching) =>
-    searching ? "Searching…" : query ? `No session matches “${query}”. Case matters.` : "No sessions.";
+    searching ? "Searching…" : query ? `No ${starts.length ? "other " : ""}session matches “${query}”. Case matters.` : "No sessions.";
   const draw = ({ sessions, before, cut_short }, { now }) =>
     section("Sessions", "A session is all that one task caused. The latest activity comes first.",
       h("form", { onsubmit, role: "search" },
