@@ -6,7 +6,7 @@ import os
 import shlex
 import signal
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -43,10 +43,24 @@ def command(
         if name.startswith(("FIAMME_", "OTEL_")) and name not in _KEPT_VARIABLES:
             del os.environ[name]
     with _folder(keep) as folder:
-        try:
-            asyncio.run(_perform(folder, ui=ui, kept=keep is not None))
-        except asyncio.CancelledError:
-            raise typer.Exit(128 + signal.SIGTERM) from None
+        status = asyncio.run(_interruptible(_perform(folder, ui=ui, kept=keep is not None)))
+    raise typer.Exit(status)
+
+
+async def _interruptible(work: Coroutine[None, None, None]) -> int:
+    """Only the first signal counts: a second would cut short the clearing up."""
+    task, heard = asyncio.create_task(work), list[int]()
+
+    def stop(number: int) -> None:
+        if not heard:
+            heard.append(number)
+            task.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    with contextlib.suppress(asyncio.CancelledError):
+        await task
+    return 128 + heard[0] if heard else 0
 
 
 @contextlib.contextmanager
@@ -69,10 +83,6 @@ def _folder(keep: str | None) -> Iterator[Path]:
 
 
 async def _perform(folder: Path, *, ui: bool, kept: bool) -> None:
-    task = asyncio.current_task()
-    assert task
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     place = shlex.quote(str(folder))
     async with Bus(config=folder) as bus, Stage(folder) as stage:
         figures = await Script(

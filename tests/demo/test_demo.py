@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -86,9 +87,15 @@ def test_a_second_article_fails_it_and_kept_data_can_be_explored(demo):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_killing_it_leaves_no_process(demo, tmp_path):
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_it_leaves_no_process(demo, tmp_path, how):
     process = demo()
     read_until(process, "triggered")
     assert processes_in(tmp_path / "scratch")
-    process.kill()
+    process.send_signal(how)
+    if how == signal.SIGINT:
+        time.sleep(0.01)  # an impatient second Ctrl-C, while it clears up
+        process.send_signal(how)
+        assert (process.stdout.read(), os.listdir("scratch")) == ("", [])
+        assert process.wait() != 0
     wait_until(lambda: not processes_in(tmp_path / "scratch"))
