@@ -1,7 +1,7 @@
 """An OpenAI Agents SDK agent as a handler. A retry repeats no model call and no tool.
 
 fiamme run examples/openai_agent.py &
-fiamme publish tickets.new 'Order A-17 came broken. Please refund it.'
+fiamme publish tickets.new --text --wait 'Order A-17 came broken. Please refund it.'
 """
 
 from functools import partial
@@ -53,8 +53,7 @@ def pay_back(order: str) -> str:
     return f"order {order} is refunded"
 
 
-# By default the SDK would tell the model to try again, though the refund may have gone through.
-@agents.function_tool(failure_error_function=None)
+@agents.function_tool
 async def refund(run: ToolContext[Context], order: str) -> str:
     """Refund an order."""
     # The call's id is part of the model's stored response, so a retry sees the same one.

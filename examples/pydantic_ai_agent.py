@@ -1,7 +1,7 @@
 """A Pydantic AI agent as a handler. A retry pays for no model call twice, and repeats no tool.
 
 fiamme run examples/pydantic_ai_agent.py &
-fiamme publish tickets.new 'Order A-17 came broken. Please refund it.'
+fiamme publish tickets.new --text --wait 'Order A-17 came broken. Please refund it.'
 """
 
 from itertools import count

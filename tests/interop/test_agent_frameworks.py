@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import closing
+from datetime import datetime
 from functools import wraps
 from pathlib import Path
 
@@ -105,3 +106,44 @@ async def test_the_budget_stops_a_run_and_resume_goes_on_from_there(module, mete
         await bus.resume(incident.id)
         assert "is refunded" in await bus.request("tickets.new", TICKET, key="ticket-1")
     assert (meter.requests, refunds()) == (2, 1)
+
+
+async def test_a_response_that_json_changes_is_the_same_at_every_attempt(example, open_bus):
+    """Real providers put a datetime among a response's untyped details."""
+    from pydantic_ai import ModelResponse, TextPart
+    from pydantic_ai.models import ModelRequestParameters
+    from pydantic_ai.models.function import FunctionModel
+
+    stepped, agent, responses = example("pydantic_ai_agent.py").Stepped, Agent("support"), []
+
+    async def respond(*_):
+        return ModelResponse([TextPart("Hello")], provider_details={"timestamp": datetime.now()})
+
+    @agent.on("tickets.new")
+    async def ask(_, ctx):
+        model = stepped(FunctionModel(respond), ctx)
+        responses.append(await model.request([], None, ModelRequestParameters()))
+        if ctx.attempt == 1:
+            raise OSError("the disk hiccuped")
+
+    async with open_bus() as bus, bus.running(agent):
+        await bus.request("tickets.new")
+    first, replayed = responses
+    assert first == replayed
+    assert first.text == "Hello"
+
+
+async def test_a_keyed_effect_happens_once_however_often_the_model_asks(example, open_bus):
+    module = example("openai_agent.py")
+    calls = [module.function_call("refund", {"order": "A-17"}, call_id=id) for id in "abc"]
+    script = [calls[:2], calls[2:], [module.assistant_message("Done")]]
+
+    @module.agents.function_tool
+    async def refund(run: module.ToolContext, order: str) -> str:
+        return await run.context.effect("refund", module.pay_back, order, key=order)
+
+    module.assistant.tools = [refund]
+    module.make_model = lambda: module.ScriptedModel(script)
+    async with open_bus() as bus, bus.running(module.support):
+        assert await bus.request("tickets.new", TICKET) == "Done"
+    assert refunds() == 1
