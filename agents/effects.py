@@ -98,9 +98,8 @@ class Effect:
         handling.course.check_budget()
         policy = Policy(self.idempotent, self.check is not None, self._settle)
         self._asked = time.monotonic()
-        begun = handling.try_write(
-            lambda tx, work: effects.begin(tx, self._id, policy, work.seq, work.session)
-        )
+        request = effects.Request(self._id, policy, handling.claim, handling.take_notes())
+        begun = self._runtime.ledger.submit(effects.begin, request)
         try:
             turn = await asyncio.shield(begun)
         except asyncio.CancelledError:
@@ -180,10 +179,8 @@ class Effect:
         self, state: State, result: bytes | None = None, settle: float = 0.0
     ) -> asyncio.Future[None]:
         """Not fenced by the claim: what happened outside is true whoever reports it."""
-        turn = self._turn
-        written = self._runtime.ledger.write(
-            lambda tx: effects.end(tx, self._id, turn, state, result, settle)
-        )
+        ending = effects.Ending(self._id, self._turn, state, result, settle)
+        written = self._runtime.ledger.submit(effects.end_all, ending)
         written.add_done_callback(lambda done: done.exception())
         return written
 

@@ -208,7 +208,8 @@ class Handling:
         )
 
     async def save(self) -> None:
-        await self.write(lambda tx, work: True)
+        if not await self.runtime.ledger.submit(outcomes.save, (self.claim, self.take_notes())):
+            self.interrupt(ClaimLost())
 
     async def write(self, logic: Callable[[Transaction, Work], R]) -> R:
         """The same from inside the handler, which stops if the claim is lost."""

@@ -2,7 +2,11 @@
 
 from typing import Literal, NamedTuple
 
+from ..ledger.database import Row
 from ..ledger.transaction import Transaction
+from . import outcomes
+from .outcomes import Notes
+from .work import Claim
 
 State = Literal["done", "not_done", "unknown"]
 
@@ -26,44 +30,63 @@ class Policy(NamedTuple):
     settle: float
 
 
-def begin(
-    tx: Transaction, effect: EffectId, policy: Policy, handling: int | None, session: str | None
-) -> Turn:
-    """What the caller must do. With `run` or `check` the effect is now the caller's."""
-    action: Literal["run", "check"] = "run"
-    number = 0
-    for state, number, started, finished, result, worker, seen, expires in tx.run(
-        "effect", **effect._asdict()
-    ):
-        if state == "done":
-            return Turn("done", number, result)
-        if state == "running" and worker == "running" and expires > tx.now:
-            return Turn("wait")
-        if state == "not_done" or policy.idempotent:
-            break
-        if not policy.checked:
-            return Turn("doubt")
-        # A request from a dead process can still be on its way.
-        settled = finished if state == "unknown" else max(started, seen or 0.0) + policy.settle
-        if tx.now < settled:
-            return Turn("wait")
-        action = "check"
-    take(tx, effect, number + 1, handling, session)
-    return Turn(action, number + 1)
+class Request(NamedTuple):
+    effect: EffectId
+    policy: Policy
+    claim: Claim
+    notes: Notes | None
+
+
+class Ending(NamedTuple):
+    effect: EffectId
+    turn: int | None
+    """None is a person's word."""
+    state: State
+    result: bytes | None = None
+    settle: float = 0.0
+    """How long an unknown call may yet act."""
+
+
+def begin(tx: Transaction, requests: list[Request]) -> list[Turn | None]:
+    """What each caller must do, or None if it has lost its claim.
+
+    With `run` or `check` the effect is now the caller's.
+    """
+    works = outcomes.save(tx, [(request.claim, request.notes) for request in requests])
+    rows = tx.batch("effect_states", [request.effect for request in requests])
+    known = {row[:4]: row[4:] for row in rows}
+    taken: dict[EffectId, Row] = {}
+    turns: list[Turn | None] = []
+    for (effect, policy, *_), work in zip(requests, works, strict=True):
+        turn = Turn("wait") if effect in taken else _next_turn(known.get(effect), policy, tx.now)
+        if work and turn.action in ("run", "check"):
+            taken[effect] = (*effect, turn.number, work.seq, work.session)
+        turns.append(turn if work else None)
+    tx.batch("take_effects", list(taken.values()), owner=tx.owner, now=tx.now)
+    return turns
+
+
+def _next_turn(record: Row | None, policy: Policy, now: float) -> Turn:
+    if record is None:
+        return Turn("run", 1)
+    state, number, started, finished, result, worker, seen, expires = record
+    if state == "done":
+        return Turn("done", number, result)
+    if state == "running" and worker == "running" and expires > now:
+        return Turn("wait")
+    if state == "not_done" or policy.idempotent:
+        return Turn("run", number + 1)
+    if not policy.checked:
+        return Turn("doubt")
+    # A request from a dead process can still be on its way.
+    settled = finished if state == "unknown" else max(started, seen or 0.0) + policy.settle
+    return Turn("wait") if now < settled else Turn("check", number + 1)
 
 
 def take(
     tx: Transaction, effect: EffectId, turn: int, handling: int | None, session: str | None
 ) -> None:
-    tx.run(
-        "take_effect",
-        **effect._asdict(),
-        turn=turn,
-        owner=tx.owner,
-        handling=handling,
-        session=session,
-        now=tx.now,
-    )
+    tx.batch("take_effects", [(*effect, turn, handling, session)], owner=tx.owner, now=tx.now)
 
 
 def is_mine(tx: Transaction, effect: EffectId, turn: int) -> bool:
@@ -71,23 +94,18 @@ def is_mine(tx: Transaction, effect: EffectId, turn: int) -> bool:
 
 
 def end(
-    tx: Transaction,
-    effect: EffectId,
-    turn: int | None,
-    state: State,
-    result: bytes | None = None,
-    settle: float = 0.0,
+    tx: Transaction, effect: EffectId, turn: int | None, state: State, result: bytes | None = None
 ) -> None:
-    """A `turn` of None is a person's word. `settle`: how long an unknown call may yet act."""
-    tx.run(
-        "end_effect",
-        **effect._asdict(),
-        turn=turn or 0,
-        anyone=int(turn is None or state == "done"),
-        state=state,
-        finished=tx.now + settle,
-        result=result,
-    )
+    end_all(tx, [Ending(effect, turn, state, result)])
+
+
+def end_all(tx: Transaction, endings: list[Ending]) -> list[None]:
+    rows = [(*e.effect, e.turn, e.state, tx.now + e.settle, e.result) for e in endings]
+    # One statement can change a row only once.
+    distinct = len({ending.effect for ending in endings}) == len(endings)
+    for batch in [rows] if distinct else [[row] for row in rows]:
+        tx.batch("end_effects", batch)
+    return [None] * len(endings)
 
 
 def is_done(tx: Transaction, effect: EffectId) -> bool:

@@ -63,7 +63,7 @@ def commit(tx: Transaction, successes: list[Success]) -> list[bool]:
         charge = Charge(claim.envelope, int(ours), int(ours and success.reentry))
         charges.append(charge)
         if success.notes:
-            _write_notes(tx, success.notes, charge, ours=ours)
+            _count(success.notes, charge, ours=ours)
         if not ours:
             continue
         for statement in success.statements:
@@ -77,6 +77,8 @@ def commit(tx: Transaction, successes: list[Success]) -> list[bool]:
             serials.append(serial)
         if success.ending is not None:
             endings.append((claim.envelope, success.ending))
+    done = zip(successes, committed, strict=True)
+    _write_notes(tx, [success.notes for success, ours in done if ours and success.notes])
     moves.retire(tx, "done", rows)
     standing.charge(tx, charges)
     for serial in serials:
@@ -91,22 +93,37 @@ def fenced(
     tx: Transaction, claim: Claim, notes: Notes | None, logic: Callable[[Work], R]
 ) -> R | None:
     """Write the notes and run `logic`, or return None if the claim was lost."""
-    work = moves.owned(tx, claim)
-    charge = Charge(claim.envelope)
-    if notes:
-        _write_notes(tx, notes, charge, ours=work is not None)
-    standing.charge(tx, [charge])
-    standing.refresh(tx, [claim.envelope], fresh=False)
+    [work] = save(tx, [(claim, notes)])
     return logic(work) if work else None
 
 
-def _write_notes(tx: Transaction, notes: Notes, charge: Charge, *, ours: bool) -> None:
+def save(tx: Transaction, handlings: list[tuple[Claim, Notes | None]]) -> list[Work | None]:
+    """Write the notes of many handlings in a few statements. None where the claim was lost."""
+    works = moves.owned(tx, [claim for claim, _ in handlings])
+    charges, kept = [], []
+    for (claim, notes), work in zip(handlings, works, strict=True):
+        charges.append(charge := Charge(claim.envelope))
+        if notes:
+            _count(notes, charge, ours=work is not None)
+            if work:
+                kept.append(notes)
+    _write_notes(tx, kept)
+    standing.charge(tx, charges)
+    standing.refresh(tx, [claim.envelope for claim, _ in handlings], fresh=False)
+    return works
+
+
+def _count(notes: Notes, charge: Charge, *, ours: bool) -> None:
     """Money that was spent counts, even by a worker that has lost its claim."""
     charge.tokens, charge.cost = notes.tokens, notes.cost
     if ours:
         charge.reentries += notes.reentries
-        tx.batch("write_steps", notes.steps)
-        tx.batch("insert_events", notes.events)
+
+
+def _write_notes(tx: Transaction, kept: list[Notes]) -> None:
+    latest = {step[:3]: step for notes in kept for step in notes.steps}
+    tx.batch("write_steps", list(latest.values()))
+    tx.batch("insert_events", [event for notes in kept for event in notes.events])
 
 
 def _execute(tx: Transaction, statement: Statement) -> None:

@@ -46,10 +46,11 @@ def load(tx: Transaction, seq: int) -> Work:
     return Work(*tx.run("work_row", seq=seq)[0])
 
 
-def owned(tx: Transaction, claim: Claim) -> Work | None:
-    """None if the claim has passed to another worker."""
-    rows = [Work(*row) for row in tx.run("work_row", seq=claim.seq)]
-    return next((w for w in rows if (w.owner, w.fence) == (tx.owner, claim.fence)), None)
+def owned(tx: Transaction, claims: list[Claim]) -> list[Work | None]:
+    """None for a claim that has passed to another worker."""
+    rows = tx.batch("owned_work", [(claim.seq,) for claim in claims], owner=tx.owner)
+    ours = {(work.seq, work.fence): work for work in map(Work._make, rows)}
+    return [ours.get((claim.seq, claim.fence)) for claim in claims]
 
 
 def retire(tx: Transaction, outcome: str, rows: list[Row]) -> None:

@@ -25,6 +25,7 @@ class Database(ABC):
     def __init__(self, schema: str) -> None:
         self.schema = schema
         self.migrated = False
+        self.refused = False
         self.giving_up = threading.Event()
         """Set when nobody will wait any longer for an outage to end."""
 

@@ -66,6 +66,7 @@ def _version(database: Database, location: str, newest: int) -> int:
         return 0
     [(text,)] = database.run("read_meta", {"name": "version"})
     if int(text) > newest:
+        database.refused = True
         raise Damaged(
             f"the ledger {redact(location)} is from a newer Fiamme (schema {text}; this one knows "
             f"{newest}); it was left untouched: upgrade Fiamme"

@@ -191,7 +191,7 @@ class Postgres(Database):
             state = error.sqlstate or ""
             if users and state == "25006" and not self._marked:
                 raise
-            if connection.closed:
+            if connection.closed or state == "25006":  # a session can stay read-only for good
                 self.close()
             elif not state.startswith(_PASSING if users else _PASSING + _TIMEOUTS):
                 raise

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import shutil
 import sqlite3
 import time
 from bisect import bisect_left
@@ -120,7 +121,13 @@ class Sqlite(Database):
             raise LedgerError(f"the ledger {self.path} cannot use WAL; put it on a local disk")
 
     def close(self) -> None:
-        for connection in (self._checkpointer, self._connection):
+        guard = None
+        if self._connection and self.refused:
+            # The last connection to close checkpoints the file, unless it is a read-only one.
+            with contextlib.suppress(sqlite3.Error):
+                guard = sqlite3.connect(f"{Path(self.path).absolute().as_uri()}?mode=ro", uri=True)
+                guard.execute("PRAGMA schema_version")
+        for connection in (self._checkpointer, self._connection, guard):
             if connection:
                 with contextlib.suppress(sqlite3.Error):
                     connection.close()
@@ -129,6 +136,11 @@ class Sqlite(Database):
     def _connect(self) -> sqlite3.Connection:
         with contextlib.suppress(OSError):
             Path(self.path).parent.mkdir(parents=True, exist_ok=True)
+        for helper in (f"{self.path}-wal", f"{self.path}-shm"):
+            # SQLite gave them the file's mode, and leaves them so when that is made writable.
+            if os.access(self.path, os.W_OK) and not os.access(helper, os.W_OK):
+                with contextlib.suppress(OSError):
+                    shutil.copymode(self.path, helper)
         connection = sqlite3.connect(
             self.path, 0, isolation_level=None, check_same_thread=False, cached_statements=512
         )
@@ -209,6 +221,7 @@ class Sqlite(Database):
         return statement
 
     def _damaged(self, finding: str) -> Damaged:
+        self.refused = True
         return Damaged(
             f"the ledger {self.path} is corrupt, or is not a SQLite file ({finding}); it was left "
             "untouched: restore it from a backup, or name another ledger"

@@ -13,20 +13,30 @@ SET started = excluded.started, finished = excluded.finished, value = excluded.v
 INSERT INTO fiamme.events (handling, kind, time, detail)
 SELECT handling, kind, time, detail FROM batch;
 
+-- name: effect_states
+-- batch: agent text, name text, keyed int, key text
+SELECT e.agent, e.name, e.keyed, e.key,
+    e.state, e.turn, e.started, e.finished, e.result, w.state, w.seen, w.expires
+FROM batch CROSS JOIN fiamme.effects e LEFT JOIN fiamme.workers w ON w.id = e.owner
+WHERE e.agent = batch.agent AND e.name = batch.name AND e.keyed = batch.keyed AND e.key = batch.key;
+
 -- name: effect
 SELECT e.state, e.turn, e.started, e.finished, e.result, w.state, w.seen, w.expires
 FROM fiamme.effects e LEFT JOIN fiamme.workers w ON w.id = e.owner
 WHERE e.agent = :agent AND e.name = :name AND e.keyed = :keyed AND e.key = :key;
 
--- name: take_effect
+-- name: take_effects
+-- batch: agent text, name text, keyed int, key text, turn int, handling int, session text
 INSERT INTO fiamme.effects (agent, name, keyed, key, state, turn, owner, handling, session, started)
-VALUES (:agent, :name, :keyed, :key, 'running', :turn, :owner, :handling, :session, :now)
+SELECT agent, name, keyed, key, 'running', turn, :owner, handling, session, :now FROM batch WHERE true
 ON CONFLICT (agent, name, keyed, key) DO UPDATE
 SET state = 'running', turn = excluded.turn, owner = excluded.owner, handling = excluded.handling,
     session = excluded.session, started = excluded.started, finished = NULL;
 
 -- A success is news whoever brings it. Anything else counts only from the effect's owner.
--- name: end_effect
-UPDATE fiamme.effects SET state = :state, finished = :finished, result = :result
-WHERE agent = :agent AND name = :name AND keyed = :keyed AND key = :key AND state <> 'done'
-    AND (turn = :turn OR :anyone = 1);
+-- name: end_effects
+-- batch: agent text, name text, keyed int, key text, turn int, state text, finished real, result bytes
+UPDATE fiamme.effects AS e SET state = b.state, finished = b.finished, result = b.result
+FROM batch b
+WHERE e.agent = b.agent AND e.name = b.name AND e.keyed = b.keyed AND e.key = b.key
+    AND e.state <> 'done' AND (b.turn IS NULL OR e.turn = b.turn OR b.state = 'done');

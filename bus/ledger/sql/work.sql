@@ -27,6 +27,11 @@ FROM batch;
 SELECT seq, agent, id, session, subject, named, state, owner, fence, serial, reply, incident, reason
 FROM fiamme.work WHERE seq = :seq;
 
+-- name: owned_work
+-- batch: seq int
+SELECT w.seq, agent, id, session, subject, named, state, owner, fence, serial, reply, incident, reason
+FROM batch CROSS JOIN fiamme.work w WHERE w.seq = batch.seq AND w.owner = :owner;
+
 -- Returns nothing for the usual claim: still ours, with no serial key and nobody waiting.
 -- name: unusual_claims
 -- batch: seq int, fence int
