@@ -1,6 +1,5 @@
 """Letting an agent start: its record in the broker, and its own tables."""
 
-import socket
 import time
 
 from msgspec.structs import replace
@@ -9,21 +8,14 @@ from fiamme.bus.broker.broker import Broker
 from fiamme.bus.broker.registry import AgentRecord
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.protocols.addresses import is_postgres
 from fiamme.protocols.errors import FiammeError, LedgerError, SettingsError, UsageError
 from fiamme.protocols.fingerprints import fingerprint
-from fiamme.protocols.secrets import redact
 from fiamme.protocols.subjects import intersection, overlaps
 from fiamme.protocols.text import describe_error
 
 from .agent import Agent
 
 HISTORY_SECONDS = 3600.0
-
-
-def describe(ledger: Ledger) -> str:
-    location = ledger.location
-    return redact(location) if is_postgres(location) else f"{location} on {socket.gethostname()}"
 
 
 async def enrol(agent: Agent, broker: Broker, ledger: Ledger) -> float | None:
@@ -43,12 +35,12 @@ async def enrol(agent: Agent, broker: Broker, ledger: Ledger) -> float | None:
         elif record.ledger_id != ledger.id:
             raise SettingsError(
                 f"agent {agent.name} keeps its history in the ledger {record.ledger}, and this one, "
-                f"{describe(ledger)}, is another, so work could be done twice; use that "
+                f"{ledger.describe()}, is another, so work could be done twice; use that "
                 "ledger, or see `fiamme ledger --help` to move the agent or go on without it"
             )
         elif record.start == "new" and record.since is None:
             record = replace(record, since=stored)
-        return replace(record, ledger=describe(ledger), patterns=agent._patterns())
+        return replace(record, ledger=ledger.describe(), patterns=agent._patterns())
 
     while True:
         record = await broker.streams.registry.update(

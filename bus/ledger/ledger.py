@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from fiamme.protocols.addresses import is_postgres
 from fiamme.protocols.errors import FiammeError, LedgerError
 from fiamme.protocols.secrets import redact
 from fiamme.protocols.text import describe_error
@@ -68,6 +70,12 @@ class Ledger:
         self.id = await asyncio.get_running_loop().run_in_executor(
             self._writer, lambda: migrate(self._database, self.location, verify=verify)
         )
+
+    def describe(self) -> str:
+        """Where it is, for someone on another host."""
+        if is_postgres(self.location):
+            return redact(self.location)
+        return f"{self.location} on {socket.gethostname()}"
 
     def translate(self, sql: str) -> str:
         return self._database.translate(sql)

@@ -4,15 +4,12 @@ The broker's record of an agent is the switch. It names the old ledger, then nei
 history is copied, then the new one; so at no moment can replicas start on both.
 """
 
-import socket
 from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fiamme.protocols.addresses import is_postgres
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.secrets import redact
 
 from ..broker.broker import Broker
 from ..broker.registry import AgentRecord
@@ -34,17 +31,12 @@ class Moved(Struct, frozen=True, kw_only=True):
     """The agents that have tables of their own, which are not copied."""
 
 
-def describe(ledger: Ledger) -> str:
-    location = ledger.location
-    return redact(location) if is_postgres(location) else f"{location} on {socket.gethostname()}"
-
-
 async def move(desk: Desk, target: Ledger, names: Sequence[str]) -> Moved:
     """With no names: all of the ledger's agents, its `once` keys, and whatever is unsent."""
     broker, source, everything = desk.broker, desk.ledger, not names
     if source.id == target.id:
         raise UsageError(
-            f"{describe(target)} is this very ledger, or a copy of it; name another with --to"
+            f"{target.describe()} is this very ledger, or a copy of it; name another with --to"
         )
     at_source = (source.id, MOVING + source.id)
     records = await _chosen(broker, names, (*at_source, target.id), source)
@@ -52,7 +44,7 @@ async def move(desk: Desk, target: Ledger, names: Sequence[str]) -> Moved:
     agents = [record.name for record in leaving]
     in_the_way = None if everything else agents
     await refuse_live(source, in_the_way)
-    halfway = f"{describe(source)} (its move is unfinished: run `fiamme ledger move` again)"
+    halfway = f"{source.describe()} (its move is unfinished: run `fiamme ledger move` again)"
     for record in leaving:
         await assign(broker, record, MOVING + source.id, halfway)
     try:
@@ -69,7 +61,7 @@ async def move(desk: Desk, target: Ledger, names: Sequence[str]) -> Moved:
     rows = await Copier(source, target, agents + once).copy_history()
     for record in leaving:
         await assign(
-            broker, replace(record, ledger_id=MOVING + source.id), target.id, describe(target)
+            broker, replace(record, ledger_id=MOVING + source.id), target.id, target.describe()
         )
     moved = [record.name for record in records]
     rest = Copier(source, target, moved + once)
@@ -108,7 +100,7 @@ async def _chosen(
     for record in records:
         if record.ledger_id not in ledgers:
             raise UsageError(
-                f"{record.name} keeps its history in {record.ledger}, not in {describe(source)}; "
+                f"{record.name} keeps its history in {record.ledger}, not in {source.describe()}; "
                 "name that one with --ledger, or use `fiamme ledger recover` if it is lost"
             )
     return records

@@ -10,7 +10,7 @@ from ..broker.jetstream import NO_STREAM
 from ..broker.registry import AgentRecord
 from ..ledger.ledger import Ledger
 from ..reports.backlog import count_by_subject
-from .moving import assign, describe
+from .moving import assign
 from .replicas import Consumer, consumers, delete_consumer, refuse_live, refuse_pulling
 
 
@@ -59,7 +59,7 @@ async def recover(
     names = broker.names
     await delete_consumer(broker, names.control_stream, names.notice_consumer(ledger.id))
     for record in records:
-        await assign(broker, record, ledger.id, describe(ledger))
+        await assign(broker, record, ledger.id, ledger.describe())
 
 
 async def _delivered_since(broker: Broker, consumer: Consumer, since: float) -> int:
