@@ -1,6 +1,11 @@
+import re
+from importlib.resources import files
+
 import pytest
 
 from fiamme import Agent, Context
+from fiamme.bus.ledger.ledger import Ledger
+from fiamme.bus.ledger.queries import PARAMETER, queries
 from fiamme.bus.reports import search, traffic
 from fiamme.ui import lookout
 from tests.support import eventually
@@ -124,3 +129,23 @@ async def test_pages_answer_while_the_broker_is_down(open_site, own_nats):
         assert "broker is out of reach" in (await eventually(problems))[-1]
         assert (await site.get(f"incidents/{incident.id[:12]}"))["held"] == 1
         own_nats.start()
+
+
+async def test_no_query_reads_the_whole_inbox_of_sqlite(tmp_path):
+    text = files("fiamme.bus.ledger").joinpath("sql", "dashboard.sql").read_text()
+    ledger = Ledger(str(tmp_path / "ledger.db"), "fiamme")
+    await ledger.open()
+
+    def scans(tx):
+        for name in re.findall(r"-- name: (\w+)", text):
+            sql = queries()[name].sql
+            explain = f"EXPLAIN QUERY PLAN WITH batch AS (SELECT :limit AS session) {sql}"
+            plan = tx.database.run_sql(explain, dict.fromkeys(PARAMETER.findall(explain), 1))
+            if any(re.match(r"SCAN (TABLE )?(fiamme__inbox|i)\b", step[-1]) for step in plan):
+                yield name
+
+    try:
+        # That one reads from the end, up to its limit.
+        assert await ledger.read(lambda tx: list(scans(tx))) == ["newest_finished"]
+    finally:
+        await ledger.close()

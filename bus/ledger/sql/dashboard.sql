@@ -49,9 +49,10 @@ UNION SELECT session FROM (
     SELECT session FROM fiamme.incidents
     WHERE id >= :prefix AND id < :beyond AND session IS NOT NULL LIMIT :limit) AS e;
 
+-- Given a plain `key = :key`, SQLite puts the value into substr() too, and misses the index.
 -- name: sessions_with_key
 SELECT session, seq FROM fiamme.inbox
-WHERE key IS NOT NULL AND substr(key, 1, 100) = :start AND key = :key
+WHERE key IS NOT NULL AND substr(key, 1, 100) = :start AND key || '' = :key
 UNION ALL SELECT session, seq FROM fiamme.work WHERE key = :key
 LIMIT :limit;
 
