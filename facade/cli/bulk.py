@@ -56,7 +56,7 @@ async def load(
     bus: Bus, subject: str, source: Source, key_field: str | None, as_json: bool, make: Maker
 ) -> None:
     """Whatever stops it, what was stored until then is reported."""
-    tally = Tally()
+    tally, floor = Tally(), "at least "  # a round that is cut short may be stored in part
     try:
         with _progress(source.stream) as show:
             async with aclosing(bus._tasks.stream(_tasks(source, key_field, make))) as rounds:
@@ -66,16 +66,19 @@ async def load(
                     tally.duplicates += duplicates
                     show(tally)
         tally.complete = True
+    except UsageError:
+        floor = ""
+        raise
     finally:
         if as_json:
             print_json(tally)
         elif tally.complete:
             say(f"{subject}: {tally}.")
         elif key_field:
-            say(f"{subject}: {tally} before it stopped. It is safe to load the file again.")
+            say(f"{subject}: {floor}{tally} before it stopped. It is safe to load the file again.")
         else:
             say(
-                f"{subject}: {tally} before it stopped. Without --key-field, "
+                f"{subject}: {floor}{tally} before it stopped. Without --key-field, "
                 "loading them again after the dedup window repeats them."
             )
 

@@ -1,6 +1,7 @@
 """The `fiamme` command. Only the sub-command that was asked for is imported."""
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -99,18 +100,30 @@ def _dispatch(arguments: list[str]) -> int:
     return MISUSED
 
 
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Imports make many objects and no garbage, and are most of a short command's time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _invoke(name: str, arguments: list[str]) -> int:
-    import typer
+    with _no_collection():
+        import typer
 
-    from .logs import log_to_stderr
+        from .logs import log_to_stderr
 
-    module = import_module(f"{__package__}.{_MODULES.get(name, name)}")
-    app = getattr(module, "app", None)
-    if app is None:
-        app = typer.Typer(add_completion=False, rich_markup_mode=None)
-        app.command()(module.command)
+        module = import_module(f"{__package__}.{_MODULES.get(name, name)}")
+        app = getattr(module, "app", None)
+        if app is None:
+            app = typer.Typer(add_completion=False, rich_markup_mode=None)
+            app.command()(module.command)
+        command = typer.main.get_command(app)
     log_to_stderr()
-    command = typer.main.get_command(app)
     try:
         with command.make_context(
             f"fiamme {name}", arguments, help_option_names=["-h", "--help"]

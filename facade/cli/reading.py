@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -12,8 +12,8 @@ from fiamme.bus.broker.broker import Broker
 from fiamme.bus.config import Project
 from fiamme.bus.desk import Desk
 from fiamme.bus.ledger.ledger import Ledger
+from fiamme.bus.ledger.migrations import connect
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.protocols.addresses import is_postgres
 from fiamme.protocols.errors import BrokerError, UsageError
 from fiamme.protocols.rules import Rules
 
@@ -70,11 +70,16 @@ async def broker_of(project: Project) -> AsyncIterator[Broker | None]:
 
 
 def ledger_of(project: Project) -> str | None:
-    """A SQLite file in a folder that does not exist is a slip, and not a ledger yet to be made."""
+    """Where the ledger is, or None if opening it would have to make it."""
     location, named = existing_ledger(project), project.settings.ledger
-    if named and not location and not is_postgres(named) and not Path(named).parent.is_dir():
-        raise UsageError(f"there is no ledger at {named}; check the path")
-    return location
+    if location is None:
+        if named and not Path(named).parent.is_dir():
+            raise UsageError(f"there is no ledger at {named}; check the path")
+        return None
+    with closing(connect(location, project.settings.namespace)) as database:
+        database.giving_up.set()
+        database.begin(write=False)
+        return location if database.is_set_up() else None
 
 
 def read_ledgers(project: Project, logic: Callable[[Transaction], R]) -> list[R]:
@@ -84,6 +89,7 @@ def read_ledgers(project: Project, logic: Callable[[Transaction], R]) -> list[R]
         async with open_ledger(location, project.settings.namespace) as ledger:
             return await ledger.read(logic)
 
-    once.review(project)
-    locations = dict.fromkeys([ledger_of(project), once.separate_ledger(project)])
-    return [asyncio.run(read(location)) for location in locations if location]
+    locations = [*filter(None, dict.fromkeys([ledger_of(project), once.separate_ledger(project)]))]
+    if locations:
+        once.review(project)
+    return [asyncio.run(read(location)) for location in locations]

@@ -1,6 +1,7 @@
 """What every command has in common: help, errors and safe output."""
 
 import io
+import json
 import os
 import subprocess
 import sys
@@ -23,8 +24,9 @@ def invoke(capsys, *arguments):
 
 
 @pytest.fixture(autouse=True)
-def leave_logging_alone(monkeypatch, tmp_path):
+def leave_this_process_alone(monkeypatch, tmp_path):
     monkeypatch.setattr("fiamme.cli.logs.log_to_stderr", lambda: None)
+    monkeypatch.setattr("gc.freeze", lambda: None)
     monkeypatch.setenv("HOME", str(tmp_path))
 
 
@@ -92,6 +94,20 @@ def test_bad_input_gets_one_line_and_leaves_no_state(capsys, arguments, status, 
 def test_reports_create_nothing_where_there_is_nothing(capsys, name):
     status, out, _ = invoke(capsys, name)
     assert (status, bool(out), os.listdir()) == (0, True, [])
+
+
+def test_reading_does_not_set_up_an_empty_database(capsys, ledger):
+    for name in ("incidents", "outputs", "status"):
+        status, out, _ = invoke(capsys, name, "--ledger", ledger, "--json")
+        assert status == 0
+    assert json.loads(out)["ledger"] is None
+
+
+def test_a_file_that_is_no_ledger_is_refused_untouched(capsys, tmp_path):
+    (file := tmp_path / "notes.txt").write_text("not a database\n" * 100)
+    status, _, err = invoke(capsys, "incidents", "--ledger", str(file))
+    assert (status, len(err.splitlines())) == (1, 1)
+    assert file.read_text() == "not a database\n" * 100
 
 
 def test_a_monitor_that_looks_in_the_wrong_folder_fails(capsys):

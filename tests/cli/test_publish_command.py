@@ -32,6 +32,8 @@ async def test_a_session_can_be_traced_while_it_waits_in_the_broker(cli, bus):
     report = cli.json("trace", receipt.session[:14])
     assert (report["session"], report["state"]) == (receipt.session, "waiting")
     assert (report["intent"], report["duplicates"]) == ("count", {"broker": 2, "inbox": 0})
+    status = cli.json("status")
+    assert (status["duplicates"]["broker"], status["broker"]["messages"]) == (2, 1)
     assert not Path(".fiamme").exists()
 
 
@@ -54,7 +56,7 @@ def test_a_load_that_stopped_at_a_bad_line_can_be_run_again(cli, project):
 
     file.write_text("\r\n".join([*lines[:400], oversized, *lines[401:]]), "utf-8-sig")
     stopped = cli(*load, status=1)
-    assert "400 tasks stored, 0 duplicates dropped before it stopped" in stopped.stdout
+    assert "jobs: 400 tasks stored, 0 duplicates dropped before it stopped" in stopped.stdout
     assert "tasks.jsonl, line 401: the message to jobs is" in stopped.stderr.splitlines()[-1]
 
     file.write_text("\n".join(lines))
