@@ -34,9 +34,9 @@ async def enrol(agent: Agent, broker: Broker, ledger: Ledger) -> float | None:
             )
         elif record.ledger_id != ledger.id:
             raise SettingsError(
-                f"agent {agent.name} keeps its history in the ledger {record.ledger}, and this one, "
-                f"{ledger.describe()}, is another, so work could be done twice; use that "
-                "ledger, or see `fiamme ledger --help` to move the agent or go on without it"
+                f"agent {agent.name} keeps its history in the ledger {record.ledger}, and "
+                f"this one, {ledger.describe()}, is another, so work could be done twice; use "
+                "that ledger, or see `fiamme ledger --help` to move the agent or go on without it"
             )
         elif record.start == "new" and record.since is None:
             record = replace(record, since=stored)

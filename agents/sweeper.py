@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from functools import partial
 from typing import NamedTuple
 
@@ -56,17 +57,26 @@ class Sweeper:
         if runtime.lease.departed(look.workers, look.now):
             writes.append(runtime.ledger.write(runtime.lease.take_over))
         unsent = look.staged or (look.outbox is not None and look.outbox <= look.now)
-        if unsent and not runtime.outbox.full:
+        if not runtime.broker.connection.up.is_set():
+            self._leave_sending_to_others(look)
+        elif unsent and not runtime.outbox.full:
             writes.append(runtime.ledger.write(take_due))
             runtime.look_in_ledger.set()
-        due = {(agent, handler) for agent, handler, time in look.work if time <= look.now}
+        due = {(agent, handler) for agent, handler, at in look.work if at <= look.now}
         for name, lane in self._lanes.items():
             if lane.backlog and name not in due:
                 lane.advance()
             lane.backlog = name in due
         await asyncio.gather(*writes, *(self._take(self._lanes[name]) for name in due))
-        times = [time for *_, time in look.work] + [look.outbox or 0.0]
-        return min([POLL_SECONDS, *(time - look.now for time in times if time > look.now)])
+        times = [at for *_, at in look.work] + [look.outbox or 0.0]
+        return min([POLL_SECONDS, *(at - look.now for at in times if at > look.now)])
+
+    def _leave_sending_to_others(self, look: _Look) -> None:
+        """Other replicas may still reach the broker. A lone one keeps its rows, and their order."""
+        runtime = self._runtime
+        away = time.monotonic() - runtime.broker.connection.lost_at
+        if len(look.workers) > 1 and away > runtime.lease.seconds:
+            runtime.outbox.hand_over()
 
     def _look(self, tx: Transaction) -> _Look:
         [(outbox, staged)] = tx.run("next_outbox")

@@ -105,6 +105,7 @@ class Worker:
         await runtime.ledger.open(verify=True)
         runtime.ledger.wait_out_outages(True)
         await runtime.ledger.write(lambda tx: None)  # the lease, so that a ledger move sees us
+        runtime.start_duty(self._beat(), "heartbeat")
         for member in self.members:
             member.since = await enrolment.enrol(member.agent, runtime.broker, runtime.ledger)
             await enrolment.create_tables(member.agent, runtime.ledger)
@@ -115,7 +116,6 @@ class Worker:
         runtime, broker = self.runtime, self.runtime.broker
         runtime.context = contextvars.copy_context()
         upkeep.refresh_telemetry(runtime)
-        runtime.start_duty(self._beat(), "heartbeat")
         # Every process hears a verdict at once, whichever records it in their shared ledger.
         self._hearing = broker.connection.subscribe(
             f"{broker.names.internal}notice.verdict.*", self._hear

@@ -7,6 +7,7 @@ from typing import TypeVar
 from fiamme.protocols.errors import UsageError
 
 from .broker.broker import Broker
+from .broker.search import find_session
 from .inbox import decisions
 from .inbox.decisions import Target
 from .inbox.notices import Notices
@@ -49,8 +50,8 @@ class Desk:
         prefix = decisions.check_prefix(id)
         if target := await self.ledger.read(lambda tx: decisions.find(tx, prefix)):
             return target
-        if session := await self.broker.find_session(prefix):
-            return Target("session", session)
+        if waiting := await find_session(self.broker, prefix):
+            return Target("session", waiting[0].session)
         raise UsageError(
             f"no incident or session starts with {prefix}; `fiamme incidents` lists the open ones, "
             "and a session is forgotten after its retention"

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from fiamme.protocols.errors import FiammeError
 
@@ -44,6 +44,16 @@ class Outbox:
         self._bytes += sum([len(message.body) for _, message in rows])
         if rows and not self._sending:
             self._sending = asyncio.create_task(self._send_queued(), name="fiamme outbox")
+
+    def hand_over(self) -> None:
+        """Let any worker send what is queued here."""
+        rows, self._queue = self._queue, deque()
+        if rows:
+            self._bytes -= sum(len(message.body) for _, message in rows)
+            self._defer(rows, 0.0)
+            for _, message in rows:
+                if message.on_sent:
+                    message.on_sent(None)
 
     async def flush(self, timeout: float) -> bool:
         if self._sending:
@@ -97,7 +107,13 @@ class Outbox:
         elif unsent:
             # Out of the way of the messages behind them, which the broker may well take.
             log.error("%s. %d messages stay in the outbox, to be sent again", error, len(unsent))
-            self._ledger.submit(_defer, [seq for seq, _ in unsent]).add_done_callback(_ignore)
+            self._defer(unsent, REFUSED_WAIT_SECONDS)
+
+    def _defer(self, rows: Iterable[tuple[int, Outgoing]], seconds: float) -> None:
+        """If this fails the rows stay ours, and pass to another worker when this one ends."""
+        batch = [(seq,) for seq, _ in rows]
+        write = self._ledger.write(lambda tx: tx.batch("defer_outbox", batch, due=tx.now + seconds))
+        write.add_done_callback(lambda done: done.exception())
 
     def _on_forgotten(self, write: asyncio.Future[None]) -> None:
         if not write.exception() and self.on_boundary:
@@ -119,13 +135,3 @@ def take_due(tx: Transaction) -> None:
 def _forget(tx: Transaction, groups: list[list[int]]) -> list[None]:
     tx.batch("forget_outbox", [(seq,) for group in groups for seq in group])
     return [None] * len(groups)
-
-
-def _defer(tx: Transaction, groups: list[list[int]]) -> list[None]:
-    rows = [(seq,) for group in groups for seq in group]
-    tx.batch("defer_outbox", rows, due=tx.now + REFUSED_WAIT_SECONDS)
-    return [None] * len(groups)
-
-
-def _ignore(write: asyncio.Future[None]) -> None:
-    write.exception()  # the rows stay ours, and pass to another worker when this one ends

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from fiamme.protocols import headers, identity
 from fiamme.protocols.envelope import Envelope
 from fiamme.protocols.errors import FiammeError
-from fiamme.protocols.fingerprints import FINGERPRINT
 
 from ..config import Project
 from .answers import Listener
@@ -20,8 +19,6 @@ from .publisher import Publisher
 from .streams import Streams
 
 log = logging.getLogger("fiamme")
-
-SEARCHED_MESSAGES = 10_000
 
 
 class Broker:
@@ -55,23 +52,6 @@ class Broker:
         block = headers.render(envelope)
         headers.check_size(envelope.subject, block, body, self.connection.max_payload)
         return Outgoing(envelope.subject, block, body, session=envelope.session)
-
-    async def find_session(self, prefix: str) -> str | None:
-        """A session that no ledger has met yet, among the newest messages of each stream."""
-        for rule in self.streams.rules.all():
-            stream = self.names.stream(rule.name)
-            info = await self.jetstream.stream_info(stream)
-            first, last = (
-                (info["state"]["first_seq"], info["state"]["last_seq"]) if info else (1, 0)
-            )
-            newest = range(last, max(first, last - SEARCHED_MESSAGES, 1) - 1, -1)
-            for start in range(0, len(newest), 32):
-                queries = [(stream, {"seq": seq}) for seq in newest[start : start + 32]]
-                for stored in await self.jetstream.messages(queries):
-                    session = stored and headers.split(stored.headers).get("ce-correlationid")
-                    if session and session.startswith(prefix) and FINGERPRINT.fullmatch(session):
-                        return session
-        return None
 
     def listen(self, token: str) -> Listener:
         return Listener(self.jetstream, self.names, token)

@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import random
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -61,6 +62,7 @@ class Connection:
         self._inbox = self.new_inbox()
         self.url = ""
         self.up = asyncio.Event()
+        self.lost_at = 0.0
         self.on_reconnect: set[Callable[[], None]] = set()
         self.max_payload = 2**20
         self.version = ""
@@ -229,6 +231,7 @@ class Connection:
 
     def _drop(self) -> None:
         self.up.clear()
+        self.lost_at = time.monotonic()
         self._unsent.clear()
         for round in self._rounds.values():
             round.end()
