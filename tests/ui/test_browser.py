@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from fiamme import Agent, Context
+from fiamme.bus.reports import search
 from tests.support import eventually
 
 from .conftest import TRACE_URL
@@ -58,7 +59,9 @@ async def fits_a_phone(page):
     return await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
-async def test_a_night_of_decisions(open_site):
+async def test_a_night_of_decisions(open_site, monkeypatch):
+    monkeypatch.setattr(search, "SCAN_SECONDS", 0)  # so that a search takes several answers
+    monkeypatch.setattr(search, "SCAN_NUMBERS", 20)
     async with open_site() as site, browse(site) as page:
         bus, room = site.bus, site.room
         headline = page.get_by_role("heading", level=1)
@@ -124,7 +127,9 @@ async def test_a_night_of_decisions(open_site):
         await page.get_by_role("link", name="Incidents").click()
         await expect(page.locator(".incident")).to_have_count(5)
         await page.get_by_role("link", name="Sessions").click()
+        await expect(page.locator("tbody a", has_text=loop.session[:12])).to_be_visible()
         await page.get_by_role("searchbox").fill("<script>")
+        await expect(page.locator("tbody a", has_text=later.session[:12])).to_have_count(0)
         await expect(page.locator("tbody tr")).to_have_count(1)
         await page.locator("tbody a").click()
         await page.locator("button.line").click()
