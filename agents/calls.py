@@ -12,14 +12,14 @@ from typing import Any
 from msgspec.structs import replace
 from opentelemetry import trace
 
-from fiamme.bus.broker.answers import Listener, failure
+from fiamme.bus.broker.answers import Listener, result_of
 from fiamme.bus.broker.outgoing import Outgoing
 from fiamme.bus.outbox import ROUND_BYTES, ROUND_MESSAGES
 from fiamme.bus.telemetry.tracing import end_send
 from fiamme.protocols import fingerprints, identity
 from fiamme.protocols.canonical import canonical
 from fiamme.protocols.envelope import AGENT_SOURCE, MAX_CALL_DEPTH, MAX_INTENT_BYTES, check_text
-from fiamme.protocols.errors import FiammeError, InvalidPayload, TaskFailed, UsageError
+from fiamme.protocols.errors import FiammeError, TaskFailed, UsageError
 from fiamme.protocols.notices import Answer
 from fiamme.protocols.payloads import decoder_for, encode_payload
 
@@ -68,10 +68,8 @@ class Gathering:
             results: list[Any] = []
             for answer in (call.answer for call in calls if call.answer):
                 try:
-                    if answer.status != "ok":
-                        raise failure(self._subject, answer)
-                    results.append(decode(answer.body, answer.content_type))
-                except (TaskFailed, InvalidPayload) as error:
+                    results.append(result_of(self._subject, answer, decode))
+                except TaskFailed as error:
                     if not return_exceptions:
                         raise
                     results.append(error)

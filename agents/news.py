@@ -25,7 +25,7 @@ def spread(runtime: Runtime, tx: Transaction) -> None:
                 _report_incident(runtime, news)
             case Takeover(pid, messages) if messages:
                 log.warning(
-                    "process %d is gone or silent; its %d messages are taken over", pid, messages
+                    "process %d is gone or silent; messages taken over from it: %d", pid, messages
                 )
             case Lapse(seconds):
                 log.warning(

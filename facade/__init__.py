@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fiamme.agents.signals import Reject, Retry
     from fiamme.bus.broker.outgoing import Receipt
     from fiamme.bus.inbox.incidents import Incident
+    from fiamme.bus.telemetry.logs import log_context
     from fiamme.protocols.errors import FiammeError, InDoubt, NoAnswer, TaskFailed
 
     from .front import Bus
@@ -31,6 +32,7 @@ else:
         "Reject": "agents.signals",
         "Retry": "agents.signals",
         "TaskFailed": "protocols.errors",
+        "log_context": "bus.telemetry.logs",
         "once": "agents.once",
     }
 
@@ -56,5 +58,6 @@ __all__ = [
     "Reject",
     "Retry",
     "TaskFailed",
+    "log_context",
     "once",
 ]

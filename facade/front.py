@@ -11,6 +11,7 @@ from fiamme.agents.agent import Agent
 from fiamme.agents.runtime import Options
 from fiamme.agents.signals import Duration
 from fiamme.agents.worker import Worker, running, shielded
+from fiamme.bus.broker.answers import result_of
 from fiamme.bus.broker.broker import Broker
 from fiamme.bus.broker.outgoing import Receipt
 from fiamme.bus.config import load_project
@@ -22,7 +23,7 @@ from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.migrations import location_of
 from fiamme.bus.meter import Embedder
 from fiamme.bus.tasks import Tasks
-from fiamme.bus.telemetry.logs import add_context
+from fiamme.bus.telemetry.logs import log_context
 from fiamme.bus.telemetry.metrics import Metrics
 from fiamme.bus.telemetry.tracing import Tracing
 from fiamme.protocols.durations import parse_duration
@@ -30,7 +31,7 @@ from fiamme.protocols.envelope import MAX_INTENT_BYTES, check_text
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.payloads import decoder_for, encode_payload
 
-logging.getLogger("fiamme").addFilter(add_context)
+logging.getLogger("fiamme").addFilter(log_context)
 
 T = TypeVar("T")
 
@@ -167,7 +168,7 @@ class Bus:
         seconds = None if timeout is None else parse_duration(timeout, "timeout")
         make = self._tasks.maker(subject, period=period, intent=intent, cause=cause, reply=True)
         answer = await self._tasks.ask(make(*encode_payload(payload), key), seconds)
-        return decode(answer.body, answer.content_type)
+        return result_of(subject, answer, decode)
 
     async def stage(
         self,

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import time
+from typing import Any
 
 from fiamme.protocols import headers
-from fiamme.protocols.errors import BrokerError, TaskFailed
+from fiamme.protocols.errors import BrokerError, InvalidPayload, TaskFailed
 from fiamme.protocols.notices import Answer
+from fiamme.protocols.payloads import Decoder
 
 from .jetstream import JetStream
 from .names import Names
@@ -60,6 +62,15 @@ class Listener:
         if self._answer is None:
             self._answer = Answer.read(headers.split(block or b""), body)
             self._news.set()
+
+
+def result_of(subject: str, answer: Answer, decode: Decoder) -> Any:
+    if answer.status != "ok":
+        raise failure(subject, answer)
+    try:
+        return decode(answer.body, answer.content_type)
+    except InvalidPayload as error:
+        raise TaskFailed(f"the result from {subject} is invalid: {error}", "invalid") from None
 
 
 def failure(subject: str, answer: Answer) -> TaskFailed:

@@ -10,7 +10,7 @@ from ..inbox.work import Claim
 current_claim: ContextVar[Claim | None] = ContextVar("fiamme_claim", default=None)
 
 
-def add_context(record: logging.LogRecord) -> bool:
+def log_context(record: logging.LogRecord) -> bool:
     """A logging filter that sets `agent`, `session` and `trace_id` on a record, or None."""
     claim = current_claim.get()
     span = trace.get_current_span().get_span_context()

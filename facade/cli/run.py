@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from fiamme.agents.agent import Agent
 from fiamme.agents.runtime import Options
 from fiamme.bus.telemetry.export import Export
-from fiamme.bus.telemetry.logs import add_context
+from fiamme.bus.telemetry.logs import log_context
 from fiamme.protocols.errors import FiammeError
 
 from ..front import Bus
@@ -149,7 +149,7 @@ def _set_grace(bus: Bus, grace: float) -> None:
 
 def _set_up_output(log_format: Format, level: Level) -> None:
     handler = logs.log_to_stderr(logs.Json() if log_format is Format.json else logs.Stamped())
-    handler.addFilter(add_context)
+    handler.addFilter(log_context)
     logging.getLogger().setLevel(level.upper())
     logging.getLogger("fiamme").setLevel(logging.NOTSET)
     logging.captureWarnings(True)
