@@ -369,3 +369,20 @@ async def test_serial_keys_keep_order_across_retries_while_other_keys_go_on(rig)
 def test_a_mistake_shows_at_the_decorator(mistake, complaint):
     with pytest.raises(FiammeError, match=complaint):
         mistake()
+
+
+async def test_an_empty_body_goes_everywhere_that_another_does(rig):
+    bus, agent = await rig.bus(), Agent("a")
+
+    @agent.on("*")
+    async def handle(body: bytes, ctx):
+        if ctx.subject == "reject":
+            raise Reject
+        ctx.publish("reject", body, delay="1ms")
+        return body
+
+    async with bus.running(agent):
+        assert await bus.request("echo", b"", key="k", returns=bytes) == b""
+        [incident] = await eventually(bus.incidents)
+    await bus.cancel(incident.id)
+    assert await rig.outcomes(bus) == {"done": 1, "skipped": 1}

@@ -61,7 +61,7 @@ LIMIT :limit;
 SELECT i.session, i.subject, i.key, i.time, i.preview, i.outcome
 FROM batch CROSS JOIN fiamme.inbox i WHERE i.id = batch.session
 UNION ALL
-SELECT w.session, w.subject, w.key, w.time, substr(w.body, 1, 160), w.state
+SELECT w.session, w.subject, w.key, w.time, coalesce(substr(w.body, 1, 160), w.body), w.state
 FROM batch CROSS JOIN fiamme.work w WHERE w.id = batch.session;
 
 -- For a session whose first message was pruned, or went to another ledger.
@@ -70,7 +70,7 @@ SELECT * FROM (
     SELECT session, subject, key, time, preview, outcome FROM fiamme.inbox
     WHERE session = :session LIMIT 1) AS finished
 UNION ALL SELECT * FROM (
-    SELECT session, subject, key, time, substr(body, 1, 160), state FROM fiamme.work
+    SELECT session, subject, key, time, coalesce(substr(body, 1, 160), body), state FROM fiamme.work
     WHERE session = :session LIMIT 1) AS unfinished;
 
 -- name: finished_counts

@@ -34,7 +34,7 @@ WHERE w.session = :session AND i.id = w.incident;
 SELECT count(*) FROM fiamme.work WHERE incident = :id;
 
 -- name: held_messages
-SELECT id, session, agent, subject, reason, substr(body, 1, 1000) FROM fiamme.work
+SELECT id, session, agent, subject, reason, coalesce(substr(body, 1, 1000), body) FROM fiamme.work
 WHERE incident = :id ORDER BY seq LIMIT :limit;
 
 -- name: held_work

@@ -4,7 +4,7 @@ SELECT seq, id, parent, subject, source, agent, hop, key, time, preview, outcome
 FROM fiamme.inbox WHERE session = :session;
 
 -- name: report_unfinished
-SELECT seq, id, parent, subject, source, agent, hop, key, time, substr(body, 1, 160), state, reason,
+SELECT seq, id, parent, subject, source, agent, hop, key, time, coalesce(substr(body, 1, 160), body), state, reason,
     failures + crashes, due, incident, trace
 FROM fiamme.work WHERE session = :session;
 
@@ -12,7 +12,7 @@ FROM fiamme.work WHERE session = :session;
 SELECT subject, headers FROM fiamme.work WHERE session = :session LIMIT 1;
 
 -- name: report_unsent
-SELECT subject, headers, substr(body, 1, 160), due FROM fiamme.outbox
+SELECT subject, headers, coalesce(substr(body, 1, 160), body), due FROM fiamme.outbox
 WHERE session = :session AND internal = 0;
 
 -- name: report_steps

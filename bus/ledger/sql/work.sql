@@ -50,7 +50,7 @@ INSERT INTO fiamme.inbox (
 SELECT w.seq, w.agent, w.id, w.session, w.parent, w.subject, w.source, w.rule, w.hop, w.key,
     w.trace, w.time, w.latest, greatest(w.kept_from, :now), w.position, batch.started, :now,
     w.failures + w.crashes + CASE WHEN batch.started IS NULL THEN 0 ELSE 1 END,
-    :outcome, batch.reason, batch.sent, substr(w.body, 1, 160), batch.result_type, batch.result
+    :outcome, batch.reason, batch.sent, coalesce(substr(w.body, 1, 160), w.body), batch.result_type, batch.result
 FROM batch CROSS JOIN fiamme.work w WHERE w.seq = batch.seq;
 
 -- name: delete_work
