@@ -11,7 +11,7 @@ class World:
 
     def add(self, name, entry):
         """One write, so that a kill leaves a whole line or none."""
-        file = os.open(self.folder / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        file = os.open(self.folder / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
         try:
             os.write(file, f"{entry}\n".encode())
         finally:

@@ -45,6 +45,22 @@ async def test_any_worker_sends_the_outbox_rows_of_a_dead_one(postgres_site):
     assert site.results() == once_each(1)
 
 
+@pytest.mark.once_only
+async def test_a_replica_cut_off_from_the_broker_lets_others_send_its_rows(nats, postgres_site):
+    site = postgres_site
+    await site.bus.publish("jobs", 1)
+    with Proxy(nats.port) as proxy:
+        site.start(gated_clerk, url=through(proxy, nats.url), lease="1s")
+        await site.seen("started")
+        await site.start(archivist).ready()
+
+        proxy.cut()
+        site.world.add("go", 1)
+
+        await eventually(lambda: len(site.results()) >= 2, 15)
+        assert site.results() == once_each(1)
+
+
 @pytest.fixture(scope="module")
 def cluster(nats_binary, tmp_path_factory):
     with NatsCluster(tmp_path_factory.mktemp("cluster"), binary=nats_binary) as cluster:

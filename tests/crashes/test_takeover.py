@@ -10,6 +10,7 @@ import pytest
 
 from fiamme import Agent
 from fiamme.bus.inbox import effects
+from fiamme.bus.ledger.sqlite import Sqlite
 from tests.chaos.patches import ACK_WAIT, on_another_host, short_ack_wait
 from tests.chaos.pipeline import Task, poster
 from tests.chaos.site import RESULTS, record
@@ -96,6 +97,32 @@ async def test_a_handler_cancelled_after_the_grace_time_costs_no_attempt(site):
     assert site.query("SELECT n, text FROM results") == [(1, "attempt 1")]
 
 
+def slow_starter(world):
+    async def load_model():
+        await eventually(lambda: world.count("go"))
+        yield
+
+    agent = Agent("clerk", lifespan=load_model)
+
+    @agent.on("jobs")
+    async def work(n: int):
+        pass
+
+    return agent
+
+
+async def test_the_lease_is_kept_through_a_slow_lifespan(sqlite_site):
+    site = sqlite_site
+    await site.start(archivist).ready()
+    worker = site.start(slow_starter, lease="1s")
+    await eventually(lambda: site.count("fiamme.workers") == 2)
+
+    await heartbeats_for(site, worker, 1.1)
+    site.world.add("go", 1)
+
+    assert "silent" not in (await worker.ready()).log
+
+
 def blocker(world, *, seconds=None):
     """Blocks the event loop for `seconds`, or else until the world says "go"."""
     agent = Agent("clerk", schema=RESULTS)
@@ -158,6 +185,26 @@ async def test_permission_for_an_effect_that_arrives_late_is_not_used(site):
     late.send(signal.SIGCONT)
 
     await late.says("lost its claim")
+    assert site.world.entries("posted") == ["1"]
+
+
+def slow_commits():
+    commit = Sqlite.commit
+
+    def slowly(database):
+        time.sleep(0.15)
+        commit(database)
+
+    Sqlite.commit = slowly
+
+
+async def test_an_effect_still_starts_when_every_write_takes_most_of_a_lease(sqlite_site):
+    site = sqlite_site
+    await site.start(poster, lease="200ms", patches=[slow_commits]).ready()
+
+    await site.bus.publish("tasks.written", Task(1))
+    await site.settled()
+
     assert site.world.entries("posted") == ["1"]
 
 
