@@ -1,6 +1,7 @@
 """Sub-tasks: durable requests to other agents, each with a fresh context."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import Counter
@@ -22,11 +23,13 @@ from fiamme.protocols.envelope import AGENT_SOURCE, MAX_CALL_DEPTH, MAX_INTENT_B
 from fiamme.protocols.errors import FiammeError, TaskFailed, UsageError
 from fiamme.protocols.notices import Answer
 from fiamme.protocols.payloads import decoder_for, encode_payload
+from fiamme.protocols.subjects import matches
 
 from .handling import Handling, Later
 
 log = logging.getLogger("fiamme")
 
+UNHEARD_SECONDS = 1.0
 MOST_WAITING = 10_000
 """Callers of one handler that wait in memory. Any more wait in the ledger."""
 
@@ -71,6 +74,7 @@ class Gathering:
                     results.append(result_of(self._subject, answer, decode))
                 except TaskFailed as error:
                     if not return_exceptions:
+                        handling.failed_call = error
                         raise
                     results.append(error)
             return results
@@ -109,6 +113,8 @@ class Gathering:
                 for call, answer in zip(calls, await asyncio.gather(*earlier), strict=True):
                     call.answer = answer
             await self._send([call for call in calls if not call.answer])
+            warning = asyncio.create_task(self._warn_if_unheard())
+            stack.callback(warning.cancel)
             if handling.lane.aside > MOST_WAITING:
                 handling.interrupt(Later(5.0))
             waits = [
@@ -129,6 +135,20 @@ class Gathering:
                     task.cancel()
                 await asyncio.wait(waits)
         await handling.save()
+
+    async def _warn_if_unheard(self) -> None:
+        await asyncio.sleep(UNHEARD_SECONDS)
+        if self._subject not in self._runtime.called:
+            self._runtime.called.add(self._subject)
+            with contextlib.suppress(FiammeError):
+                agents = await self._runtime.broker.streams.registry.agents()
+                if not any(matches(p, self._subject) for agent in agents for p in agent.patterns):
+                    log.warning(
+                        "the call %r waits, but no agent subscribes to %s; check the subject, "
+                        "start its agent, or `fiamme cancel` the session",
+                        self._name,
+                        self._subject,
+                    )
 
     async def _receive(self, call: _Call, listener: Listener, started: float) -> Answer:
         answer = call.answer = call.answer or await listener.next()

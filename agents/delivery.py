@@ -21,7 +21,7 @@ from .agent import Message
 from .context import Context
 from .course import Course
 from .handling import ClaimLost, Handling, Later, Outstayed
-from .signals import Reject
+from .signals import Interrupted, Reject
 
 
 async def deliver(handling: Handling) -> None:
@@ -91,6 +91,9 @@ async def _run_handler(handling: Handling, payload: Any) -> Any:
             result = await handler.function(payload, ctx)
         else:
             result = await handler.function(payload)
+    except (Exception, Interrupted):
+        await handling.wind_down()
+        raise
     finally:
         handling.in_handler = False
         handling.stop_clock()

@@ -14,6 +14,7 @@ from fiamme.bus.inbox.effects import EffectId, Policy, State, Turn
 from fiamme.bus.inbox.incidents import Problem
 from fiamme.protocols.errors import InvalidPayload, UsageError
 from fiamme.protocols.fingerprints import fingerprint
+from fiamme.protocols.json_writing import write_json
 from fiamme.protocols.payloads import freeze, thaw
 from fiamme.protocols.text import describe_error, printable
 
@@ -75,11 +76,8 @@ class Effect:
                 result = self._thaw(turn.result)
             else:
                 self._turn = turn.number
-                token = inside.set(("effect", self.name, self.key))
-                try:
+                with handling.working("effect", self.name, self.key):
                     result = await self._take_turn(ask_first=turn.action == "check")
-                finally:
-                    inside.reset(token)
                 self._runtime.reach("effect", handling)
         handling.after_step(replayed=turn.action == "done")
         return result
@@ -154,7 +152,9 @@ class Effect:
             # After an exception the call is over. A cancelled one may still be on its way.
             self._record("unknown", settle=0.0 if isinstance(error, Exception) else self._settle)
             if not (self.idempotent or self.check):
-                self.handling.doubt = self._doubt(describe_error(error))
+                cure = f"; if that proves it did not, add not_done_on={type(error).__name__}"
+                cause = describe_error(error) + (cure if isinstance(error, Exception) else "")
+                self.handling.doubt = self._doubt(cause)
 
     def _watch_thread(self, running: asyncio.Future[Any]) -> None:
         """The effect stays ours until its thread returns, whatever became of the handler."""
@@ -188,13 +188,17 @@ class Effect:
         for annotation in (self.annotation, Any):
             with contextlib.suppress(UsageError):
                 return freeze(result, annotation)
+        nearest = None
+        with contextlib.suppress(UsageError):
+            nearest = write_json(result, "result")
         log.warning(
-            "effect %r happened, but its %s result cannot be stored, so a replay will get None; "
-            "return plain data, or name the type with returns=",
+            "effect %r happened, but its %s result cannot be stored as it is, so a replay will "
+            "get %s; return plain data, or name the type with returns=",
             self.name,
             type(result).__name__,
+            "it as plain JSON values" if nearest else "None",
         )
-        return None
+        return nearest
 
     def _thaw(self, stored: bytes | None) -> Any:
         if stored is None:

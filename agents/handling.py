@@ -75,6 +75,7 @@ class Handling:
     has_slot = True
     is_aside = False
     has_called = False
+    failed_call: BaseException | None = None
     failure: BaseException | None = None
     ending: str | None = None
     doubt: Problem | None = None
@@ -88,6 +89,8 @@ class Handling:
     _deadline: float | None = None
     _time_left: float | None = None
     _waits = 0
+    _working = 0
+    _winding_down: asyncio.Event | None = None
     _recorded: "asyncio.Task[dict[tuple[str, str], bytes]] | None" = None
     _names: set[tuple[str, ...]] | None = None
 
@@ -114,7 +117,7 @@ class Handling:
 
     def release(self) -> None:
         """A traceback, or a task that the handler left behind, would keep a large body alive."""
-        self.failure = None
+        self.failure = self.failed_call = None
         self.children.clear()
         self.claim.body = b""
 
@@ -137,6 +140,8 @@ class Handling:
     def named(self, kind: str, name: str, *, keyed: bool = False) -> Iterator[None]:
         """A name is used once in a handling, unless its use failed or it comes with a key."""
         self.check_open(f"ctx.{kind}")
+        if self._winding_down and not inside.get():
+            raise Interrupted
         if not isinstance(name, str) or not name.isprintable() or not 0 < len(name) <= 200:
             raise UsageError(f"ctx.{kind} takes a name first: up to 200 printable characters")
         self._names = self._names or set()
@@ -153,6 +158,25 @@ class Handling:
             if not keyed:
                 self._names.discard((kind, name))
             raise
+
+    @contextmanager
+    def working(self, kind: str, name: str, key: str | None = None) -> Iterator[None]:
+        """Around a step's or an effect's function, and the storing of its result."""
+        token = inside.set((kind, name, key))
+        self._working += 1
+        try:
+            yield
+        finally:
+            inside.reset(token)
+            self._working -= 1
+            if self._winding_down and not self._working:
+                self._winding_down.set()
+
+    async def wind_down(self) -> None:
+        """Let steps that ran beside the one that failed finish, or they would be paid for again."""
+        if self._working:
+            self._winding_down = asyncio.Event()
+            await self._winding_down.wait()
 
     async def recorded(self) -> dict[tuple[str, str], bytes]:
         """What earlier attempts stored, by kind and name."""

@@ -40,6 +40,10 @@ async def invoke(
             if on_abandon:
                 on_abandon(running)
             raise
+    return await resolved(result)
+
+
+async def resolved(result: Any) -> Any:
     while inspect.isawaitable(result):
         result = await result
     return result

@@ -65,6 +65,9 @@ class Runtime:
         self.metrics: Metrics | None = None
         self.context = contextvars.copy_context()
         self.handlings: set[Handling] = set()
+        self.abandoned: dict[tuple[int, str], asyncio.Future[Any]] = {}
+        """The threads of steps whose attempt was cut short, by handling and name."""
+        self.called: set[str] = set()
         self.allowance = options.max_messages
         self.accepting = True
         self.paused = False

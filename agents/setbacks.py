@@ -89,7 +89,7 @@ def _choose(handling: Handling, error: BaseException) -> Move:
             limit = format_duration(handling.lane.handler.timeout or 0)
             timeout = HandlerTimeout(f"the handler ran past its timeout of {limit}")
             return _fail(handling, timeout.with_traceback(error.__traceback__))
-    if isinstance(error, Retry):
+    if isinstance(error, Retry) and not handling.doubt:
         handling.note_event("postponed", seconds=error.after)
         delay = error.after
         return _named("postponed", lambda tx, work: moves.postpone(tx, work, delay))
@@ -111,7 +111,8 @@ def _fail(handling: Handling, error: BaseException) -> Move:
     handling.note_event("failed", attempt=handling.attempt, started=handling.started, reason=reason)
     # A mistake in how Fiamme is used would only be made, and paid for, again.
     hopeless = isinstance(error, Reject | UsageError) or claim.failures + 1 >= handler.attempts
-    if not (hopeless or handling.doubt):
+    # A sub-task that is held stays so until a person acts.
+    if not (hopeless or handling.doubt or error is handling.failed_call):
         longest = min(settings.first_retry * 2 ** min(claim.failures, 40), settings.longest_retry)
         delay = random.uniform(longest / 2, longest)
         return _named("retrying", lambda tx, work: moves.postpone(tx, work, delay, reason))

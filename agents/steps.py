@@ -1,5 +1,7 @@
 """Steps: work that is paid for once, and the spending that goes with it."""
 
+import asyncio
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -9,8 +11,9 @@ from fiamme.protocols.errors import UsageError
 from fiamme.protocols.payloads import as_stored, freeze, thaw
 
 from .handling import Handling, inside
-from .invoking import check_callable, invoke, result_type
+from .invoking import check_callable, invoke, resolved, result_type
 
+ADOPT_SECONDS = 600.0
 MAX_RESULT_BYTES = 16 * 2**20
 
 
@@ -30,19 +33,51 @@ async def step(
             result = thaw(stored, annotation)
         else:
             handling.course.check_budget()
-            started, token = time.time(), inside.set(("step", name, None))
-            try:
-                result = await invoke(function, args)
-            finally:
-                inside.reset(token)
-            runtime.reach("step ran", handling)
-            data = _frozen(name, result, annotation)
-            result = as_stored(result, data, annotation)
-            handling.note_step("step", name, data, started)
-            await handling.save()
+            with handling.working("step", name):
+                started = time.time()
+                result = await _run(handling, name, function, args, annotation)
+                runtime.reach("step ran", handling)
+                data = _frozen(name, result, annotation)
+                result = as_stored(result, data, annotation)
+                handling.note_step("step", name, data, started)
+                await handling.save()
             runtime.reach("step", handling)
     handling.after_step(replayed=stored is not None)
     return result
+
+
+async def _run(
+    handling: Handling,
+    name: str,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    annotation: object,
+) -> Any:
+    """A thread outlives a timeout. A later attempt waits for it, rather than paying again."""
+    runtime, place, started = handling.runtime, (handling.claim.seq, name), time.time()
+
+    def keep(thread: asyncio.Future[Any]) -> None:
+        runtime.abandoned[place] = thread
+        thread.add_done_callback(store)
+
+    def store(thread: asyncio.Future[Any]) -> None:
+        """For an attempt in another process, or a much later one."""
+        thread.get_loop().call_later(ADOPT_SECONDS, runtime.abandoned.pop, place, None)
+        with contextlib.suppress(Exception):
+            row = {"started": started, "value": _frozen(name, thread.result(), annotation)}
+            write = runtime.ledger.write(
+                lambda tx: tx.run(
+                    "write_late_step", handling=place[0], name=name, now=tx.now, **row
+                )
+            )
+            write.add_done_callback(lambda done: done.exception())
+
+    if thread := runtime.abandoned.get(place):
+        await asyncio.wait([thread])
+        runtime.abandoned.pop(place, None)
+        if not thread.exception():
+            return await resolved(thread.result())
+    return await invoke(function, args, keep)
 
 
 def _frozen(name: str, result: object, annotation: object) -> bytes:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fiamme.bus.broker.outgoing import Receipt
     from fiamme.bus.inbox.incidents import Incident
     from fiamme.bus.telemetry.logs import log_context
-    from fiamme.protocols.errors import FiammeError, InDoubt, NoAnswer, TaskFailed
+    from fiamme.protocols.errors import FiammeError, InDoubt, NoAnswer, TaskFailed, UsageError
 
     from .front import Bus
 else:
@@ -32,6 +32,7 @@ else:
         "Reject": "agents.signals",
         "Retry": "agents.signals",
         "TaskFailed": "protocols.errors",
+        "UsageError": "protocols.errors",
         "log_context": "bus.telemetry.logs",
         "once": "agents.once",
     }
@@ -58,6 +59,7 @@ __all__ = [
     "Reject",
     "Retry",
     "TaskFailed",
+    "UsageError",
     "log_context",
     "once",
 ]

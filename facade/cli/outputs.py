@@ -80,7 +80,10 @@ def command(
         heading = "TIME", "AGENT", "EFFECT", "KEY", "SESSION", "STATE", "RESULT"
         say(*table(heading, map(_row, found)))
         if any(output.state == "unknown" for output in found):
-            say("", "unknown: it may or may not have happened; see `fiamme incidents`.")
+            say(
+                "",
+                "unknown: it may or may not have happened. If a message waits on it, `fiamme incidents` has it.",
+            )
     else:
         say("No outputs. They are what ctx.effect and `fiamme once` record.")
 

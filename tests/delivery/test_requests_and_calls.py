@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from fiamme import Agent, NoAnswer, Reject, TaskFailed
+from tests.support import eventually
 
 
 class Square(msgspec.Struct):
@@ -203,3 +204,29 @@ async def test_a_call_from_a_spared_message_fails_instead_of_waiting(lite):
     await bus.serve(ender, until_idle=True)
     await bus.serve(late, squarer([]), until_idle=True)
     assert [error.kind for error in errors] == ["skipped"]
+
+
+async def test_an_uncaught_failure_holds_the_caller_at_once(lite):
+    bus, boss, attempts = await lite.bus(), Agent("boss"), []
+
+    @boss.on("job")
+    async def job(_, ctx):
+        attempts.append(ctx.attempt)
+        await ctx.call("sub", "square", -1)
+
+    async with bus.running(boss, squarer([])):
+        with pytest.raises(TaskFailed, match="negative"):
+            await bus.request("job")
+    assert attempts == [1]
+
+
+async def test_a_call_that_nobody_hears_is_logged(lite, caplog):
+    bus, boss = await lite.bus(), Agent("boss")
+
+    @boss.on("job")
+    async def job(_, ctx):
+        await ctx.call("sub", "sqaure", 2)
+
+    async with bus.running(boss):
+        await bus.publish("job")
+        await eventually(lambda: "no agent subscribes to sqaure" in caplog.text)

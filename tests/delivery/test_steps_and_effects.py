@@ -7,7 +7,7 @@ import threading
 import msgspec
 import pytest
 
-from fiamme import Agent, FiammeError
+from fiamme import Agent, FiammeError, Retry
 from tests.support import eventually
 
 
@@ -216,3 +216,70 @@ async def test_a_keyed_effect_may_be_asked_for_twice_in_one_handling(lite):
 
     await run(lite, handle)
     assert (made, results) == (["a", "b"], ["a", "b", "a"])
+
+
+async def test_a_step_beside_one_that_fails_is_not_paid_for_again(lite):
+    paid, failed = [], asyncio.Event()
+
+    async def flaky():
+        if not failed.is_set():
+            failed.set()
+            raise ConnectionError
+
+    async def slow():
+        await failed.wait()
+        await asyncio.sleep(0.1)
+        paid.append(1)
+
+    async def handle(_, ctx):
+        await asyncio.gather(ctx.step("slow", slow), ctx.step("flaky", flaky))
+
+    bus, _ = await run(lite, handle)
+    assert paid == [1] and await lite.outcomes(bus) == {"done": 1}
+
+
+@pytest.mark.parametrize("restart", [False, True])
+async def test_a_thread_that_outlives_the_timeout_is_not_paid_for_again(rig, restart):
+    bus, agent, go_on, paid, results = await rig.bus(), Agent("a"), threading.Event(), [], []
+
+    def think():
+        paid.append(1)
+        return go_on.wait(30)
+
+    @agent.on("in", timeout="200ms", attempts=1 if restart else 50)
+    async def handle(_, ctx):
+        if ctx.attempt == 2:
+            go_on.set()
+        results.append(await ctx.step("think", think))
+
+    await bus.publish("in")
+    if restart:
+        async with bus.running(agent):
+            [incident] = await eventually(bus.incidents)
+            go_on.set()
+            await eventually(lambda: rig.rows(bus, "SELECT 1 FROM fiamme.steps"))
+        await bus.resume(incident.id)
+    await bus.serve(agent, until_idle=True)
+    assert (paid, results) == ([1], [True])
+
+
+async def test_an_effect_whose_result_would_not_come_back_equal_replays_its_nearest(lite):
+    results = []
+
+    async def handle(_, ctx):
+        results.append(await ctx.effect("post", lambda: (1, 2)))
+        assert ctx.attempt == 2
+
+    await run(lite, handle)
+    assert results == [(1, 2), [1, 2]]
+
+
+async def test_retry_from_inside_an_effect_is_a_doubt_that_names_its_cure(lite):
+    async def post():
+        raise Retry(after=30)
+
+    async def handle(_, ctx):
+        await ctx.effect("post", post)
+
+    bus, _ = await run(lite, handle)
+    assert "not_done_on=Retry" in (await bus.incidents())[0].reason
