@@ -20,6 +20,7 @@ from .pages import PAGES, ROOT, anchors, blocks, code_spans, links
 from .shell import Command, commands
 
 DOCS = ROOT / "docs"
+SIGNED = ("Agent", "Bus", "Retry", "log_context", "once")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -127,7 +128,7 @@ def call_of(name, function):
 
 def test_each_public_name_is_in_the_reference():
     spans = {re.sub(r"^(await |async with |@)", "", each) for each in code_spans(DOCS / "api.md")}
-    wanted = {call_of(name, getattr(fiamme, name)) for name in ("Agent", "Bus", "Retry", "once")}
+    wanted = {call_of(name, getattr(fiamme, name)) for name in SIGNED}
     holders = {"agent": fiamme.Agent, "bus": fiamme.Bus, "ctx": fiamme.Context, "ctx.db": Db}
     for holder, kind in holders.items():
         for name, member in vars(kind).items():

@@ -31,7 +31,10 @@ def collector():
 
 
 @pytest.fixture
-def reader(request, tmp_path, monkeypatch, nats_binary, collector):
+def reader(request, tmp_path, tmp_path_factory, monkeypatch, nats_binary, collector):
+    if sys.dont_write_bytecode:  # or each command spends most of its time compiling
+        monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
     folder, scratch = tmp_path / "project", tmp_path / "scratch"
     folder.mkdir()
     scratch.mkdir()
