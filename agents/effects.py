@@ -58,7 +58,7 @@ class Effect:
         self._id = identify(self.handling, self.name, self.key)
         self._settle = self._runtime.settings.worker.settle
         self._turn = 0
-        self._asked = 0.0
+        self._granted = 0.0
         self._abandoned = False
 
     async def perform(self) -> Any:
@@ -75,7 +75,7 @@ class Effect:
             if turn.action == "done":
                 result = self._thaw(turn.result)
             else:
-                self._turn = turn.number
+                self._turn, self._granted = turn.number, turn.granted
                 with handling.working("effect", self.name, self.key):
                     result = await self._take_turn(ask_first=turn.action == "check")
                 self._runtime.reach("effect", handling)
@@ -95,7 +95,6 @@ class Effect:
         handling = self.handling
         handling.course.check_budget()
         policy = Policy(self.idempotent, self.check is not None, self._settle)
-        self._asked = time.monotonic()
         request = effects.Request(self._id, policy, handling.claim, handling.take_notes())
         begun = self._runtime.ledger.submit(effects.begin, request)
         try:
@@ -137,12 +136,12 @@ class Effect:
 
     async def _confirm_turn(self) -> None:
         """A turn that was granted long ago may have passed on, with this worker's lease."""
-        while time.monotonic() - self._asked > self._runtime.lease.seconds / 2:
-            self._asked = time.monotonic()
-            if not await self.handling.write(
-                lambda tx, _: effects.is_mine(tx, self._id, self._turn)
-            ):
-                self.handling.interrupt(ClaimLost())
+        runtime, turn = self._runtime, (self._id, self._turn, self.handling.claim)
+        patience = runtime.lease.seconds / 2
+        while time.monotonic() - self._granted > patience:
+            granted = await runtime.ledger.submit(effects.confirm, turn)
+            self._granted = granted or self.handling.interrupt(ClaimLost())
+            patience *= 1.5  # or a ledger on which every write is slow would let no effect start
 
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, self.not_done_on):

@@ -1,5 +1,6 @@
 """The record of acts on the outside world: written before each runs, and after."""
 
+import time
 from typing import Literal, NamedTuple
 
 from ..ledger.database import Row
@@ -22,6 +23,8 @@ class Turn(NamedTuple):
     action: Literal["run", "check", "wait", "doubt", "done"]
     number: int = 0
     result: bytes | None = None
+    granted: float = 0.0
+    """By this process's monotonic clock, read while it held the write lock."""
 
 
 class Policy(NamedTuple):
@@ -52,6 +55,7 @@ def begin(tx: Transaction, requests: list[Request]) -> list[Turn | None]:
 
     With `run` or `check` the effect is now the caller's.
     """
+    granted = time.monotonic()
     works = outcomes.save(tx, [(request.claim, request.notes) for request in requests])
     rows = tx.batch("effect_states", [request.effect for request in requests])
     known = {row[:4]: row[4:] for row in rows}
@@ -61,7 +65,7 @@ def begin(tx: Transaction, requests: list[Request]) -> list[Turn | None]:
         turn = Turn("wait") if effect in taken else _next_turn(known.get(effect), policy, tx.now)
         if work and turn.action in ("run", "check"):
             taken[effect] = (*effect, turn.number, work.seq, work.session)
-        turns.append(turn if work else None)
+        turns.append(turn._replace(granted=granted) if work else None)
     tx.batch("take_effects", list(taken.values()), owner=tx.owner, now=tx.now)
     return turns
 
@@ -89,8 +93,15 @@ def take(
     tx.batch("take_effects", [(*effect, turn, handling, session)], owner=tx.owner, now=tx.now)
 
 
-def is_mine(tx: Transaction, effect: EffectId, turn: int) -> bool:
-    return any(row[:2] == ("running", turn) for row in tx.run("effect", **effect._asdict()))
+def confirm(tx: Transaction, turns: list[tuple[EffectId, int, Claim]]) -> list[float | None]:
+    """A new `granted` for each turn that is still the caller's, with its claim."""
+    granted = time.monotonic()
+    works = outcomes.save(tx, [(claim, None) for *_, claim in turns])
+    known = {row[:4]: row[4:6] for row in tx.batch("effect_states", [turn[0] for turn in turns])}
+    return [
+        granted if work and known.get(effect) == ("running", number) else None
+        for (effect, number, _), work in zip(turns, works, strict=True)
+    ]
 
 
 def end(

@@ -28,7 +28,8 @@ def connect(location: str, namespace: str) -> Database:
         raise SettingsError(
             "a PostgreSQL ledger needs psycopg; install Fiamme with its `postgres` extra"
         ) from None
-    return Postgres(location, schema_name(namespace))
+    # A schema with a role's name comes first in its search path, where our tables would shadow its.
+    return Postgres(location, f"{schema_name(namespace)}_ledger")
 
 
 def migrate(database: Database, location: str, *, verify: bool = False) -> str:

@@ -15,6 +15,7 @@ from fiamme.protocols.errors import LedgerError
 
 from .database import Damaged, Database, Params, Row, Unavailable
 from .queries import INDEX, PARAMETER, TABLE, queries
+from .user_sql import for_sqlite
 
 LOCK_WAIT_SECONDS = 3.0
 CHECKPOINT_SECONDS = 1.0
@@ -96,7 +97,7 @@ class Sqlite(Database):
         return self._execute(self.translate(sql), params)
 
     def change(self, sql: str, params: Params) -> int:
-        self._execute(sql, params)
+        self._execute(sql, for_sqlite(params))
         return int(self._execute("SELECT changes()")[0][0])
 
     def script(self, sql: str) -> None:

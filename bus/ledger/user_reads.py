@@ -10,7 +10,7 @@ from fiamme.protocols.addresses import is_postgres
 from fiamme.protocols.errors import UsageError
 
 from .ledger import Ledger
-from .user_sql import Statement
+from .user_sql import Statement, for_sqlite
 
 if TYPE_CHECKING:
     from .postgres import Postgres
@@ -31,7 +31,8 @@ class UserReads:
                 )
             self._sqlite = self._sqlite or asyncio.create_task(self._connect())
             connection = await asyncio.shield(self._sqlite)
-            return [dict(row) for row in await connection.execute_fetchall(query.sql, query.params)]
+            rows = await connection.execute_fetchall(query.sql, for_sqlite(query.params))
+            return [dict(row) for row in rows]
         except Exception as error:
             code = getattr(error, "sqlstate", None) or getattr(error, "sqlite_errorname", None)
             if code in ("25006", "SQLITE_READONLY"):

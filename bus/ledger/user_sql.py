@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from datetime import date, time
 from decimal import Decimal
+from enum import Enum
 from functools import lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -11,6 +13,7 @@ from uuid import UUID
 import msgspec
 
 from fiamme.protocols.errors import UsageError
+from fiamme.protocols.json_writing import write_json
 
 _TOKEN = re.compile(
     r"""
@@ -54,12 +57,28 @@ def _check(sql: str) -> tuple[str, ...]:
 
 
 def _plain(value: Any) -> Any:
-    """Values that both databases take, and store alike."""
-    if isinstance(value, dict | list | msgspec.Struct):
-        return msgspec.json.encode(value).decode()
-    if isinstance(value, date | time):
-        return value.isoformat()
-    return str(value) if isinstance(value, UUID | Decimal) else value
+    """A copy that the handler can no longer change."""
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, tuple | set | frozenset):
+        return [_plain(member) for member in value]
+    structured = isinstance(value, dict | list | msgspec.Struct) or is_dataclass(value)
+    if structured or hasattr(value, "model_dump"):
+        return write_json(value, "an SQL parameter").decode()
+    return str(value) if isinstance(value, UUID) else value
+
+
+def for_sqlite(params: Mapping[str, Any]) -> dict[str, Any]:
+    """The nearest that SQLite has to the types that PostgreSQL takes as they are."""
+    return {name: _for_sqlite(value) for name, value in params.items()}
+
+
+def _for_sqlite(value: Any) -> Any:
+    if isinstance(value, list):
+        return msgspec.json.encode([_for_sqlite(member) for member in value]).decode()
+    if isinstance(value, Decimal):
+        return float(value) if Decimal(repr(float(value))) == value else str(value)
+    return str(value) if isinstance(value, date | time) else value  # as CURRENT_TIMESTAMP is
 
 
 @lru_cache(maxsize=1024)

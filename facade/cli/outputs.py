@@ -82,7 +82,8 @@ def command(
         if any(output.state == "unknown" for output in found):
             say(
                 "",
-                "unknown: it may or may not have happened. If a message waits on it, `fiamme incidents` has it.",
+                "unknown: it may or may not have happened. "
+                "If a message waits on it, `fiamme incidents` has it.",
             )
     else:
         say("No outputs. They are what ctx.effect and `fiamme once` record.")

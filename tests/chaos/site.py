@@ -57,7 +57,7 @@ class Site:
             import psycopg
 
             with psycopg.connect(self.ledger, autocommit=True) as connection:
-                return connection.execute(TABLE.sub(rf"{schema}.\1", sql)).fetchall()
+                return connection.execute(TABLE.sub(rf"{schema}_ledger.\1", sql)).fetchall()
         # Read-only, so that recovering the log of a killed worker is left to the next one.
         address = f"{Path(self.ledger).as_uri()}?mode=ro"
         with contextlib.closing(sqlite3.connect(address, 30, uri=True)) as connection:

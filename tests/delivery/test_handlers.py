@@ -4,6 +4,9 @@ import asyncio
 import dataclasses
 import sys
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from http import HTTPMethod
 
 import anyio
 import msgspec
@@ -386,3 +389,29 @@ async def test_an_empty_body_goes_everywhere_that_another_does(rig):
         [incident] = await eventually(bus.incidents)
     await bus.cancel(incident.id)
     assert await rig.outcomes(bus) == {"done": 1, "skipped": 1}
+
+
+async def test_parameters_mean_the_same_on_both_ledgers(rig):
+    schema = "CREATE TABLE sessions (name text, price numeric, at timestamp, doc text);"
+    bus, agent, found = await rig.bus(), Agent("a", schema=schema), []
+    among = "= ANY(:names)" if "://" in rig.ledger else "IN (SELECT value FROM json_each(:names))"
+    yesterday = datetime.now(UTC).replace(tzinfo=None) - timedelta(days=1)
+    row = {
+        "name": HTTPMethod.GET,
+        "price": Decimal("1.10"),
+        "at": yesterday,
+        "doc": AsDataclass("x"),
+    }
+
+    @agent.on("*", attempts=1)
+    async def handle(_, ctx):
+        if not ctx.hop:
+            ctx.db.stage("INSERT INTO sessions VALUES (:name, :price, :at, :doc)", row)
+            return ctx.publish("read")
+        where = f"name {among} AND price * 2 > :least AND at < CURRENT_TIMESTAMP"
+        params = {"names": ("GET", "PUT"), "least": Decimal("2.1")}
+        found.extend(await ctx.db.fetch(f"SELECT doc FROM sessions WHERE {where}", params))
+
+    await bus.publish("write")
+    await bus.serve(agent, until_idle=True)
+    assert found == [{"doc": '{"title":"x"}'}]
