@@ -182,6 +182,11 @@ def _plausible(chain: Chain) -> bool:
     )
 
 
+def stand_in(trace_id: str) -> str:
+    """A `traceparent` with no span behind it. An untraced session's agents share its trace so."""
+    return f"00-{trace_id}-{trace_id[16:]}-01"
+
+
 def format_time(time: float) -> str:
     second = int(time)
     micro = round((time - second) * 1e6)

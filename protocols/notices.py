@@ -20,6 +20,8 @@ class DuplicateNotice(Struct, frozen=True, kw_only=True, omit_defaults=True):
     parent: str | None = None
     parent_session: str | None = None
     reply: str | None = None
+    traceparent: str | None = None
+    original_traceparent: str | None = None
 
 
 class Answer(Struct, frozen=True):

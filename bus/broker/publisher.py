@@ -174,6 +174,8 @@ class Publisher:
             parent=copy.parent,
             parent_session=copy.session if copy.parent else None,
             reply=copy.reply,
+            traceparent=copy.traceparent,
+            original_traceparent=original.traceparent,
         )
 
 

@@ -51,6 +51,7 @@ class _Known(NamedTuple):
     position: int
     latest: float
     finished: float | None
+    trace: str | None
 
 
 def claim(tx: Transaction, batches: list[list[Arrival]]) -> list[list[Claim]]:
@@ -92,6 +93,7 @@ def _replaces(tx: Transaction, arrival: Arrival, known: _Known) -> bool:
         tx.run("note_copy_in_work", seq=known.seq, time=envelope.time)
     else:
         tx.run("note_copy_in_inbox", seq=known.seq, time=envelope.time, now=tx.now)
+    trace = known.trace or known.session
     copy = DuplicateNotice(
         id=envelope.id,
         session=known.session,
@@ -102,9 +104,13 @@ def _replaces(tx: Transaction, arrival: Arrival, known: _Known) -> bool:
         parent=envelope.parent,
         parent_session=envelope.session if envelope.parent else None,
         reply=envelope.reply,
+        traceparent=envelope.traceparent,
+        original_traceparent=envelope.traceparent
+        if envelope.trace_id == trace
+        else headers.stand_in(trace),
     )
     token = f"{arrival.position} {envelope.id} {source.agent}"
-    duplicates.record(tx, token, Duplicate("inbox", copy, source.agent, envelope.traceparent))
+    duplicates.record(tx, token, Duplicate("inbox", copy, source.agent))
     return False
 
 

@@ -20,7 +20,6 @@ class Duplicate(Struct, frozen=True):
     layer: Literal["broker", "inbox"]
     copy: DuplicateNotice
     agent: str | None = None
-    traceparent: str | None = None
 
 
 def record(tx: Transaction, token: str, duplicate: Duplicate) -> None:

@@ -10,6 +10,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanContext, SpanKind, StatusCode, TraceFlags, Tracer
 
 from fiamme.protocols.envelope import Envelope
+from fiamme.protocols.headers import TRACEPARENT, stand_in
 from fiamme.protocols.text import describe_error, printable
 
 from ..broker.outgoing import Receipt
@@ -59,7 +60,7 @@ class Tracing:
             )
             envelope.tracestate = own.trace_state.to_header() or None
         elif not envelope.traceparent:
-            envelope.traceparent = _stand_in(envelope.session)
+            envelope.traceparent = stand_in(envelope.session)
 
     def process(
         self, envelope: Envelope, body: bytes, agent: str, pattern: str, attempt: int
@@ -72,31 +73,35 @@ class Tracing:
         attributes["fiamme.attempt"] = attempt
         if pattern != envelope.subject:
             attributes["messaging.destination.template"] = pattern
-        traceparent = envelope.traceparent or _stand_in(envelope.session)
+        traceparent = envelope.traceparent or stand_in(envelope.session)
         sender = self._remote(traceparent, envelope.tracestate, envelope.session)
         return self.tracer.start_span(
             f"process {pattern}", _within(sender), SpanKind.CONSUMER, attributes, [Link(sender)]
         )
 
     def duplicate(self, duplicate: Duplicate) -> None:
-        """One that the inbox stopped. The broker's show on their `send` spans."""
-        if self.tracer and duplicate.layer == "inbox":
-            copy = duplicate.copy
-            sender = self._remote(duplicate.traceparent or _stand_in(copy.session), None)
-            attributes = self._common | {
-                "messaging.operation.name": "process",
-                "messaging.operation.type": "process",
-                "messaging.destination.name": copy.subject,
-                "messaging.consumer.group.name": duplicate.agent,
-                "messaging.message.id": copy.id,
-                "messaging.message.conversation_id": copy.session,
-                "fiamme.outcome": "duplicate",
-                "fiamme.duplicate": True,
-            }
-            name, links = f"process {copy.subject}", [Link(sender)]
-            self.tracer.start_span(
-                name, _within(sender), SpanKind.CONSUMER, attributes, links
-            ).end()
+        """A span in the original's trace, linked to the copy's sender."""
+        if not self.tracer:
+            return
+        copy = duplicate.copy
+        attributes = self._common | {
+            "messaging.destination.name": copy.subject,
+            "messaging.message.id": copy.id,
+            "messaging.message.conversation_id": copy.session,
+            "fiamme.outcome": "duplicate",
+            "fiamme.duplicate": True,
+            "fiamme.duplicate.layer": duplicate.layer,
+        }
+        if duplicate.agent:
+            attributes["messaging.consumer.group.name"] = duplicate.agent
+        sender, original = (
+            self._remote(text, None, copy.session)
+            if text and TRACEPARENT.fullmatch(text)
+            else self._remote(stand_in(copy.session), None, copy.session)
+            for text in (copy.traceparent, copy.original_traceparent)
+        )
+        name, links = f"duplicate {copy.subject}", [Link(sender)]
+        self.tracer.start_span(name, _within(original), attributes=attributes, links=links).end()
 
     @contextmanager
     def inner(self, kind: str, name: str) -> Iterator[Span]:
@@ -150,12 +155,8 @@ def end_send(span: Span, original: Receipt | None) -> None:
     if original:
         span.set_attribute("fiamme.duplicate", True)
         span.set_attribute("fiamme.duplicate.session", original.session)
+        span.set_attribute("messaging.message.conversation_id", original.session)
     span.end()
-
-
-def _stand_in(session: str) -> str:
-    """The context of a session that began with no tracer, so that its agents share one trace."""
-    return f"00-{session}-{session[16:]}-01"
 
 
 def _within(sender: SpanContext) -> Context:

@@ -76,6 +76,8 @@ async def test_one_trace_crosses_processes_a_retry_and_a_resume(cli, bus, collec
     assert outcomes == ["retrying", "done", "held", "done"]
     assert (failed.status, failed.attributes["error.type"]) == ("ERROR", "ConnectionError")
     assert copy.attributes["fiamme.duplicate.session"] == session
+    [stopped] = named("duplicate articles.draft")
+    assert (stopped.parent_id, stopped.links) == (sent.span_id, [(copy.trace_id, copy.span_id)])
     assert (passed_on.parent_id, effect.parent_id) == (drafted.span_id, posted.span_id)
     for name in ("think", "step write"):
         assert [span.parent_id for span in named(name)] == [failed.span_id, drafted.span_id]

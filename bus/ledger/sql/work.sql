@@ -1,9 +1,9 @@
 -- name: known_messages
 -- batch: id text, agent text
-SELECT i.id, i.agent, i.seq, i.session, i.outcome, i.position, i.latest, i.finished
+SELECT i.id, i.agent, i.seq, i.session, i.outcome, i.position, i.latest, i.finished, i.trace
 FROM batch CROSS JOIN fiamme.inbox i WHERE i.id = batch.id AND i.agent = batch.agent
 UNION ALL
-SELECT w.id, w.agent, w.seq, w.session, w.state, w.position, w.latest, NULL
+SELECT w.id, w.agent, w.seq, w.session, w.state, w.position, w.latest, NULL, w.trace
 FROM batch CROSS JOIN fiamme.work w WHERE w.id = batch.id AND w.agent = batch.agent;
 
 -- name: horizon
