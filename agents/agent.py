@@ -88,7 +88,7 @@ class Agent:
         """Register `async (payload, ctx)` for a subject. `*` matches a token, `>` the rest.
 
         The payload is decoded as its annotation. `concurrency` is per process. Messages for which
-        `serial(payload)` gives the same key are handled one at a time, in order.
+        `serial(payload)` gives the same key are handled one at a time, in the order of claiming.
         """
         check_pattern(pattern)
         if serial is not None and not callable(serial):
