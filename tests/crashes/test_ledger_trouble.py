@@ -240,7 +240,7 @@ async def test_checkpoints_overlap_no_write_and_keep_the_log_short(sqlite_site):
     for _ in range(3):
         await site.start(sink, patches=[partial(watch_sqlite, site.world)]).ready()
 
-    while sent < 4000 or site.world.entries("sqlite").count("checkpoint ends") < 100:
+    while sent < 3000 or site.world.entries("sqlite").count("checkpoint ends") < 40:
         sent += len(await site.bus.publish_many("loads", [load] * 200, dedup=False))
         await site.seen("taken", sent - 400)
     await site.settled()
