@@ -181,9 +181,13 @@ class Connection:
             round.end()
 
     def _on_denied(self, text: str) -> None:
+        """nats-py gives the broker's words in lower case, which would misname the subject."""
+        sent = [request[0] for round in self._rounds.values() for request in round.requests]
+        spelled = {subject.lower(): subject for subject in (*sent, *self._subjects.values())}
+        words = '"'.join(spelled.get(part, part) for part in text.removeprefix("nats: ").split('"'))
         error = Refused(
-            f"the broker says: {text.removeprefix('nats: ')}; grant this user the permissions "
-            "that docs/operations.md lists"
+            f"the broker says: {words}; grant this user the permissions that docs/operations.md "
+            "lists, and start an agent first: a mere publisher's cannot make streams"
         )
         replies_denied = self._inbox.lower() in text
         refused = [

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import socket
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
@@ -16,9 +15,10 @@ from fiamme.protocols.errors import FiammeError, LedgerError
 from fiamme.protocols.secrets import redact
 from fiamme.protocols.text import describe_error
 
-from .database import Damaged, Database, Unavailable
+from .database import Damaged, Unavailable
 from .leases import Lease
 from .migrations import connect, migrate
+from .readers import Readers
 from .transaction import Transaction
 
 log = logging.getLogger("fiamme")
@@ -57,9 +57,7 @@ class Ledger:
         self._database = connect(location, namespace)
         self._database.giving_up.set()
         self._writer = ThreadPoolExecutor(1, "fiamme-ledger")
-        self._readers = ThreadPoolExecutor(READERS, "fiamme-reader")
-        self._reading = threading.local()
-        self._read_connections: list[Database] = []
+        self._readers = Readers(location, namespace, READERS)
         self._queue: list[_Request] = []
         self._committing: asyncio.Task[None] | None = None
         self._lazy: asyncio.TimerHandle | None = None
@@ -117,22 +115,11 @@ class Ledger:
 
     async def read(self, logic: Callable[[Transaction], R]) -> R:
         """Run `logic` on one snapshot, beside the writer."""
-        return await asyncio.get_running_loop().run_in_executor(self._readers, self._read, logic)
-
-    def _read(self, logic: Callable[[Transaction], R]) -> R:
-        database: Database | None = getattr(self._reading, "database", None)
-        if database is None:
-            database = self._reading.database = connect(self.location, self.namespace)
-            self._read_connections.append(database)
-        try:
-            return logic(Transaction(database, database.begin(write=False), None))
-        finally:
-            database.rollback()
+        return await self._readers.read(logic)
 
     def _disconnect(self) -> None:
-        self._readers.shutdown(cancel_futures=True)
-        for database in (*self._read_connections, self._database):
-            database.close()
+        self._readers.close()
+        self._database.close()
 
     def _start(self) -> None:
         if self._lazy:

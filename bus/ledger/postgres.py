@@ -49,6 +49,10 @@ _CASTS = {
 # Connection, resources, shutdown, I/O, read-only server, idle too long, deadlock.
 _PASSING = ("08", "53", "57P", "58", "25006", "25P03", "40")
 _TIMEOUTS = ("55P03", "57014")
+_CURES = {
+    "42501": "use a role that owns the ledger's schema, or may create it",
+    "42P01": "its tables are gone: restore them, or see `fiamme ledger recover --help`",
+}
 _REFUSALS = ("authentication failed", "does not exist", "no password supplied", "pg_hba.conf")
 
 
@@ -194,7 +198,9 @@ class Postgres(Database):
             if connection.closed or state == "25006":  # a session can stay read-only for good
                 self.close()
             elif not state.startswith(_PASSING if users else _PASSING + _TIMEOUTS):
-                raise
+                if users or state not in _CURES:
+                    raise
+                raise LedgerError(f"{self._explain('refused', error)}; {_CURES[state]}") from None
             raise Unavailable(self._explain("is unavailable", error)) from None
         finally:
             self._deadline = None

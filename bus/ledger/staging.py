@@ -85,6 +85,11 @@ class _Theirs:
             code = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
             if code == "42P01" or "no such table" in str(cause):
                 return None
+            if code == "42501":
+                raise UsageError(
+                    "bus.stage was denied; grant this role USAGE on the ledger's schema, "
+                    "SELECT on its table meta and INSERT on staged"
+                ) from error
             raise
 
     async def change(self, sql: str, params: dict[str, Any]) -> int:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import is_dataclass
-from datetime import date, time
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
@@ -77,7 +77,10 @@ def _for_sqlite(value: Any) -> Any:
     if isinstance(value, list):
         return msgspec.json.encode([_for_sqlite(member) for member in value]).decode()
     if isinstance(value, Decimal):
-        return float(value) if Decimal(repr(float(value))) == value else str(value)
+        number = int(value) if str(value).lstrip("-").isdigit() else float(value)
+        return number if Decimal(repr(number)) == value and abs(number) < 2**63 else str(value)
+    if isinstance(value, datetime) and value.tzinfo:  # text compares rightly in one zone only
+        value = value.astimezone(UTC)
     return str(value) if isinstance(value, date | time) else value  # as CURRENT_TIMESTAMP is
 
 

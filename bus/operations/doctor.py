@@ -11,7 +11,7 @@ from itertools import islice
 
 from fiamme.protocols.addresses import is_postgres
 from fiamme.protocols.durations import format_duration
-from fiamme.protocols.errors import FiammeError
+from fiamme.protocols.errors import FiammeError, LedgerError
 from fiamme.protocols.headers import parse_time
 from fiamme.protocols.notices import INCIDENT_SUBJECT
 from fiamme.protocols.rules import Rules
@@ -104,7 +104,17 @@ def _is_set_up(location: str, namespace: str) -> bool:
     if not (is_postgres(location) or os.path.exists(location)):
         return False
     with closing(connect(location, namespace)) as database:
-        return database.is_set_up()
+        if database.is_set_up():
+            return True
+        if (
+            is_postgres(location)
+            and not database.run("may_set_up", {"schema": database.schema})[0][0]
+        ):
+            raise LedgerError(
+                f"this role may not create the schema {database.schema}; "
+                "grant it CREATE on the database, or create that schema for it"
+            )
+        return False
 
 
 def has_wal_reset_fault(version: tuple[int, int, int]) -> bool:
