@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
+from fiamme.agents.suspects import GUILTY_AFTER_CRASHES
 from fiamme.protocols.errors import BrokerError
 from tests.support import eventually
 
@@ -140,6 +141,15 @@ class Soak:
 
     async def _finish(self):
         """Do what an operator would: look at the outside world, and settle each doubt."""
+        await self._quiet()
+        # The ledger cannot tell our kills from a message that kills, when five hit the same one.
+        suspects = self.site.query(
+            "SELECT w.incident FROM fiamme.work w JOIN fiamme.incidents i ON i.id = w.incident "
+            f"WHERE i.kind = 'failed' AND w.failures = 0 AND w.crashes >= {GUILTY_AFTER_CRASHES}"
+        )
+        self.counts["messages held for the death of their workers, then resumed"] = len(suspects)
+        for (incident,) in set(suspects):
+            await self.site.bus.resume(incident)
         await self._quiet()
         mailed = set(self.site.world.entries("mailed"))
         for incident, kind, agent, body in self._held():
