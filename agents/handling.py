@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .children import Child
     from .course import Course
     from .lane import Lane
+    from .suspects import Trial
 
 R = TypeVar("R")
 
@@ -84,7 +85,7 @@ class Handling:
     spends: Counter[str] | None = None
     """How often each amount has been spent since the first step."""
     has_replayed = False
-    end_trial: Callable[[], None] | None = None
+    trial: "Trial | None" = None
     _timer: asyncio.TimerHandle | None = None
     _deadline: float | None = None
     _time_left: float | None = None
@@ -278,6 +279,8 @@ class Handling:
             try:
                 if self._waits == 1 and self.in_handler and not self.interruption:
                     await self.lane.step_back(self)
+                    if self.trial:
+                        await self.trial.begin()
             finally:
                 self._waits -= 1
                 if self._waits:  # another wait began while this one queued for a slot

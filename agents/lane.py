@@ -98,8 +98,8 @@ class Lane:
         self._without_alarm.clear()
 
     def step_aside(self, handling: Handling) -> None:
-        if handling.end_trial:
-            handling.end_trial()
+        if handling.trial:
+            handling.trial.adjourn()
         if not handling.is_aside:
             handling.is_aside = True
             self.aside += 1
@@ -144,8 +144,8 @@ class Lane:
             runtime.handlings.discard(handling)
             if claim.envelope.chain.hop:
                 runtime.standings.running.add(claim.envelope.session, -1)
-            if handling.end_trial:
-                handling.end_trial()
+            if handling.trial:
+                handling.trial.make_way()
             if handling.is_aside:
                 self.aside -= 1
             else:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from fiamme.bus.inbox import claims, incidents, verdicts
 from fiamme.bus.inbox import work as moves
 from fiamme.bus.inbox.incidents import Problem
+from fiamme.bus.inbox.outcomes import StatementFailed
 from fiamme.bus.inbox.work import Work
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.protocols.durations import format_duration
@@ -23,6 +24,7 @@ from .signals import HandlerTimeout, Reject, Retry
 log = logging.getLogger("fiamme")
 
 TRACEBACK_CHARACTERS = 8000
+_AWAITED_NONE = re.compile(r"^TypeError: .*NoneType.* can't be (used in 'await'|awaited)")
 
 Move = Callable[[Transaction, Work], str]
 """Settles the message, and names the outcome."""
@@ -108,6 +110,8 @@ def _fail(handling: Handling, error: BaseException) -> Move:
     )
     handling.failure = error
     reason = describe_error(error)
+    if _AWAITED_NONE.search(reason):
+        reason += "; ctx.publish, ctx.db.stage, ctx.spend and ctx.end_session are not awaited"
     handling.note_event("failed", attempt=handling.attempt, started=handling.started, reason=reason)
     # A mistake in how Fiamme is used would only be made, and paid for, again.
     hopeless = isinstance(error, Reject | UsageError) or claim.failures + 1 >= handler.attempts
@@ -118,6 +122,7 @@ def _fail(handling: Handling, error: BaseException) -> Move:
         return _named("retrying", lambda tx, work: moves.postpone(tx, work, delay, reason))
     frames = traceback.extract_tb(error.__traceback__)
     place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    place = error.sql if isinstance(error, StatementFailed) else place
     signature = ("failed", claim.agent, handler.pattern, type(error).__qualname__, printable(place))
     problem = handling.doubt or Problem("failed", signature, reason)
     text = "".join(traceback.format_exception(error))[-TRACEBACK_CHARACTERS:]

@@ -1,7 +1,7 @@
 """Telling a message that kills its process from the ones that were merely beside it.
 
 After two deaths a message is a suspect. Suspects start one at a time, and a further death counts
-only against those that had started. Each trial is more isolated than the last.
+only against those that were running. Each trial is more isolated than the last.
 """
 
 import asyncio
@@ -16,9 +16,7 @@ HEAD_START_SECONDS = 1.0
 
 
 async def await_trial(handling: Handling) -> None:
-    claim, runtime = handling.claim, handling.runtime
-    if claim.crashes < SUSPECT_AFTER_CRASHES:
-        return
+    claim = handling.claim
     if claim.crashes >= GUILTY_AFTER_CRASHES:
         reason = (
             f"its process died {claim.crashes} times while handling it, the last time with nothing "
@@ -26,16 +24,36 @@ async def await_trial(handling: Handling) -> None:
         )
         signature = ("crashed", claim.agent, handling.lane.handler.pattern)
         handling.interrupt(Problem("failed", signature, reason))
-    await runtime.trial.acquire()
+    if claim.crashes >= SUSPECT_AFTER_CRASHES:
+        handling.trial = Trial(handling)
+        await handling.trial.begin()
 
-    def end_trial() -> None:
-        if handling.end_trial:
-            handling.end_trial, runtime.paused = None, False
-            runtime.trial.release()
-            runtime.on_room()
 
-    handling.end_trial = end_trial
-    runtime.paused = claim.crashes == GUILTY_AFTER_CRASHES - 1
-    await handling.write(lambda tx, work: tx.run("put_on_trial", seq=work.seq))
-    if claim.crashes == SUSPECT_AFTER_CRASHES:
-        asyncio.get_running_loop().call_later(HEAD_START_SECONDS, end_trial)
+class Trial:
+    def __init__(self, handling: Handling) -> None:
+        self._handling, self._runtime = handling, handling.runtime
+        self._in_court = False
+
+    async def begin(self) -> None:
+        runtime, crashes = self._runtime, self._handling.claim.crashes
+        await runtime.trial.acquire()
+        self._in_court = True
+        runtime.paused = crashes == GUILTY_AFTER_CRASHES - 1
+        await self._handling.write(lambda tx, work: tx.run("set_on_trial", seq=work.seq, on=1))
+        if crashes == SUSPECT_AFTER_CRASHES:
+            asyncio.get_running_loop().call_later(HEAD_START_SECONDS, self.make_way)
+
+    def make_way(self) -> None:
+        """Let the next suspect start."""
+        if self._in_court:
+            self._in_court = self._runtime.paused = False
+            self._runtime.trial.release()
+            self._runtime.on_room()
+
+    def adjourn(self) -> None:
+        """A handler that only waits kills nothing, so a death must not count against it."""
+        self.make_way()
+        write = self._handling.try_write(
+            lambda tx, work: tx.run("set_on_trial", seq=work.seq, on=0)
+        )
+        write.add_done_callback(lambda done: done.exception())

@@ -1,6 +1,8 @@
 """What travels with a message's body. `headers.py` puts it on the wire."""
 
+from datetime import date
 from enum import IntEnum
+from uuid import UUID
 
 from msgspec import Struct
 
@@ -103,9 +105,9 @@ def check_text(value: object, what: str, limit: int) -> str:
 
 
 def check_key(key: object) -> str | None:
-    """Keys are text. A whole number or a UUID is taken as it is written."""
+    """Keys are text. A whole number, a UUID or a date is taken as it is written."""
     if key is None:
         return None
-    if type(key) is int or type(key).__name__ == "UUID":
+    if type(key) is int or isinstance(key, UUID | date):
         key = str(key)
     return check_text(key, "key", MAX_KEY_BYTES)

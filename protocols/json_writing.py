@@ -15,6 +15,7 @@ from .hints import one_line, quoted
 
 _PLAIN = frozenset({str, int, bool, type(None)})
 _PLACES_SHOWN = 8
+_MASKED_SECRET = b'"**********"'
 
 
 def _is_model(value: object) -> bool:
@@ -32,8 +33,30 @@ def _simplify(value: Any) -> Any:
     raise TypeError(f"JSON cannot hold a value of type {type(value).__name__}")
 
 
+def _simplify_in_order(value: Any) -> Any:
+    plain = _simplify(value)
+    if _is_model(value):
+        return _sets_sorted(plain, value.model_dump(by_alias=True, round_trip=True))
+    return plain
+
+
+def _sets_sorted(plain: Any, original: Any) -> Any:
+    """A model's JSON form has lists where it had sets. Its Python form says which those are."""
+    if isinstance(plain, list) and isinstance(original, set | frozenset):
+        return sorted(plain, key=_encode)
+    if (
+        isinstance(plain, list)
+        and isinstance(original, list | tuple)
+        and len(plain) == len(original)
+    ):
+        return list(map(_sets_sorted, plain, original))
+    if isinstance(plain, dict) and isinstance(original, dict) and len(plain) == len(original):
+        return dict(zip(plain, map(_sets_sorted, plain.values(), original.values()), strict=True))
+    return plain
+
+
 _encode = msgspec.json.Encoder(enc_hook=_simplify).encode
-_encode_in_order = msgspec.json.Encoder(enc_hook=_simplify, order="deterministic").encode
+_encode_in_order = msgspec.json.Encoder(enc_hook=_simplify_in_order, order="deterministic").encode
 
 
 def write_json(value: object, what: str) -> bytes:
@@ -45,6 +68,8 @@ def write_json(value: object, what: str) -> bytes:
     if too_deep(data):
         _locate(value, [what], [])
         raise UsageError(f"{what} is {TOO_DEEP}; flatten it")
+    if _MASKED_SECRET in data:
+        _refuse_secrets(value, [what])
     # NaN is written as null, and a set of strings in an order that differs between processes,
     # which would change the fingerprint. Look for them only if the output could hide one.
     if (b"null" in data or b'["' in data) and _has_nan_or_set(value):
@@ -52,6 +77,13 @@ def write_json(value: object, what: str) -> bytes:
         with suppress(TypeError):  # members or keys that cannot be sorted
             return _encode_in_order(value)
     return data
+
+
+def _refuse_secrets(value: object, path: list[object]) -> None:
+    if hasattr(value, "get_secret_value"):
+        raise _refusal(path, "is a secret, which would arrive as asterisks; send a reference to it")
+    for name, part in _parts(value) or ():
+        _refuse_secrets(part, [*path, name])
 
 
 def _has_nan_or_set(value: object) -> bool:

@@ -22,7 +22,7 @@ NO_MESSAGE = 10037
 STREAM_EXISTS = 10058
 NO_STREAM = 10059
 WRONG_SEQUENCE = (10071, 10164)
-_PASSING = (10008, 10009, 10118)  # no leader yet, or the stream's servers are offline
+_PASSING = (10008, 10009, 10118, 10119)  # no leader yet, or its servers are offline
 
 
 class ApiError(BrokerError):

@@ -24,6 +24,10 @@ R = TypeVar("R")
 class StatementFailed(FiammeError):
     """A statement given to `ctx.db.stage` failed, or changed another number of rows."""
 
+    def __init__(self, cause: str, sql: str) -> None:
+        self.sql = printable(" ".join(sql.split()), 200)
+        super().__init__(f"{cause}, in: {self.sql}")
+
 
 class Notes(msgspec.Struct):
     """What a handling has done since its last write. It counts even if the attempt fails."""
@@ -127,12 +131,11 @@ def _write_notes(tx: Transaction, kept: list[Notes]) -> None:
 
 
 def _execute(tx: Transaction, statement: Statement) -> None:
-    sql = printable(" ".join(statement.sql.split()), 200)
     try:
         changed = tx.database.change(statement.sql, statement.params)
     except FiammeError:
         raise
     except Exception as error:
-        raise StatementFailed(f"{describe_error(error)}, in: {sql}") from None
+        raise StatementFailed(describe_error(error), statement.sql) from None
     if statement.expect_rows not in (None, changed):
-        raise StatementFailed(f"{changed} rows changed, not {statement.expect_rows}, in: {sql}")
+        raise StatementFailed(f"{changed} rows changed, not {statement.expect_rows}", statement.sql)

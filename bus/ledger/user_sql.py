@@ -23,6 +23,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _FIRST_WORD = re.compile(r"(?:\s|;|--[^\n]*|/\*.*?\*/)*+(\w*)", re.DOTALL)
+_IN_ONE = re.compile(r"\bIN\s*\(\s*:(\w+)\s*\)", re.IGNORECASE)
 # These would end, or change for good, a transaction that other handlers share.
 _NOT_ALLOWED = frozenset(
     {"abort", "attach", "begin", "commit", "detach", "end", "pragma", "prepare", "release"}
@@ -43,6 +44,12 @@ def statement(sql: str, params: Mapping[str, Any] | None, expect_rows: int | Non
     names = _check(sql)
     if missing := [name for name in names if name not in (params or {})]:
         raise UsageError(f"the SQL uses :{missing[0]}; add {missing[0]!r} to its parameters")
+    for name in _IN_ONE.findall(sql):
+        if isinstance((params or {}).get(name), list | tuple | set | frozenset):
+            raise UsageError(
+                f"IN (:{name}) cannot take several values; pass a tuple to `= ANY(:{name})` on "
+                f"PostgreSQL, or to `IN (SELECT value FROM json_each(:{name}))` on SQLite"
+            )
     return Statement(sql, {name: _plain(params[name]) for name in names if params}, expect_rows)
 
 

@@ -40,7 +40,8 @@ def find_server(*, fetch: bool = True) -> Path:
             passed_over += f" ({error})"
     missing = f"No usable nats-server was found{passed_over}"
     if not fetch:
-        raise BrokerError(f"{missing}, and `[broker] fetch = false` is set; {HOW_TO_INSTALL}")
+        forbidden = "`[broker] fetch = false` or FIAMME_FETCH_BROKER=0 forbids fetching one"
+        raise BrokerError(f"{missing}, and {forbidden}; {HOW_TO_INSTALL}")
     try:
         return _fetch_into(cache_folder())
     except (BrokerError, OSError) as error:

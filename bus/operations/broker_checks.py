@@ -74,7 +74,8 @@ async def streams(broker: Broker, project: Project) -> list[Finding]:
     for name in (*wanted, names.control_stream, names.registry_stream):
         if info := await broker.jetstream.stream_info(name):
             found += _differences(info["config"], wanted.get(name))
-            copies += _replicas(info, project.settings.broker.replicas)
+            readers = await broker.jetstream.consumers(info["config"]["name"])
+            copies += _replicas(info, readers, project.settings.broker.replicas)
         else:
             cure = f"{_APPLY}, and publish again whatever was waiting in it"
             found.append(Finding("streams", "problem", f"stream {name} is missing", cure))
@@ -102,7 +103,7 @@ def _differences(actual: Json, wanted: Json | None) -> Iterator[Finding]:
             yield Finding("streams", "problem", text, cure)
 
 
-def _replicas(info: Json, wanted: int) -> Iterator[Finding]:
+def _replicas(info: Json, consumers: list[Json], wanted: int) -> Iterator[Finding]:
     name, count = info["config"]["name"], info["config"]["num_replicas"]
     cluster = info.get("cluster") or {}
     if count < wanted:
@@ -114,5 +115,13 @@ def _replicas(info: Json, wanted: int) -> Iterator[Finding]:
     elif late := [peer["name"] for peer in cluster.get("replicas") or () if not peer["current"]]:
         text = f"the replicas on {', '.join(sorted(late))} are offline or behind"
         yield Finding("replicas", "warning", text, "bring that server back before another fails")
+    elif any(_current_copies(consumer) < count for consumer in consumers):
+        text = f"a consumer on stream {name} has fewer than {count} current replicas"
+        yield Finding("replicas", "warning", text, "stop no server until the broker has copied it")
     elif count > 1:
         yield Finding("replicas", "ok", f"streams have {count} current replicas")
+
+
+def _current_copies(consumer: Json) -> int:
+    followers = (consumer.get("cluster") or {}).get("replicas") or ()
+    return 1 + sum(peer["current"] for peer in followers)

@@ -100,7 +100,8 @@ def command(
             make = bus._tasks.maker(
                 subject, period=period, intent=intent, cause=cause, dedup=not no_dedup, reply=wait
             )
-            await _warn_if_unheard(bus, subject)
+            if file is not None:
+                await _warn_if_unheard(bus, subject)
             await work(make)
 
     export = Export()
@@ -166,6 +167,7 @@ async def _publish_one(
     make: Maker,
 ) -> None:
     task = make(*content, key)
+    await _warn_if_unheard(bus, task.envelope.subject)
     receipts: list[Receipt] = []
 
     def stored(receipt: Receipt) -> None:

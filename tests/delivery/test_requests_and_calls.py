@@ -230,3 +230,25 @@ async def test_a_call_that_nobody_hears_is_logged(lite, caplog):
     async with bus.running(boss):
         await bus.publish("job")
         await eventually(lambda: "no agent subscribes to sqaure" in caplog.text)
+
+
+async def test_a_suspect_is_on_trial_only_while_it_runs(lite):
+    bus, boss, on_trial = await lite.bus(), Agent("boss"), []
+    flag = "SELECT on_trial FROM fiamme.work WHERE subject = 'job'"
+
+    @boss.on("job")
+    async def job(_, ctx):
+        if ctx.attempt == 1:
+            await lite.execute(bus, "UPDATE fiamme.work SET crashes = 4")
+            raise ConnectionError
+        on_trial.extend(await lite.rows(bus, flag))
+        await ctx.call("sub", "sub")
+        on_trial.extend(await lite.rows(bus, flag))
+
+    @boss.on("sub")
+    async def sub(_, ctx):
+        on_trial.extend(await lite.rows(bus, flag))
+
+    await bus.publish("job")
+    await bus.serve(boss, until_idle=True)
+    assert on_trial == [(1,), (0,), (1,)]

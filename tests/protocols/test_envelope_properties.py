@@ -47,7 +47,9 @@ def test_any_damaged_block_is_read_or_stamped_and_can_be_stored(envelope, data, 
     block = headers.render(envelope)
     at = data.draw(st.integers(0, len(block)))
     block = block[:at] + junk + block[at + data.draw(st.integers(0, 20)) :]
-    if headers.parse(envelope.subject, headers.split(block)) is None:
+    read = headers.parse_block(envelope.subject, block)
+    assert read == headers.parse(envelope.subject, headers.split(block))
+    if read is None:
         arrival = envelope.subject, block, b"{}", "stream", 7, 1_800_000_000_123_456_789
         stamped, stored, _ = foreign.stamp(*arrival)
         assert foreign.stamp(*arrival)[0] == stamped

@@ -76,8 +76,8 @@ WHERE seq IN (SELECT seq FROM batch) AND owner = :owner
 -- name: queue_behind_serial
 UPDATE fiamme.work SET state = :state, owner = NULL, on_trial = 0, serial = :serial WHERE seq = :seq;
 
--- name: put_on_trial
-UPDATE fiamme.work SET on_trial = 1 WHERE seq = :seq;
+-- name: set_on_trial
+UPDATE fiamme.work SET on_trial = :on WHERE seq = :seq;
 
 -- name: next_work
 -- batch: agent text, handler text
