@@ -96,7 +96,7 @@ def _judge(body: bytes, progress: str | bool | None, handler: int, memory: Memor
 def _weight_in_lap(finding: Finding, lap: int, memory: Memory) -> float:
     """A lap is as useful as its best message: "next" is no repeat while the other side works."""
     memory.since_best += 1
-    memory.longest_lap = max(memory.longest_lap, lap)
+    memory.longest_lap = min(max(memory.longest_lap, lap), PATH_HOPS)
     best = memory.best if memory.since_best < memory.longest_lap else -CERTAIN
     memory.best = best
     rank = CERTAIN if finding.kind == "progress" else finding.weight

@@ -7,7 +7,7 @@ from msgspec import DecodeError, Meta, Struct, field, msgpack
 from .sketch import SHORT, Sketch, hashes, packed
 from .trail import MEMORY_BYTES
 
-VERSION = b"\x01"
+VERSION = b"\x02"
 
 _DELIVERIES = 64
 _VALUES = 96
@@ -38,6 +38,8 @@ class Memory(Struct, array_like=True):
     """A running count of word pairs that were seen before."""
     pairs_possible: _Amount = 0.0
     """A running estimate of the pairs made of two words that were seen before."""
+    chatter: _Amount = 0.0
+    """The length of the present run of terse turns."""
     digests: bytes = b""
     handlers: bytes = b""
     """One byte for each digest: who received it."""

@@ -7,6 +7,7 @@ A change to what is hashed here needs a new `memory.VERSION`.
 import re
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from math import ceil
 from struct import pack, unpack
 from zlib import crc32
 
@@ -18,10 +19,12 @@ READ_BYTES = 6144
 """A larger payload can only be the same or different."""
 SHORT = 24
 """The most different words that a short message has."""
+TERSE = 4
+"""The most words that the phrases of a terse message have, on average."""
+PAIRS_KEPT = 80
 
 _EDGE_BYTES = 2048
 _WORDS_KEPT = 48
-_PAIRS_KEPT = 80
 _SENTENCES_KEPT = 24
 _VALUES_KEPT = 16
 _LONGEST_SENTENCE = 40
@@ -35,6 +38,9 @@ _UNSPACED_RUN = re.compile(f"[{_UNSPACED}]+")
 _WORD = re.compile(rf"(?:[^\W\d_]+|[{_MARKS}{_UNSPACED}]+)+")
 _ASCII_WORD = re.compile("[a-z]+")  # the same, at a third of the cost
 _SENTENCE_END = re.compile(r'[.!?\n"\u3002\uff01\uff1f\u0964\u061f](?:(?<![.!?])|\s)')
+_PHRASE = re.compile(r'[^\W\d_][^.!,;\n"\u3001\u3002\uff01\uff0c\u0964\u060c\u2014]*')
+_QUESTION = re.compile(r"[?\uff1f\u061f]")
+_EXCLAMATION = re.compile(r"[!\uff01]")
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4})+|\\[nrt"\\/]')
 _KEY = re.compile(r'"[\w .$@-]{1,64}": ?')
 # In JSON, a string that is one token (a name, a status, a path) is a value, as a number is.
@@ -58,6 +64,12 @@ class Sketch(Struct, frozen=True, array_like=True):
     """Empty if the message is short."""
     order: int = 0
     """A hash of all its values, in their order."""
+    phrase: int = 0
+    """How many words stand between two punctuation marks, on average."""
+
+    @property
+    def terse(self) -> bool:
+        return self.size <= SHORT and self.phrase <= TERSE
 
 
 class Reading(Struct, frozen=True):
@@ -67,6 +79,7 @@ class Reading(Struct, frozen=True):
     """None if the content is not read as words."""
     values: bytes = b""
     blank: bool = False
+    asks: bool = False
 
 
 def read(body: bytes, handler: int) -> Reading:
@@ -86,7 +99,8 @@ def read(body: bytes, handler: int) -> Reading:
     values = _LITERAL.findall(text)
     prose = _LITERAL.sub("\n", text) if values else text
     values += _NUMBER.findall(prose)
-    return Reading(digest, _sketch(prose, values, handler), _sample(values, _VALUES_KEPT))
+    sketch, asks = _sketch(prose, values, handler), bool(_QUESTION.search(prose))
+    return Reading(digest, sketch, _sample(values, _VALUES_KEPT), asks=asks)
 
 
 def opaque(content: bytes) -> Reading:
@@ -111,7 +125,8 @@ def _digest_of_large(body: bytes) -> int:
 
 
 def _sketch(prose: str, values: list[str], handler: int) -> Sketch:
-    characters = set() if prose.isascii() else set("".join(_UNSPACED_RUN.findall(prose)))
+    unspaced = "" if prose.isascii() else "".join(_UNSPACED_RUN.findall(prose))
+    characters = set(unspaced)
     if characters:
         prose = _UNSPACED_RUN.sub(_as_words, prose)
     words_of = (_ASCII_WORD if prose.isascii() else _WORD).findall
@@ -119,14 +134,18 @@ def _sketch(prose: str, values: list[str], handler: int) -> Sketch:
     words = {word[:_STEM] for sentence in sentences for word in sentence}
     pairs = {f"{a} {b}" for sentence in sentences for a, b in pairwise(sentence)}
     size = max(len(words) - len(characters) // 3, len(words) // 2)
+    length = sum(map(len, sentences))
+    # An exclamation is a word that pleasantries share in most languages.
+    words |= characters | set(_EXCLAMATION.findall(prose))
     return Sketch(
         handler,
         size,
-        sum(map(len, sentences)),
-        _sample(words | characters, _WORDS_KEPT) if size <= _WORDS_KEPT else b"",
-        _sample(pairs, _PAIRS_KEPT),
+        length,
+        _sample(words, _WORDS_KEPT) if size <= _WORDS_KEPT else b"",
+        _sample(pairs, PAIRS_KEPT),
         _sample(map(" ".join, _pieces(sentences)), _SENTENCES_KEPT) if size > SHORT else b"",
         crc32(" ".join(values).encode()) & 0xFFFF,
+        ceil((length - len(unspaced) // 2) / max(1, len(_PHRASE.findall(prose)))),
     )
 
 

@@ -147,6 +147,116 @@ THANKS = {
         И вам хорошего вечера, большое спасибо.
         Очень приятно, благодарю вас.
     """),
+    "turkish": lines("""
+        Teşekkürler!
+        Rica ederim.
+        Çok sağ ol.
+        Ne demek, her zaman.
+        Yardımın için teşekkür ederim.
+        Bir şey değil.
+        Minnettarım.
+        Ben teşekkür ederim.
+        Çok naziksin, sağ olasın.
+        Lafı bile olmaz.
+        Eline sağlık, tekrar teşekkürler.
+        Memnun oldum, iyi günler.
+        Sana da iyi günler!
+        Görüşmek üzere, çok teşekkürler.
+    """),
+    "japanese": lines("""
+        ありがとうございます！
+        どういたしまして。
+        本当に助かりました。
+        お役に立てて嬉しいです。
+        心から感謝します。
+        こちらこそ、ありがとうございました。
+        いえいえ、とんでもないです。
+        ご親切にどうも。
+        またいつでもどうぞ。
+        お世話になりました。
+        良い一日をお過ごしください。
+        恐れ入ります。
+        重ねてお礼申し上げます。
+        今後ともよろしくお願いします。
+        感謝しています。
+        お疲れさまでした！
+    """),
+    "french": lines("""
+        Merci beaucoup !
+        De rien.
+        C'est très gentil, merci.
+        Avec plaisir !
+        Je vous remercie infiniment.
+        Il n'y a pas de quoi.
+        Mille mercis.
+        Je vous en prie.
+        Encore merci pour tout.
+        Tout le plaisir est pour moi.
+        Bonne journée à vous !
+        Vous aussi, merci.
+        Très reconnaissant.
+        À votre service.
+        Un grand merci.
+        À bientôt !
+    """),
+}
+
+# These share so little that some orders of them hold no refrain for a while.
+SPARSE_THANKS = {
+    "curt": lines("""
+        Thanks!
+        You bet.
+        Much obliged.
+        Sure thing!
+        Appreciate it.
+        No worries.
+        Cheers!
+        Thank you kindly.
+        Don't mention it.
+        So grateful.
+        Any time, friend.
+        Thanks a million!
+        Of course.
+        You're a star, thanks.
+        Happy to.
+        Ta very much.
+        Not a problem!
+        Thanks heaps.
+    """),
+    "wordy": lines("""
+        Thank you so much for all of your help today, it really made a difference to me.
+        You're very welcome! I'm always happy to help, so feel free to reach out any time.
+        That is so kind of you. I will certainly get in touch if anything else comes up.
+        Wonderful! It has been a pleasure working with you, and I hope you have a great day.
+        Likewise, I appreciate your patience and wish you all the best with everything.
+        Thanks for the good wishes! Don't hesitate to ask if you need anything else.
+        I won't, and thank you again for being so helpful and so friendly.
+        It was my pleasure. Take care of yourself and enjoy the rest of your week!
+        You too! I'm really grateful for the time you took to help me out.
+        No trouble at all. Your kind words mean a lot, thank you for saying so.
+        Well, you deserve them. Have a wonderful evening, and thanks once again!
+        Thank you, and the same to you. I'm here whenever you need me.
+        Good to know, I really appreciate it. Goodbye for now, and take care!
+        Goodbye, and thanks again for such a pleasant conversation today.
+    """),
+    "german": lines("""
+        Vielen Dank!
+        Gern geschehen.
+        Danke dir, sehr nett.
+        Keine Ursache!
+        Ich danke dir herzlich.
+        Immer wieder gerne.
+        Tausend Dank für alles.
+        Nichts zu danken.
+        Das weiß ich zu schätzen.
+        Freut mich, danke auch.
+        Besten Dank nochmals!
+        Bitte sehr, schönen Tag noch.
+        Dir auch, danke schön.
+        War mir ein Vergnügen.
+        Sehr freundlich von dir.
+        Alles Gute und bis bald!
+    """),
 }
 
 # Short turns on one subject, each of which moves the work on.
@@ -216,3 +326,147 @@ WORK = {
         欧洲的店铺已经生效，监控面板上没有报错。
     """),
 }
+
+# As terse as thanks, and with no numbers, but each turn is needed.
+TERSE_WORK = {
+    "a guessing game": lines("""
+        Is it alive?
+        Yes, it is.
+        Is it an animal?
+        No, not an animal.
+        A plant, then?
+        Correct.
+        Does it grow indoors?
+        Usually outdoors.
+        Can people eat it?
+        Only the fruit.
+        Is the fruit sweet?
+        Rather sour.
+        Is it yellow?
+        Green, mostly.
+        A lime tree!
+        You win.
+    """),
+    "orders and reports": lines("""
+        Restart the cache.
+        Cache restarted, memory is normal.
+        Check the queue depth.
+        Queue is draining slowly.
+        Add another consumer.
+        Consumer added in Frankfurt.
+        Rotate the signing key.
+        Rotated, old key revoked.
+        Purge stale sessions.
+        Sessions purged.
+        Renew the certificate.
+        Renewed until spring.
+        Snapshot the database.
+        Snapshot stored offsite.
+        Patch the kernel.
+        Patched, reboot pending.
+        Drain traffic first.
+        Traffic moved to Dublin.
+        Reboot now.
+        Host is back.
+        Run smoke tests.
+        Login fails on mobile.
+        Roll back the frontend.
+        Rolled back, login works.
+    """),
+    "a pizza order": lines("""
+        I'd like to order a pizza.
+        Sure, which size would you like?
+        Large, with a thin crust.
+        Any toppings?
+        Mushrooms and olives, please.
+        Would you like a drink with that?
+        A bottle of lemonade.
+        Is this for delivery or pickup?
+        Delivery, to the old mill on River Lane.
+        Is there a doorbell?
+        No, please knock at the side gate.
+        How will you pay?
+        By card, at the door.
+        Do you need cutlery or napkins?
+        Just napkins.
+        Any allergies we should know about?
+        My son can't have sesame.
+        Noted, the kitchen will use plain dough.
+        Great, how long will it take?
+        About half an hour.
+    """),
+    "place names": lines("""
+        Paris
+        New York
+        Rio de Janeiro
+        Lagos
+        Cape Town
+        Oslo
+        San Francisco
+        Ho Chi Minh City
+        Lima
+        New Delhi
+        Kyoto
+        San Diego
+        Buenos Aires
+        Cairo
+        Mexico City
+        Perth
+        San Jose
+        Kuala Lumpur
+        Riga
+        New Orleans
+        Tel Aviv
+        Quito
+        Salt Lake City
+        Accra
+        Hong Kong
+        Bern
+        Las Vegas
+        Porto
+    """),
+}
+
+# One brief, answered from scratch each time.
+SLOGANS = lines("""
+    Our coffee is roasted fresh every morning by people who care.
+    Wake up to beans that were still green yesterday.
+    Small farms grow it, we roast it, you taste the difference.
+    From a hillside in Huila straight to your kitchen table.
+    Good mornings begin with honest coffee and a warm cup.
+    We pay growers fairly, and it shows in every sip.
+    Slow roasting brings out chocolate, cherry and a little smoke.
+    Your daily cup deserves better than a dusty supermarket shelf.
+    Freshly roasted coffee, delivered before the aroma fades.
+    Meet the brew that makes the alarm clock worth hearing.
+    Every bag names the farmer who picked the beans.
+    Skip the queue and pour a better espresso at home.
+    Coffee this fresh needs neither sugar nor excuses.
+    One roaster, one village, one remarkable harvest each year.
+    Let the kettle sing while we take care of the rest.
+    Grown in the shade, dried in the sun, roasted with patience.
+    The neighbourhood roastery now fits through your letterbox.
+    Taste what coffee was like before the factories got hold of it.
+    Bright enough for dawn and smooth enough for after dinner.
+    A subscription that keeps your grinder busy and your mornings kind.
+    We chase the harvest around the world so your cup stays in season.
+    Open the bag and the whole house knows it is morning.
+    Real craft, real farmers, really good coffee.
+    Because life is too short for stale beans.
+    Hand picked on the mountain and roasted down the street.
+    Make room on the counter for your new favourite ritual.
+    Fair to the grower, gentle on the planet, bold in the mug.
+    Start the day with something somebody was proud to make.
+    Here is coffee with a birthday printed on the label.
+    Brew slowly, drink happily, and come back for more.
+""")
+
+NOTES = lines("""
+    Tighten the opening.
+    Better, but the middle drags.
+    Please make it warmer.
+    Too formal, try again.
+    Closer. Keep going!
+    The ending needs more punch.
+    Good progress, one more pass please.
+""")

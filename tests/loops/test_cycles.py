@@ -20,8 +20,9 @@ from .payloads import (
     drafts,
     polished,
     random_words,
+    shuffled_thanks,
 )
-from .small_talk import THANKS, WORK
+from .small_talk import SPARSE_THANKS, THANKS, WORK
 
 ERRORS = ["Error: the request could not be understood.", "错误：无法处理你的错误消息。"]  # noqa: RUF001
 wrapped = pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
@@ -57,10 +58,16 @@ def test_a_ring_in_which_each_has_its_own_line_stops_within_five_laps():
 
 @pytest.mark.parametrize("name", LOOPS)
 def test_loops_in_varying_words_stop_within_sixteen_messages(name):
-    # A known limit: so short, and with so few words in common, these can take four more.
-    allowed = 20 if name.startswith(("terse", "office")) else 16
     for seed, wrap in enumerate(WRAPPERS.values()):
-        assert stops_within(allowed, map(wrap, LOOPS[name](random.Random(seed))))
+        assert stops_within(16, map(wrap, LOOPS[name](random.Random(seed))))
+
+
+@wrapped
+@pytest.mark.parametrize("pool", SPARSE_THANKS.values(), ids=SPARSE_THANKS)
+def test_thanks_with_little_in_common_stop_within_sixteen_in_nine_orders_of_ten(pool, wrap):
+    assert stops_within(16, map(wrap, cycle(pool)))
+    orders = (shuffled_thanks(random.Random(seed), pool) for seed in range(20))
+    assert sum(stops_within(16, map(wrap, order)) for order in orders) >= 18
 
 
 @pytest.mark.parametrize("name", WORKING)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fiamme.protocols.loops.cycles import examine
 from fiamme.protocols.loops.memory import VERSION, Memory
-from fiamme.protocols.loops.trail import Trail
+from fiamme.protocols.loops.trail import PATH_HOPS, Trail
 
 from .chains import DEFAULTS, chain, ring
 from .payloads import random_words
@@ -41,8 +41,9 @@ def test_the_wire_format_is_stable():
     """Messages wait in brokers across upgrades. If the memory must change, raise its version."""
     trail = chain(repeat("Fetch page 17 of the list"), count=3)[-1].trail
     assert msgspec.json.encode(trail) == (
-        b'["ymYSwH3+m5zKZhLA","YQpiCmEK",64,"AZ3LAAAAAAAAAAAAAMvAWQAAAAAAAAACAcsAAAAAAAAAA'
-        b'MsAAAAAAAAAAMQCievEAcrEArBCkZfMygUFxAqh+rYgbeb4GGNDxAjUaIUL2reKI8QAzbBC"]'
+        b'["ymYSwH3+m5zKZhLA","YQpiCmEK",64,"Ap7LAAAAAAAAAAAAAMvAWQAAAAAAAAACAcsAAAAAAAAAAMsAA'
+        b'AAAAAAAAMsAAAAAAAAAAMQCievEAcrEArBCkZjMygUFxAqh+rYgbeb4GGNDxAjUaIUL2reKI8QAzbBCBQ=="'
+        b"]"
     )
 
 
@@ -88,9 +89,11 @@ def damaged_memories(draw):
 )
 def test_a_garbled_trail_is_made_sound(path, names, since_pause, memory, body):
     trail = Trail(path, names, since_pause, memory)
-    for _ in range(12):
+    for _ in range(PATH_HOPS + 12):  # it may claim that the longest of laps made progress
         seen = examine(trail, "a", "work", body, DEFAULTS)
         trail = seen.trail
         assert len(msgspec.json.encode(trail)) < 3000
         assert seen.cycle.isprintable()
+        if seen.stop:
+            break
     assert seen.stop
