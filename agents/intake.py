@@ -46,7 +46,8 @@ class Intake:
     def _claim(self) -> None:
         deliveries, self._pulled = self._pulled, []
         arrivals = [self._read(delivery) for delivery in deliveries]
-        claimed = self._runtime.ledger.submit(claims.claim, arrivals)
+        # The handler need not wait for the disk. The acknowledgement does.
+        claimed = self._runtime.ledger.submit(claims.claim, arrivals, provisional=True)
         claimed.add_done_callback(partial(self._hand_over, deliveries))
 
     def _read(self, delivery: Delivery) -> Arrival:
@@ -84,10 +85,15 @@ class Intake:
                 runtime.fail(error)
             return
         runtime.reach("claim")
-        self.feed.acknowledge(deliveries)
-        if runtime.options.boundary:
-            runtime.broker.connection.flush()
-            runtime.reach("ack")
+        acks = [delivery.ack for delivery in deliveries]
+        runtime.ledger.synced().add_done_callback(partial(self._acknowledge, acks))
         for claim in claimed.result():
             lane.admit(claim)
         lane.advance()
+
+    def _acknowledge(self, acks: list[bytes], synced: asyncio.Future[None]) -> None:
+        if not synced.exception():
+            self.feed.acknowledge(acks)
+            if self._runtime.options.boundary:
+                self._runtime.broker.connection.flush()
+                self._runtime.reach("ack")

@@ -144,7 +144,8 @@ def report_defaults(splices: list[Splice], run: Replay) -> None:
     for splice, states in zip(splices, run.spliced, strict=True):
         too_early = first(run.whole[splice.host][: splice.cut], "pin")  # counts as a miss
         delay = None if too_early else first(states[: splice.window], "pin")
-        delays[splice.kind, splice.window].append(delay)
+        for window in {WINDOW, splice.window}:
+            delays[splice.kind, window].append(delay if delay and delay <= window else None)
         if len(states) == 15:
             halts[splice.kind].append(first(states, "halt") is not None)
     for (kind, window), all_delays in sorted(delays.items()):

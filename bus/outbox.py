@@ -100,7 +100,8 @@ class Outbox:
                 sent.append(seq)
                 if message.on_sent:
                     message.on_sent(result)
-        self._ledger.submit(_forget, sent, lazy=True).add_done_callback(self._on_forgotten)
+        forgotten = self._ledger.submit(_forget, sent, lazy=True, provisional=True)
+        forgotten.add_done_callback(self._on_forgotten)
         if unsent and not self._broker.connection.up.is_set():
             self._queue.extendleft(reversed(unsent))
             self._bytes += sum(len(message.body) for _, message in unsent)

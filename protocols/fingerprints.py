@@ -12,11 +12,13 @@ FINGERPRINT = re.compile("[0-9a-f]{32}")
 
 def fingerprint(*parts: str | bytes) -> str:
     """The first half of SHA-256 over the parts, each written as `<length>:<bytes>`."""
-    framed = []
+    text = ""
     for part in parts:
-        data = part if isinstance(part, bytes) else part.encode()
-        framed.append(b"%d:%b" % (len(data), data))
-    return sha256(b"".join(framed)).hexdigest()[:32]
+        if isinstance(part, bytes) or not part.isascii():
+            encoded = [part if isinstance(part, bytes) else part.encode() for part in parts]
+            return sha256(b"".join([b"%d:%b" % (len(p), p) for p in encoded])).hexdigest()[:32]
+        text += f"{len(part)}:{part}"
+    return sha256(text.encode()).hexdigest()[:32]
 
 
 def of_content(subject: str, body: bytes, content_type: str | None, intent: str | None) -> str:

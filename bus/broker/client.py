@@ -1,6 +1,6 @@
 """One socket to the broker. The only module that reaches into nats-py.
 
-nats-py does the handshake, authentication, TLS, pings and parsing. Messages bypass its
+nats-py does the handshake, authentication, TLS and pings. Messages bypass its parser and its
 subscriptions, which die on a subject that is not UTF-8, mistake a header named `Status` for the
 broker's, and cost three times the CPU.
 """
@@ -15,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 from nats.aio.client import Client as NatsClient
 from nats.aio.client import RawCredentials
+from nats.protocol.parser import Parser
 
 from fiamme.protocols.errors import BrokerError, SettingsError
 from fiamme.protocols.secrets import redact
@@ -27,6 +28,8 @@ Receiver = Callable[[bytes, bytes, bytes | None, bytes], None]
 CONNECT_TIMEOUT = 2
 PING_INTERVAL = 5
 
+_MESSAGE = re.compile(rb"(?:(H)|)MSG ([^ ]++) (\d++) +(?:([^ \r]++) +)??(?(1)(\d++) |)(\d++)\r\n")
+
 _SEED = re.compile(r"(?<![\w.-])SU[A-Z2-7]{56}(?![\w.-])")
 _JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+")
 
@@ -35,10 +38,44 @@ class Refused(BrokerError):
     """The broker answered, and will not have us. Trying again would not help."""
 
 
+class _Parser(Parser):
+    """Hands messages straight to their receivers, and every other line to nats-py."""
+
+    def __init__(self, client: NatsClient, receivers: dict[int, Receiver]) -> None:
+        super().__init__(client)
+        self._receivers = receivers
+        self._pieces: list[bytes] = []
+        self._missing = 0
+
+    async def parse(self, data: bytes = b"") -> None:
+        self._pieces.append(data)
+        self._missing -= len(data)
+        if self._missing > 0:
+            return
+        data, at, self._missing = b"".join(self._pieces), 0, 0
+        while True:
+            if line := _MESSAGE.match(data, at):
+                _, subject, number, reply, header_size, size = line.groups()
+                start = line.end()
+                body, end = start + int(header_size or 0), start + int(size)
+                if end + 2 > len(data):
+                    self._missing = end + 2 - len(data)
+                    break
+                if receiver := self._receivers.get(int(number)):
+                    receiver(subject, reply or b"", data[start:body] or None, data[body:end])
+                at = end + 2
+            elif (end := data.find(b"\r\n", at)) >= 0:
+                await super().parse(data[at : end + 2])
+                at = end + 2
+            else:
+                break
+        self._pieces = [data[at:]] if at < len(data) else []
+
+
 class Client(NatsClient):
     def __init__(self, receivers: dict[int, Receiver], denied: Callable[[str], None]) -> None:
         super().__init__()
-        self._receivers = receivers
+        self._ps = _Parser(self, receivers)
         self._denied = denied
         self._first_error: BaseException | None = None
         self.lost = asyncio.Event()
@@ -85,13 +122,6 @@ class Client(NatsClient):
         if self._flush_queue is not None:
             with contextlib.suppress(Exception):
                 await asyncio.wait_for(self.close(), 1)
-
-    async def _process_msg(
-        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes
-    ) -> None:
-        receiver = self._receivers.get(sid)
-        if receiver:
-            receiver(subject, reply, headers, data)
 
     def _process_disconnect(self) -> None:
         super()._process_disconnect()

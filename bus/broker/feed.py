@@ -97,8 +97,8 @@ class Feed:
         # A 2.9 broker says nothing about a consumer that is gone.
         self._silence = asyncio.get_running_loop().call_later(PULL_SECONDS + 1, self._on_silence)
 
-    def acknowledge(self, deliveries: list[Delivery]) -> None:
-        self._connection.write(b"".join([b"PUB %b 0\r\n\r\n" % sent.ack for sent in deliveries]))
+    def acknowledge(self, acks: list[bytes]) -> None:
+        self._connection.write(b"".join([b"PUB %b 0\r\n\r\n" % ack for ack in acks]))
 
     async def progress(self) -> int | None:
         """How many deliveries there have been, or None while any message is waiting."""

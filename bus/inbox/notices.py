@@ -50,7 +50,7 @@ class Notices:
         def recorded(write: asyncio.Future[None]) -> None:
             self._unrecorded -= 1
             if not isinstance(write.exception(), Unavailable | Damaged):
-                self.feed.acknowledge([delivery])
+                self.feed.acknowledge([delivery.ack])
             self.feed.pull()
 
         self._unrecorded += 1

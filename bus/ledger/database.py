@@ -30,8 +30,11 @@ class Database(ABC):
         """Set when nobody will wait any longer for an outage to end."""
 
     @abstractmethod
-    def begin(self, *, write: bool) -> float:
-        """Returns the ledger's time. Write transactions run one at a time, across processes."""
+    def begin(self, *, write: bool, sync: bool = True) -> float:
+        """Returns the ledger's time. Write transactions run one at a time, across processes.
+
+        Without `sync`, the commit may leave it to a later one to reach the disk.
+        """
 
     @abstractmethod
     def commit(self) -> None:

@@ -37,6 +37,7 @@ class _Request(Struct):
     operation: Operation
     item: Any
     done: asyncio.Future[Any]
+    provisional: bool
 
 
 class _Outcome(NamedTuple):
@@ -92,23 +93,33 @@ class Ledger:
         self._writer.shutdown()
 
     def submit(
-        self, operation: Callable[[Transaction, list[T]], list[R]], item: T, *, lazy: bool = False
+        self,
+        operation: Callable[[Transaction, list[T]], list[R]],
+        item: T,
+        *,
+        lazy: bool = False,
+        provisional: bool = False,
     ) -> asyncio.Future[R]:
         """Resolves once the write is durable. Cancelling the future does not stop the write.
 
         A lazy one waits a moment for company, instead of costing a commit of its own.
+        A provisional one survives a crash, but a power cut only once `synced` says so.
         """
         loop = asyncio.get_running_loop()
         done: asyncio.Future[R] = loop.create_future()
         if self._closed:
             done.set_exception(LedgerError("the ledger is closed; use it inside its `async with`"))
             return done
-        self._queue.append(_Request(operation, item, done))
+        self._queue.append(_Request(operation, item, done, provisional))
         if not lazy:
             self._start()
         elif not self._lazy:
             self._lazy = loop.call_later(LAZY_SECONDS, self._start)
         return done
+
+    def synced(self) -> asyncio.Future[None]:
+        """Resolves once all that has committed is durable, mostly with the next write."""
+        return self.submit(_touch, None, lazy=True)
 
     def write(self, logic: Callable[[Transaction], R]) -> asyncio.Future[R]:
         return self.submit(_each, logic)
@@ -185,7 +196,10 @@ class Ledger:
         groups: dict[Operation, list[_Request]] = {}
         for request in requests:
             groups.setdefault(request.operation, []).append(request)
-        tx = Transaction(database, database.begin(write=True), lease.id if lease else None)
+        sync = not all([request.provisional for request in requests])
+        tx = Transaction(
+            database, database.begin(write=True, sync=sync), lease.id if lease else None
+        )
         if lease:
             lease.renew_if_due(tx)
         results = []
@@ -205,6 +219,11 @@ class Ledger:
         )
         explained.__cause__ = error
         return explained
+
+
+def _touch(tx: Transaction, waiting: list[None]) -> list[None]:
+    tx.allocate(1)  # a commit that changes nothing syncs nothing
+    return waiting
 
 
 def _each(tx: Transaction, logics: list[Callable[[Transaction], Any]]) -> list[Any]:

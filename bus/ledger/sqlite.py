@@ -58,9 +58,10 @@ class Sqlite(Database):
         self._statements: dict[tuple[str, int], tuple[str, list[str]]] = {}
         self._checkpoint_at = 0.0
 
-    def begin(self, *, write: bool) -> float:
+    def begin(self, *, write: bool, sync: bool = True) -> float:
         if write:
             self._checkpoint_if_due()
+            self._when_free(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
             self._when_free("BEGIN IMMEDIATE")
         else:
             self._when_free("BEGIN")

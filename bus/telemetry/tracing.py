@@ -84,7 +84,7 @@ class Tracing:
         if not self.tracer:
             return
         copy = duplicate.copy
-        attributes = self._common | {
+        attributes: dict[str, Any] = self._common | {
             "messaging.destination.name": copy.subject,
             "messaging.message.id": copy.id,
             "messaging.message.conversation_id": copy.session,

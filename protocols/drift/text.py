@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator
 
 import msgspec
 
-from .chat import contents, is_pin, is_system
+from .chat import contents, field, is_pin, is_system
 
 PASSAGE_CHARS = 400
 MAX_PASSAGES = 6
 MAX_VALUES = 2000
+NEW_TURNS = 6
 
 _RULED_LINE = re.compile(r"([^\w\s])\1{2,}")
 _IDENTIFIER = re.compile(r"\b(?=[a-zA-Z_]*\d)[a-zA-Z\d_]{20,}")
@@ -79,15 +80,21 @@ def _strings(document: object) -> Iterator[str]:
         if isinstance(value, str):
             yield value
         elif isinstance(value, list) and value and _is_turn(value[0]):
-            # A chat history: its earlier turns were measured when they were new.
-            turns = (turn for turn in reversed(value) if not (is_pin(turn) or is_system(turn)))
-            yield from filter(None, contents(next(turns, None)))
+            for turn in _news(value):
+                yield from filter(None, contents(turn))
         elif _is_turn(value):
             yield from filter(None, contents(value))
         elif isinstance(value, list):
             waiting.extend(reversed(value[:MAX_VALUES]))
         elif isinstance(value, dict):
             waiting.extend(reversed(value.values()))
+
+
+def _news(history: list[object]) -> list[object]:
+    """The newest turn and the assistant's just before it. Earlier ones were measured when new."""
+    turns = [turn for turn in history[-NEW_TURNS:] if not (is_pin(turn) or is_system(turn))]
+    replies = [turn for turn in turns if field(turn, "role") == "assistant"]
+    return turns[-1:] if not replies or replies[-1] is turns[-1] else [replies[-1], turns[-1]]
 
 
 def _is_turn(value: object) -> bool:

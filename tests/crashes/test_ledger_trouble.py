@@ -36,6 +36,11 @@ async def ride_out(site, trouble, message):
     await site.bus.publish("jobs", 1)
     await site.seen("started")
 
+    async def job_1_was_acknowledged():
+        return await deliveries(site) == (1, 0)
+
+    await eventually(job_1_was_acknowledged)
+
     async def job_2_came_again():
         return (await deliveries(site))[0] > 2
 
