@@ -30,6 +30,14 @@ def ratio(title: str, ours: str, theirs: str, least: float | None, peer: str) ->
     return Target(title, f"≥ {least:g}x {peer}" if least else f"({peer})", (ours, theirs), judge)
 
 
+def against_faststream(title: str, ours: str, least: float, variant: str = "") -> list[Target]:
+    """In both its forms: a handler call for each message, as in Fiamme, and one for a batch."""
+    return [
+        ratio(title, ours, f"faststream-each{variant}", least, "FastStream"),
+        ratio(title, ours, f"faststream{variant}", least, "FastStream's batch handler"),
+    ]
+
+
 def under(title: str, trial: str, figure: str, limit: float, unit: str) -> Target:
     def judge(figures: Figures) -> tuple[str, bool]:
         return f"{figures[figure]:.3g}{unit}", figures[figure] < limit
@@ -61,24 +69,15 @@ ROWS, PRUNING = "With 1,000,000 rows in the inbox", "While pruning them"
 
 MEASURES = {
     "relay": [
-        ratio(RELAY, "fiamme", "faststream", 2, "FastStream"),
+        *against_faststream(RELAY, "fiamme", 2),
         ratio(RELAY, "fiamme", "dbos", 30, "DBOS"),
-        ratio(RELAY, "fiamme", "faststream-each", None, "FastStream, a handler call per message"),
         ratio(RELAY, "fiamme", "textbook", None, "the textbook inbox and outbox"),
         ratio(RELAY, "fiamme", "nats-fetch", None, "nats-py's `fetch` and `publish_async`"),
         ratio(RELAY, "fiamme", "nats-raw", None, "nats-py's raw pulls: the ceiling"),
     ],
-    "sync": [
-        ratio("With `sync_interval: always`", "fiamme-sync", "faststream-sync", 1.3, "FastStream")
-    ],
-    "default": [
-        ratio("At the default concurrency", "fiamme-default", "faststream", 1, "FastStream")
-    ],
-    "traced": [
-        ratio(
-            "Every span sent over OTLP", "fiamme-traced", "faststream", 0.6, "FastStream untraced"
-        )
-    ],
+    "sync": against_faststream("With `sync_interval: always`", "fiamme-sync", 1.3, "-sync"),
+    "default": against_faststream("At the default concurrency", "fiamme-default", 1),
+    "traced": against_faststream("Every span sent over OTLP", "fiamme-traced", 0.6),
     "chain": [
         Target("Median hop of 100", "≤ 1.5x the textbook", ("fiamme-chain", "textbook-chain"), hops)
     ],

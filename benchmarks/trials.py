@@ -200,6 +200,7 @@ TRIALS = {
     "fiamme-default": _relay(),
     "fiamme-traced": Trial(traced),
     "fiamme-sync": _relay(count=5000, concurrency=256, sync_always=True),
+    "faststream-each-sync": _relay("fast_stream.each", 5000, sync_always=True),
     "faststream-sync": _relay("fast_stream.batched", 5000, sync_always=True),
     "fiamme-chain": Trial(partial(chain, contender="ours.chain")),
     "textbook-chain": Trial(partial(chain, contender="textbook.chain")),
