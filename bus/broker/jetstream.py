@@ -87,13 +87,16 @@ class JetStream:
 
     async def consumers(self, stream: str) -> list[Json]:
         found: list[Json] = []
-        while True:
-            page = await self.call(f"CONSUMER.LIST.{stream}", {"offset": len(found)}, NO_STREAM)
-            if not page or not page.get("consumers"):
-                return found
-            found += page["consumers"]
-            if len(found) >= page["total"]:
-                return found
+        offset = 0
+        while page := await self.call(f"CONSUMER.LIST.{stream}", {"offset": offset}, NO_STREAM):
+            # A cluster gives only the name of one that is electing its leader.
+            listed, named = page.get("consumers") or [], page.get("missing") or []
+            found += listed
+            found += filter(None, [await self.consumer_info(stream, name) for name in named])
+            offset += len(listed) + len(named)
+            if offset >= page["total"] or not (listed or named):
+                break
+        return found
 
     async def messages(self, queries: Sequence[tuple[str, Json]]) -> list[Stored | None]:
         """Always from the stream's leader: a direct get can be stale."""

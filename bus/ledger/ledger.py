@@ -196,7 +196,7 @@ class Ledger:
         groups: dict[Operation, list[_Request]] = {}
         for request in requests:
             groups.setdefault(request.operation, []).append(request)
-        sync = not all([request.provisional for request in requests])
+        sync = not all(request.provisional for request in requests)
         tx = Transaction(
             database, database.begin(write=True, sync=sync), lease.id if lease else None
         )

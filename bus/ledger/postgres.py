@@ -70,7 +70,7 @@ class Postgres(Database):
         self._deadline: float | None = None
 
     def begin(self, *, write: bool, sync: bool = True) -> float:
-        """Always syncs: a worker outlives a crash of the server, and must not outlive its claims."""
+        """Always syncs: a worker outlives a crash of the server, and so must its claims."""
         sql = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
         self._marked = write and self.migrated
         if write:

@@ -21,6 +21,11 @@ def on_another_host():
     replace(leases, "this_machine", lambda: "")
 
 
+def without_takeover():
+    """A dead worker's messages wait for a worker that the test starts later."""
+    replace(leases.Lease, "take_over", lambda lease, tx: None)
+
+
 def without_inbox_check():
     def is_new(tx, arrival, known):
         claims.forget(tx, [(known.seq,)])

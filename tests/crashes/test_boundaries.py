@@ -14,6 +14,9 @@ BOUNDARIES = {
     poster: ["before effect", "after effect", "effect", "handler", "commit", "publish", "forget"],
 }
 ROWS = [("mailer", 7), ("poster", 7), ("writer", 7)]
+# Only a step that was cut off before its result was stored is paid for again.
+# The ack waits for the disk and the handler does not, so it may fall inside the step.
+PAYMENTS = {"step ran": [2], "ack": [1, 2]}
 
 
 async def kill_at(site, victim, boundary):
@@ -37,8 +40,7 @@ async def test_everything_happens_once(site, victim, boundary):
     assert site.results() == ROWS
     assert len(site.query("SELECT DISTINCT text FROM results")) == 1
     assert site.world.entries("posted") == site.world.entries("mailed") == ["7"]
-    # Only a step that was cut off before its result was stored is paid for again.
-    assert site.world.count("asked") == (2 if boundary == "step ran" else 1)
+    assert site.world.count("asked") in PAYMENTS.get(boundary, [1])
     assert await site.bus.incidents() == []
 
 

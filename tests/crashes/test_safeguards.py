@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.chaos.patches import without_fence, without_inbox_check, without_outbox
+from tests.chaos.patches import without_fence, without_inbox_check, without_outbox, without_takeover
 from tests.support import eventually
 
 from .cast import archivist, clerk, gated_clerk, once_each, outwait_dedup_window
@@ -18,7 +18,7 @@ async def site(nats, ledger, open_site):
 
 
 async def outbox_row_sent_again_after_the_window(site, patches):
-    await site.start(archivist, patches=patches).ready()
+    await site.start(archivist, patches=[*patches, without_takeover]).ready()
     await site.bus.publish("jobs", 1)
     assert await site.start(clerk, die_at="publish").ended() == -signal.SIGKILL
     await eventually(lambda: ("archivist", 1) in site.results())

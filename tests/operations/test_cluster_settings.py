@@ -32,7 +32,8 @@ async def test_every_stream_gets_three_replicas_and_a_dead_url_is_passed_over(
         async with Bus() as bus, bus.running(agent):
             assert await bus.request("orders.refund", {"n": 1}) == {"n": 1}
             jetstream = bus._broker.jetstream
-            streams = (await jetstream.call("STREAM.LIST"))["streams"]
+            names = (await jetstream.call("STREAM.NAMES"))["streams"]
+            streams = [await jetstream.stream_info(name) for name in names]
             assert [stream["config"]["num_replicas"] for stream in streams] == [3] * 4
             await eventually(lambda: replicas_finding("none"))
 
