@@ -14,7 +14,7 @@ from .runtime import Member, Runtime
 
 # Claiming ahead makes commits large. Claiming no more than a moment's work leaves the backlog of
 # slow handlers to other replicas.
-AHEAD_SECONDS = 0.05
+AHEAD_SECONDS = 0.2
 MOST_AHEAD = 768
 MOST_AT_ONCE = 256
 MOST_BYTES = 16 * 2**20
