@@ -2,10 +2,12 @@
 
 import asyncio
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from fiamme import Agent, Reject
+from fiamme.bus.inbox import pruning
 from fiamme.bus.inbox.pruning import prune
 from fiamme.protocols import headers, identity
 from fiamme.protocols.rules import Rule, Rules
@@ -137,6 +139,30 @@ async def test_pruning_keeps_incidents_open_periods_and_effect_keys(rig):
     await bus.resume(stale.id)
     await bus.serve(agent, until_idle=True)
     assert seen.count("old") == 1
+
+
+async def test_pruning_does_not_rest_while_the_inbox_grows(rig, monkeypatch):
+    monkeypatch.setattr(pruning, "CHUNK", 5)
+    monkeypatch.setattr(pruning, "LARGEST_CHUNK", 10)
+    monkeypatch.setattr(pruning, "BURST_ROWS", 6)
+    monkeypatch.setattr(pruning, "REST_PER_SECOND_OF_WORK", 1e9)
+    bus, (agent, seen) = await rig.bus(), rig.listener("in")
+    ledger = (await bus._desk()).ledger
+
+    async def handle(count):
+        await bus.publish_many("in", range(len(seen), len(seen) + count))
+        await bus.serve(agent, until_idle=True)
+
+    async def write_among_deliveries(logic):
+        await handle(12)
+        return await ledger.write(logic)
+
+    await handle(20)
+    age = "UPDATE fiamme.inbox SET kept_from = kept_from - 7200"
+    await ledger.write(lambda tx: tx.database.run_sql(age, {}))
+    busy = SimpleNamespace(read=ledger.read, write=write_among_deliveries)
+    await prune(busy, Rules(default=Rule(retention=3600)))
+    assert await rig.rows(bus, "SELECT count(*) FROM fiamme.inbox") == [(len(seen) - 20,)]
 
 
 async def test_a_worker_prunes_in_the_background(lite):

@@ -1,6 +1,12 @@
 -- name: next_rule
 SELECT min(rule) FROM fiamme.inbox WHERE rule > :after;
 
+-- name: newest_in_inbox
+SELECT coalesce(max(seq), 0) FROM fiamme.inbox;
+
+-- name: added_to_inbox
+SELECT count(*), max(seq) FROM fiamme.inbox WHERE seq > :after;
+
 -- name: expired_inbox
 SELECT seq FROM fiamme.inbox WHERE rule = :rule AND kept_from < :cutoff
 ORDER BY kept_from LIMIT :limit;
