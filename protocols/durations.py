@@ -3,6 +3,7 @@
 import re
 from datetime import timedelta
 from decimal import Decimal
+from itertools import pairwise
 
 from .errors import UsageError
 from .hints import quoted
@@ -29,7 +30,8 @@ _PARTS = re.compile(rf"{_PART}(?:(?:, | and |, and | )?{_PART})*")
 _ISO = re.compile(
     rf"p(?:{_NUMBER}w)?(?:{_NUMBER}d)?(?:t(?=.)(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s)?)?"
 )
-_RATE = re.compile(r"([0-9]{1,12}) ?(?:/|per |an? |every |in ) ?(.+)")
+_RATE = re.compile(r"([0-9]{1,12}) ?(?:/|per |an? |every |in ) ?(.+)", re.IGNORECASE)
+_CAPITAL_M = re.compile(rf"({_NUMBER})\s*M(?![A-Za-z])")
 _LONGEST_TEXT = 100
 
 
@@ -65,11 +67,27 @@ def _from_text(written: str, what: str) -> float:
         if _PARTS.fullmatch(text):
             parts = re.findall(_PART, text)
             if all(unit in _UNITS for _, unit in parts):
+                _refuse_months(written, [_UNITS[unit] for _, unit in parts], what)
                 return float(sum(Decimal(number) * _UNITS[unit] for number, unit in parts))
     raise UsageError(
         f'{what} {quoted(written)} is not a duration; write it like "90s", "1h30m" or "1.5h" '
         "(the units are ms, s, m, h, d and w)"
     )
+
+
+def _refuse_months(written: str, units: list[Decimal], what: str) -> None:
+    """A capital M often means months. Only ISO's T, or hours or seconds beside it, settle that."""
+    written = written.strip()
+    if not _CAPITAL_M.search(written) or written[0] in "Pp":
+        return
+    if {(3600, 60), (60, 1)}.isdisjoint(pairwise(units)):
+        key = f"{what} = " if what.isidentifier() else ""
+        minutes = _CAPITAL_M.sub(r"\1m", written)
+        days = _CAPITAL_M.sub(lambda found: f"{Decimal(found[1]) * 30}d", written)
+        raise UsageError(
+            f"{what} {quoted(written)} could be minutes or months; "
+            f'write {key}"{minutes}" for minutes, or {key}"{days}" for months'
+        )
 
 
 def format_duration(seconds: float) -> str:
@@ -86,15 +104,21 @@ def format_duration(seconds: float) -> str:
 
 
 def parse_rate(text: str) -> Rate:
-    found = _RATE.fullmatch(" ".join(text.lower().split())) if isinstance(text, str) else None
+    found = _RATE.fullmatch(" ".join(text.split())) if isinstance(text, str) else None
     if found and int(found[1]) > 0:
-        span = found[2]
+        count, span = found.groups()
+        span = f"1{span}" if span.lower() in _UNITS else span
+        if alone := _CAPITAL_M.fullmatch(span):
+            raise UsageError(
+                f'{quoted(text)} could be minutes or months; write "{count}/{alone[1]}m" for '
+                f'minutes, or "{count}/{Decimal(alone[1]) * 30}d" for months'
+            )
         try:
-            per = parse_duration(f"1{span}" if span in _UNITS else span)
+            per = parse_duration(span)
         except UsageError:
             per = 0.0
         if per > 0:
-            return Rate(int(found[1]), per)
+            return Rate(int(count), per)
     raise UsageError(
         f'{quoted(text)} is not a rate above zero; write it like "20/min" or "100/10m"'
     )

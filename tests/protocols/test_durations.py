@@ -11,7 +11,8 @@ from fiamme.protocols.durations import (
     parse_duration,
     parse_rate,
 )
-from fiamme.protocols.errors import UsageError
+from fiamme.protocols.errors import SettingsError, UsageError
+from fiamme.protocols.settings_file import parse_settings
 from fiamme.protocols.units import Rate
 
 from .seeded import seeded
@@ -21,11 +22,12 @@ from .seeded import seeded
     ("seconds", "spellings"),
     [
         (90, ["90s", " 90 Seconds ", "1m30s", 90, 90.0, timedelta(seconds=90)]),
-        (120, ["2 min", "2\xa0min", "PT2M"]),
+        (120, ["2 min", "2\xa0min", "2 MIN", "PT2M", "1M60S"]),
         (5400, ["1h30m", "1.5h", "1h 30m", "1 hour and 30 minutes", "1 hr, 30 min", "PT1H30M"]),
+        (5400, ["1H30M", "1H 30M"]),
         (86400, ["24H", "P1D"]),
         (604800, ["7 days", "1w", "P1W", "P6DT24H"]),
-        (0.25, ["250ms", ".25s"]),
+        (0.25, ["250ms", "250MS", ".25s"]),
         (3960, ["1.1h"]),
         (0, ["0", "0s", 0]),
     ],
@@ -52,6 +54,18 @@ def test_what_is_not_a_duration_is_refused_by_name():
     for value in [*texts, "9" * 5000 + "s", -1, float("nan"), float("inf"), 10**5000, True, None]:
         with pytest.raises(UsageError, match=r"^timeout "):
             parse_duration(value, "timeout")
+
+
+def test_a_capital_m_that_could_be_months_is_refused():
+    with pytest.raises(SettingsError, match='retention = "6m" for minutes, or retention = "180d"'):
+        parse_settings(b'[defaults]\nretention = "6M"', "fiamme.toml")
+    for text in [" 6 M ", "1.5M", "6M2D", "1M 2w", "6M 12H"]:
+        with pytest.raises(UsageError, match="minutes or months"):
+            parse_duration(text)
+    for text in ["20/M", "20 PER 1M"]:
+        with pytest.raises(UsageError, match='"20/1m" for minutes, or "20/30d"'):
+            parse_rate(text)
+    assert parse_rate("20 PER MIN") == parse_rate("20/m") == Rate(20, 60)
 
 
 def test_durations_are_written_short():
