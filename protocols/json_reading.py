@@ -1,5 +1,6 @@
 """JSON as the type that an annotation names. Pydantic is imported only for its own models."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from types import UnionType
@@ -13,6 +14,10 @@ from .hints import one_line
 from .json_writing import write_json
 
 Reader = Callable[[bytes], Any]
+
+_QUOTES_A_VALUE = re.compile(
+    r"(Invalid (?:enum )?value) .*?( - at (?:`key` in )?`\$[^`]*`)?", re.DOTALL
+)
 
 
 def json_reader(annotation: object) -> Reader:
@@ -31,6 +36,12 @@ def is_adapter(annotation: object) -> bool:
 
 def type_name(annotation: object) -> str:
     return annotation.__name__ if isinstance(annotation, type) else one_line(annotation, 80)
+
+
+def complaint(error: ValueError) -> str:
+    """What is wrong and where, less the value that msgspec quotes: this goes to logs and spans."""
+    found = isinstance(error, msgspec.ValidationError) and _QUOTES_A_VALUE.fullmatch(str(error))
+    return found[1] + (found[2] or "") if found else str(error)
 
 
 def _checked_reader(annotation: object) -> Reader:
@@ -109,7 +120,10 @@ def _pydantic_reader(annotation: Any) -> Reader:
         except ValidationError as error:
             first = error.errors()[0]  # its full text has many lines, and quotes the payload
             place = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"])
-            raise ValueError(first["msg"] + (f" - at `${place}`" if place else "")) from None
+            problem = first["msg"]
+            if first["type"] == "union_tag_invalid":  # this one quotes it even so
+                problem = f"Input tag should be one of {first['ctx']['expected_tags']}"
+            raise ValueError(problem + (f" - at `${place}`" if place else "")) from None
 
     return read
 
@@ -124,7 +138,7 @@ def _union_reader(members: tuple[object, ...]) -> Reader:
             try:
                 fitting.append(reader(data))
             except ValueError as error:
-                complaints.append(f"{name}: {error}")
+                complaints.append(f"{name}: {complaint(error)}")
         if not fitting:
             raise ValueError("; ".join(complaints))
         if len(fitting) == 1:

@@ -10,7 +10,7 @@ import msgspec
 from .content import BINARY, JSON, TEXT, TOO_DEEP, kind_of, too_deep
 from .errors import InvalidPayload, UsageError
 from .hints import one_line
-from .json_reading import is_adapter, json_reader, type_name
+from .json_reading import complaint, is_adapter, json_reader, type_name
 from .json_writing import write_json
 
 Decoder = Callable[[bytes, str | None], Any]
@@ -141,7 +141,7 @@ def _invalid(what: str, name: str, error: Exception) -> InvalidPayload:
     if isinstance(error, UnicodeDecodeError):
         problem = "it is not UTF-8"
     elif isinstance(error, ValueError):
-        problem = one_line(error)
+        problem = one_line(complaint(error))
     else:
         problem = one_line(f"{type(error).__name__}: {error}")
     return InvalidPayload(f"{what} does not decode as {name}: {problem}")
