@@ -49,7 +49,8 @@ def read_conversations(file: Path) -> Iterator[Conversation]:
         raise UsageError(f"cannot read {name}: {error.strerror}") from None
     found = False
     with source as stream:
-        for task in read_tasks(stream, name, None):
+        # Loggers cut long texts, and often in the middle of an emoji.
+        for task in read_tasks(stream, name, None, mend=True):
             found = True
             yield _conversation(task, name)
     if not found:

@@ -23,6 +23,9 @@ _BLANK = re.compile("[ \t\n\ufeff\x1a]*")
 _TO_LINE_END = re.compile(r"[ \t]*(?:\n|\Z)")
 _MAY_GO_ON = re.compile(r"[-+.eE0-9]*[ \t]*\Z")
 _WHOLE = re.compile(r"\.0+\Z")  # exports write the id 12 as 12.0
+_ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(?P<half>ud[89a-f]..)|.)", re.IGNORECASE)
+# As `_decoded` leaves them: half a UTF-16 pair, or the first bytes of UTF-8 at a string's end.
+_CUT_SHORT = re.compile('[\ud800-\udbff]|[\udcc2-\udcf4][\udc80-\udcbf]{0,2}(?=[.…]*")')
 # Numbers stay text, so that a long one loses no digit as a key.
 _scan = json.JSONDecoder(parse_int=str, parse_float=lambda text: _WHOLE.sub("", text)).raw_decode
 
@@ -33,20 +36,25 @@ class Task(msgspec.Struct, frozen=True):
     line: int
 
 
-def read_tasks(stream: BinaryIO, name: str, key_field: str | None) -> Iterator[Task]:
-    """Every task before a bad one is yielded; then UsageError names the bad one's line."""
+def read_tasks(
+    stream: BinaryIO, name: str, key_field: str | None, *, mend: bool = False
+) -> Iterator[Task]:
+    """Every task before a bad one is yielded; then UsageError names the bad one's line.
+
+    With `mend`, a character that was cut in two becomes U+FFFD instead of a fault.
+    """
     source = _Source(stream, name)
     if source.peek() == "[" and not source.has_lines_of_arrays():
-        yield from _array_members(source, key_field)
+        yield from _array_members(source, key_field, mend)
     else:
         while source.peek():
-            yield _task(source, key_field, in_array=False)
+            yield _task(source, key_field, mend, in_array=False)
 
 
-def _array_members(source: "_Source", key_field: str | None) -> Iterator[Task]:
+def _array_members(source: "_Source", key_field: str | None, mend: bool) -> Iterator[Task]:
     source.skip(1)
     while source.peek() not in ("]", ""):
-        yield _task(source, key_field, in_array=True)
+        yield _task(source, key_field, mend, in_array=True)
         if source.peek() == ",":
             source.skip(1)
         elif source.peek() not in ("]", ""):
@@ -58,13 +66,13 @@ def _array_members(source: "_Source", key_field: str | None) -> Iterator[Task]:
         raise source.error("there is more after the array; give one array, or one task on a line")
 
 
-def _task(source: "_Source", key_field: str | None, in_array: bool) -> Task:
+def _task(source: "_Source", key_field: str | None, mend: bool, in_array: bool) -> Task:
     value, text = source.value()
     # Without this, a line of plain text such as 2026-12-25 would pass for three numbers.
     if not (in_array or isinstance(value, dict) or source.line_ends_after(len(text))):
         raise source.error("bad JSON: there is more after the value; put one task on a line")
     try:
-        body = text.encode()
+        body = (_mended(text) if mend else text).encode()
     except UnicodeEncodeError:
         raise source.error("this is not UTF-8; save the file as UTF-8") from None
     if len(body) > MAX_TASK_BYTES:
@@ -76,6 +84,11 @@ def _task(source: "_Source", key_field: str | None, in_array: bool) -> Task:
     task = Task(body, None if key_field is None else _key(source, value, key_field), source.line)
     source.skip(len(text))
     return task
+
+
+def _mended(text: str) -> str:
+    text = _ESCAPE.sub(lambda found: "\ufffd" if found["half"] else found[0], text)
+    return _CUT_SHORT.sub("\ufffd", text)
 
 
 def _key(source: "_Source", value: object, field: str) -> str:

@@ -2,7 +2,9 @@ import json
 
 import pytest
 
+from fiamme.cli.conversations import read_conversations
 from fiamme.cli.scan import scan
+from fiamme.cli.task_file import read_tasks
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.loops.limits import LoopLimits
 
@@ -80,7 +82,6 @@ def test_names_stay_text_in_the_terminal(run):
         ({"messages": [{"from": "a"}]}, "`text`"),
         ({"messages": [{"text": "x"}]}, "`from`"),
         (conversation([], label="loop", onset="soon"), "onset"),
-        (conversation(["\ud800"]), "JSON|surrogate"),
         ("hello", "Expected `object`"),
     ],
 )
@@ -88,6 +89,17 @@ def test_a_bad_conversation_is_named_by_its_line(run, capsys, bad, cause):
     with pytest.raises(UsageError, match=f"log.jsonl, line 2: .*({cause})"):
         run(conversation(["hi"]), bad)
     assert capsys.readouterr().out.count("\n") == 1
+
+
+@pytest.mark.parametrize("cut", [rb"\ud83d", rb"\uDE00 x", rb"\ud83d\ud83d", b"\xf0\x9f..."])
+def test_a_cut_emoji_is_read_here_and_refused_as_a_task(tmp_path, cut):
+    line = rb'{"messages": [{"from": "a", "text": "\\ud83d \ud83d\ude00 %b"}]}' % cut
+    (file := tmp_path / "log.jsonl").write_bytes(line + b"\n" + line)
+    first, second = read_conversations(file)
+    assert first.messages[0].text.startswith("\\ud83d 😀 \ufffd")
+    assert (first.turns(), second.id) == (second.turns(), 2)
+    with file.open("rb") as stream, pytest.raises(UsageError, match=r"surrogate|not UTF-8"):
+        next(read_tasks(stream, "log.jsonl", None))
 
 
 def test_a_missing_or_empty_file_is_refused(run, tmp_path):
