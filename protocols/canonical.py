@@ -3,6 +3,7 @@ r"""The canonical form of a body: the bytes that fingerprints hash.
 1. A body is JSON if its media type ends in `/json` or `+json`, or it has none, and it parses as
    RFC 8259 in UTF-8, with no lone surrogate, at most 100 levels of nesting, no integer over
    4,300 characters and no exponent beyond 400 either way. Any other body is its own canonical form.
+   The media type's parameters and case do not count.
 2. JSON that is one string becomes that string's UTF-8 bytes, and so agrees with the same text.
 3. Other JSON becomes the byte 0xFF, which no text contains, and then the value written thus:
    - No whitespace.

@@ -2,13 +2,24 @@
 
 import { randomBytes } from "node:crypto";
 import { jetstream, jetstreamManager } from "@nats-io/jetstream";
-import { headers } from "@nats-io/transport-node";
+import { connect, headers } from "@nats-io/transport-node";
 import { className, fingerprint, ofContent, ruleFor } from "./fingerprints.js";
 
 const JSON_TYPE = "application/json";
 const SOURCE = "/examples/node";
 
 const randomId = () => randomBytes(16).toString("hex");
+
+// The official client ignores a login in the address, and the local broker's has a token.
+export function connectTo(addresses) {
+  const urls = addresses.split(",").map((each) => new URL(each.includes("://") ? each : `nats://${each.trim()}`));
+  const [user, pass] = [urls[0].username, urls[0].password].map(decodeURIComponent);
+  return connect({
+    servers: urls.map((url) => url.host),
+    ...(pass ? { user, pass } : user && { token: user }),
+    ...(urls[0].protocol === "tls:" && { tls: {} }),
+  });
+}
 
 export class Fiamme {
   constructor(connection, namespace = "fiamme") {

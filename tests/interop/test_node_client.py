@@ -2,11 +2,13 @@
 
 import json
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
 
-from fiamme import Agent
+from fiamme import Agent, Bus
 from tests.support import eventually
 
 from .node import evaluate, run_node
@@ -43,6 +45,16 @@ async def test_node_publishes_a_task_and_receives_the_answer(example, open_bus, 
         status, output, errors = await ask('{"name": "Zoë 🔥"}')
     assert (status, errors) == (0, "")
     assert json.loads(output)["greeting"] == "Hello, Zoë 🔥!"
+
+
+async def test_node_logs_in_to_the_local_broker(example, node_folder, nats_binary):
+    async with Bus() as bus, bus.running(example("node/greeter.py").greeter):
+        url = subprocess.check_output([sys.executable, "-m", "fiamme", "broker"], text=True)
+        status, output, errors = await run_node(
+            node_folder, "ask.js", "visitors.greet", '{"name": "Ada"}', FIAMME_URL=url.strip()
+        )
+    assert (status, errors) == (0, "")
+    assert json.loads(output)["greeting"] == "Hello, Ada!"
 
 
 async def test_a_key_is_the_same_work_from_node_and_from_python(example, open_bus, ask):
