@@ -30,7 +30,7 @@ def command(
     ui: Annotated[bool, typer.Option("--ui", help="Then open the dashboard on its data.")] = False,
     keep: Annotated[
         str | None,
-        typer.Option("--keep", metavar="FOLDER", help="Leave its data in this new folder."),
+        typer.Option("--keep-in", metavar="FOLDER", help="Leave its data in this new folder."),
     ] = None,
 ) -> None:
     """Watch duplicates, two crashes and a loop being dealt with, in real processes.
@@ -72,12 +72,12 @@ def _folder(keep: str | None) -> Iterator[Path]:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             if any(folder.iterdir()):
-                raise UsageError(f"{folder} is not empty; give --keep a new folder")
+                raise UsageError(f"{folder} is not empty; give --keep-in a new folder")
             (folder / SETTINGS_FILE).write_text(settings())
             (folder / STATE_FOLDER).mkdir(mode=0o700)
         except OSError as error:
             raise UsageError(
-                f"cannot use {folder}: {error.strerror}; give --keep a new folder"
+                f"cannot use {folder}: {error.strerror}; give --keep-in a new folder"
             ) from None
         yield folder
 
@@ -94,7 +94,7 @@ async def _perform(folder: Path, *, ui: bool, kept: bool) -> None:
         if kept:
             say(f"To explore: cd {place}, then `fiamme status`, `outputs` or `incidents`.")
         elif not ui:
-            say("To explore: `fiamme demo --ui`, or `fiamme demo --keep FOLDER`.")
+            say("To explore: `fiamme demo --ui`, or `fiamme demo --keep-in FOLDER`.")
         if ui:
             await show(bus)
 

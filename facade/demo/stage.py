@@ -84,5 +84,5 @@ class Stage:
         last = "".join(cast.lines_of(self._folder / LOG)[-1:]).strip() or "nothing"
         return FiammeError(
             f"the demo failed: {reason}; the agents last said: {last}. "
-            f"With --keep FOLDER, the rest is in {LOG}"
+            f"With --keep-in FOLDER, the rest is in {LOG}"
         )

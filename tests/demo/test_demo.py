@@ -75,7 +75,7 @@ def test_it_keeps_its_promises_shows_them_and_leaves_nothing(demo, tmp_path):
 
 
 def test_a_second_article_fails_it_and_kept_data_can_be_explored(demo):
-    process = demo("--keep", "kept")
+    process = demo("--keep-in", "kept")
     read_until(process, "triggered")
     with Path("kept/blog.txt").open("a") as blog:
         print("A stray article", file=blog)
@@ -83,7 +83,7 @@ def test_a_second_article_fails_it_and_kept_data_can_be_explored(demo):
     assert process.wait() == 1
     outputs = subprocess.check_output([*FIAMME, "outputs", "--json"], cwd="kept")
     assert [output["agent"] for output in json.loads(outputs)] == ["publisher"]
-    assert "is not empty" in demo("--keep", "kept").stdout.read()
+    assert "is not empty" in demo("--keep-in", "kept").stdout.read()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
