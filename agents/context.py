@@ -28,11 +28,12 @@ ErrorTypes = type[BaseException] | Iterable[type[BaseException]]
 class Context:
     """Made by Fiamme for each attempt at a message. It works until the handler returns."""
 
-    __slots__ = ("_drift", "_handling")
+    __slots__ = ("_drift", "_handling", "_turns")
 
     def __init__(self, handling: Handling) -> None:
         self._handling = handling
         self._drift: Drift | None = None
+        self._turns = 0
 
     @property
     def id(self) -> str:
@@ -221,8 +222,9 @@ class Context:
         """The chat with the objective and plan as its newest message, when a reminder is due."""
         settings = self._handling.runtime.settings.drift
         action = self.drift.action if settings.mode == "enforce" else "none"
-        return pin(
-            messages,
+        given = list(messages)
+        chat = pin(
+            given,
             intent=self.intent,
             goal=self.goal,
             plan=self.plan,
@@ -232,6 +234,12 @@ class Context:
             restate=restate,
             hop=self.hop,
         )
+        self._turns += 1
+        # A fresh pin is the only message that can be new.
+        if self._handling.in_handler and set(map(id, chat)) - set(map(id, given)):
+            reason = "drift" if action != "none" else "stalled" if self.stalled else "routine"
+            self._handling.note_event("pinned", reason=reason, turn=self._turns)
+        return chat
 
     @overload
     def fit(

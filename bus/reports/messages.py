@@ -38,7 +38,8 @@ class Call(msgspec.Struct):
 
 class Event(msgspec.Struct):
     """By kind, `detail` has: failed (attempt, started, reason), postponed (seconds), takeover,
-    held and observed (incident, reason), resumed, stalled (cycle), drift (score, action)."""
+    held and observed (incident, reason), resumed, stalled (cycle), drift (score, action),
+    pinned (reason, turn)."""
 
     kind: str
     time: float

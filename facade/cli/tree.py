@@ -24,6 +24,7 @@ LIKE_SIBLINGS = 20
 DEEPEST_MARGIN = 60
 PREVIEW_LENGTH = 60
 MARGIN = " " * 9
+_DRIFT_ACTIONS = {"pin": ", pin asked for", "replan": ", new plan asked for", "halt": ", halt"}
 
 
 def tree(report: SessionReport, *, fold: bool) -> Iterator[Line]:
@@ -158,8 +159,10 @@ def _event(event: Event) -> Line:
             return Line("would have been held: ", "yellow") + str(detail["reason"])
         case "stalled":
             return Line("stalled: ", "yellow") + f"nothing new in {detail['cycle']}"
+        case "pinned":
+            return Line(f"intent pinned ({detail['reason']})")
         case "drift":
             score = "not measured" if detail["score"] is None else f"{detail['score']:.2f}"
-            action = "" if detail["action"] == "none" else f", {detail['action']}"
+            action = _DRIFT_ACTIONS.get(detail["action"], "")
             return Line(f"drift {score}{action}", "yellow" if action else "plain")
     return Line(event.kind)

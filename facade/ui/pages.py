@@ -1,5 +1,6 @@
 """What each page shows, read from one snapshot of the ledger."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from msgspec import Struct, structs
 from fiamme.bus.inbox import incidents
 from fiamme.bus.inbox.incidents import Incident
 from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.reports.messages import Message
 from fiamme.bus.reports.search import Summary, summaries
 from fiamme.bus.reports.session import SessionReport, session_report
 from fiamme.bus.reports.status import Status, ledger_status
@@ -42,6 +44,9 @@ class DriftPoint(Struct, order=True):
     time: float
     score: float
     action: str
+    """What the rule asked for."""
+    pins: int = 0
+    """How often `ctx.pin` really pinned, from this reading to the next."""
 
 
 class Session(Struct):
@@ -86,12 +91,6 @@ def incident(tx: Transaction, prefix: str) -> Incident:
 def session(tx: Transaction, prefix: str, settings: Settings, view: SessionView) -> Session:
     id = _whole_id(tx, "session", prefix)
     report = session_report(tx, id, settings)
-    drift = sorted(
-        DriftPoint(event.time, event.detail["score"], event.detail["action"])
-        for message in report.messages
-        for event in message.events
-        if event.kind == "drift" and event.detail.get("score") is not None
-    )
     since_resume = None
     if report.verdict:
         for _, _, *used in sorted(tx.batch("session_usage", [(id,)]))[-1:]:
@@ -100,9 +99,31 @@ def session(tx: Transaction, prefix: str, settings: Settings, view: SessionView)
         structs.replace(report, messages=[], key=report.key and printable(report.key)),
         len(report.messages),
         since_resume,
-        drift[-DRIFT_POINTS:],
+        _drift(report.messages)[-DRIFT_POINTS:],
         waterfall(report.messages, tx.now, *view),
     )
+
+
+def _drift(messages: list[Message]) -> list[DriftPoint]:
+    points: list[DriftPoint] = []
+    unmeasured: list[float] = []
+    for message in messages:
+        latest, turns = None, set()
+        for event in message.events:
+            if event.kind == "drift" and event.detail.get("score") is not None:
+                latest = DriftPoint(event.time, event.detail["score"], event.detail["action"])
+                points.append(latest)
+            # A retry goes through the same turns, and pins them again.
+            elif event.kind == "pinned" and event.detail["turn"] not in turns:
+                turns.add(event.detail["turn"])
+                if latest:
+                    latest.pins += 1
+                else:
+                    unmeasured.append(event.time)
+    points.sort()
+    for time in unmeasured if points else ():
+        points[max(bisect_right(points, time, key=lambda point: point.time) - 1, 0)].pins += 1
+    return points
 
 
 def _incidents(tx: Transaction, query: str, **params: int) -> list[Incident]:

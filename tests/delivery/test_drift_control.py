@@ -41,6 +41,24 @@ async def test_a_wandering_agent_is_pinned_back(rig):
     await bus.serve(agent, until_idle=True)
     assert set(actions) == {"none", "pin"} and actions[-1] == "none" and len(actions) == 26
     assert await rig.rows(bus, "SELECT count(*) FROM fiamme.events WHERE kind = 'drift'") == [(26,)]
+    pins = await rig.rows(bus, "SELECT detail FROM fiamme.events WHERE kind = 'pinned'")
+    assert pins == [('{"reason":"drift","turn":1}',)] * actions.count("pin")
+
+
+async def test_only_a_pin_that_was_made_is_recorded(lite):
+    bus, agent = await lite.bus(), Agent("writer")
+
+    @agent.on("write")
+    async def write(_, ctx):
+        chat = []
+        for n in range(7):
+            chat = ctx.pin([*chat, {"role": "assistant", "content": str(n)}], every=3)
+
+    await bus.publish("write", "with an intent", intent=INTENT)
+    await bus.publish("write", "with none")
+    await bus.serve(agent, until_idle=True)
+    pins = await lite.rows(bus, "SELECT detail FROM fiamme.events ORDER BY seq")
+    assert pins == [(f'{{"reason":"routine","turn":{turn}}}',) for turn in (3, 6)]
 
 
 async def test_a_lost_agent_is_halted_and_resumed_with_a_corrected_intent(rig):
@@ -56,6 +74,7 @@ async def test_a_lost_agent_is_halted_and_resumed_with_a_corrected_intent(rig):
     await bus.serve(agent, until_idle=True)
     [incident] = await bus.incidents()
     assert incident.kind == "drift" and incident.evidence["intent"] == INTENT
+    assert incident.evidence["setting"] == "[drift] gain = 0.5"
     assert list(dict.fromkeys(action for action, _ in seen)) == ["none", "pin", "replan"]
     halted_at = len(seen)
     await bus.resume(incident.id, intent="Write about football")

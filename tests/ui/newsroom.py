@@ -71,11 +71,15 @@ async def _write(title: str) -> str:
 
 
 def wanderer():
-    """Strays from INTENT after its third message, and never returns."""
+    """Strays from INTENT after its third message, and never returns. It pins only at hop 1."""
     agent = Agent("researcher", embed=by_keyword)
 
     @agent.on("notes")
     async def note(text: str, ctx: Context):
+        if ctx.hop == 1:
+            ctx.pin([{"role": "user", "content": text}], every=1)
+            if ctx.attempt == 1:
+                raise ConnectionError("the model hung up")
         topic = (
             "solar panels and their prices" if ctx.hop < 3 else "recipes with guanciale and eggs"
         )

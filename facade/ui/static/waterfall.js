@@ -82,7 +82,8 @@ function eventPart({ kind, time, detail }) {
     return { kind: `attempt ${detail.attempt}`, name: detail.reason, state: kind, from: detail.started, to: time };
   }
   const names = { takeover: "its process was lost", postponed: `for ${duration(detail.seconds ?? 0)}` };
-  const name = names[kind] ?? detail.reason ?? detail.cycle ?? detail.action;
+  const asked = { pin: "pin asked for", replan: "new plan asked for" };
+  const name = names[kind] ?? detail.reason ?? detail.cycle ?? asked[detail.action] ?? detail.action;
   return { kind, name, state: kind, from: time, to: time };
 }
 
