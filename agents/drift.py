@@ -3,6 +3,7 @@
 import msgspec
 
 from fiamme.bus.inbox.verdicts import Stop
+from fiamme.bus.telemetry.metrics import AGENT
 from fiamme.protocols.drift.control import Action, DriftState
 from fiamme.protocols.fingerprints import fingerprint
 from fiamme.protocols.loops.budgets import Breach
@@ -71,7 +72,7 @@ class Drift:
             handling.span.set_attribute("fiamme.drift.score", state.score)
             handling.span.set_attribute("fiamme.drift.action", state.action)
         if (metrics := handling.runtime.metrics) and state.score is not None:
-            labels = {"fiamme.agent": handling.claim.agent, "fiamme.drift.action": state.action}
+            labels = {AGENT: handling.claim.agent, "fiamme.drift.action": state.action}
             metrics.drift.record(state.score, labels)
 
     def _halt(self, content: bytes) -> None:

@@ -37,7 +37,10 @@ def idempotency_key(handling: Handling, name: str, key: str | None) -> str:
     within = inside.get()
     if key is None and within and within[:2] == ("effect", name):
         key = within[2]
-    effect = identify(handling, name, key)
+    return _outside_key(handling, identify(handling, name, key))
+
+
+def _outside_key(handling: Handling, effect: EffectId) -> str:
     return fingerprint("effect", handling.runtime.settings.namespace, *map(str, effect))
 
 
@@ -211,4 +214,6 @@ class Effect:
         keyed = f" (key {self._id.key})" if self._id.keyed else ""
         reason = f"effect {self.name!r}{keyed} may or may not have happened: {cause}"
         signature = ("effect", *map(str, self._id))
-        return Problem("in_doubt", signature, reason, {"effect": self._id._asdict()})
+        key = _outside_key(self.handling, self._id)
+        evidence = {"effect": self._id._asdict(), "idempotency_key": key}
+        return Problem("in_doubt", signature, reason, evidence)

@@ -3,10 +3,13 @@
 import logging
 
 from fiamme.bus.inbox.duplicates import Duplicate
-from fiamme.bus.inbox.incidents import Incident
+from fiamme.bus.inbox.incidents import Incident, Opened
 from fiamme.bus.inbox.standing import Reading
 from fiamme.bus.ledger.leases import Lapse, Takeover
 from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.telemetry.metrics import AGENT
+from fiamme.protocols.headers import TRACEPARENT
+from fiamme.protocols.rules import DEFAULT_CLASS
 from fiamme.protocols.verdicts import Verdict
 
 from .runtime import Runtime
@@ -21,8 +24,8 @@ def spread(runtime: Runtime, tx: Transaction) -> None:
                 runtime.standings.learn(news)
             case Duplicate():
                 _report_duplicate(runtime, news)
-            case Incident():
-                _report_incident(runtime, news)
+            case Opened(incident, trace_id):
+                _report_incident(runtime, incident, trace_id)
             case Takeover(pid, messages) if messages:
                 log.warning(
                     "process %d is gone or silent; messages taken over from it: %d", pid, messages
@@ -45,19 +48,30 @@ def spread(runtime: Runtime, tx: Transaction) -> None:
 
 def _report_duplicate(runtime: Runtime, duplicate: Duplicate) -> None:
     copy = duplicate.copy
+    parent = copy.original_traceparent or ""
+    trace_id = parent[3:35] if TRACEPARENT.fullmatch(parent) else copy.session
     log.debug(
         "the %s stopped a duplicate on %s",
         duplicate.layer,
         copy.subject,
-        extra={"session": copy.session},
+        extra={"session": copy.session, "agent": duplicate.agent, "trace_id": trace_id},
     )
     runtime.tracing.duplicate(duplicate)
     if runtime.metrics:
-        labels = {"fiamme.duplicate.layer": duplicate.layer, "fiamme.rule": copy.rule}
+        rule = _pattern_of(runtime, copy.rule)
+        labels = {"fiamme.duplicate.layer": duplicate.layer, "fiamme.rule": rule}
         runtime.metrics.duplicates.add(1, labels)
 
 
-def _report_incident(runtime: Runtime, incident: Incident) -> None:
+def _pattern_of(runtime: Runtime, name: str) -> str:
+    """Any client can name any class in a notice, so only the known ones become labels."""
+    for rule in runtime.broker.streams.rules.all():
+        if rule.name == name:
+            return rule.pattern or DEFAULT_CLASS
+    return "unknown"
+
+
+def _report_incident(runtime: Runtime, incident: Incident, trace_id: str) -> None:
     observed = incident.state == "observed"
     log.log(
         logging.WARNING if observed else logging.ERROR,
@@ -68,8 +82,12 @@ def _report_incident(runtime: Runtime, incident: Incident) -> None:
         incident.agent,
         incident.subject,
         incident.reason,
-        extra={"session": incident.session, "agent": incident.agent},
+        extra={"session": incident.session, "agent": incident.agent, "trace_id": trace_id},
     )
     if runtime.metrics:
-        labels = {"fiamme.incident.kind": incident.kind, "fiamme.incident.state": incident.state}
+        labels = {
+            AGENT: incident.agent or "",
+            "fiamme.incident.kind": incident.kind,
+            "fiamme.incident.state": incident.state,
+        }
         runtime.metrics.incidents.add(1, labels)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from fiamme.bus.telemetry.metrics import AGENT
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.payloads import as_stored, freeze, thaw
 
@@ -118,6 +119,6 @@ def spend(handling: Handling, tokens: int, cost: float) -> None:
     notes.tokens += tokens
     notes.cost += cost
     if metrics := handling.runtime.metrics:
-        labels = {"fiamme.agent": handling.claim.agent}
+        labels = {AGENT: handling.claim.agent}
         metrics.tokens.add(tokens, labels)
         metrics.cost.add(cost, labels)

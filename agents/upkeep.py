@@ -11,7 +11,7 @@ from fiamme.bus.inbox.pruning import prune
 from fiamme.bus.ledger.database import Unavailable
 from fiamme.bus.ledger.leases import Activity
 from fiamme.bus.reports.backlog import backlogs, outbox_age
-from fiamme.bus.telemetry.metrics import Metrics
+from fiamme.bus.telemetry.metrics import AGENT, Metrics
 from fiamme.protocols.errors import BrokerError, FiammeError
 
 from .handling import TimedOut
@@ -98,7 +98,7 @@ class _Watch:
         if metrics := runtime.metrics:
             for backlog in ours:
                 labels = {
-                    "messaging.consumer.group.name": backlog.agent,
+                    AGENT: backlog.agent,
                     "messaging.destination.template": backlog.pattern,
                 }
                 metrics.backlog.set(backlog.waiting + backlog.in_ledger, labels)

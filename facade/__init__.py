@@ -12,25 +12,40 @@ if TYPE_CHECKING:
     from fiamme.agents.once import once
     from fiamme.agents.signals import Reject, Retry
     from fiamme.bus.broker.outgoing import Receipt
-    from fiamme.bus.inbox.incidents import Incident
+    from fiamme.bus.inbox.incidents import HeldMessage, Incident
     from fiamme.bus.telemetry.logs import log_context
-    from fiamme.protocols.errors import FiammeError, InDoubt, NoAnswer, TaskFailed, UsageError
+    from fiamme.protocols.errors import (
+        BrokerError,
+        FiammeError,
+        InDoubt,
+        LedgerError,
+        NoAnswer,
+        SettingsError,
+        TaskFailed,
+        UsageError,
+    )
 
     from .front import Bus
+
+    __version__: str
 else:
     # Loaded on first use, so that `fiamme --help` does not wait for the broker's client.
     _HOMES = {
         "Agent": "agents.agent",
+        "BrokerError": "protocols.errors",
         "Bus": "front",
         "Context": "agents.context",
         "FiammeError": "protocols.errors",
+        "HeldMessage": "bus.inbox.incidents",
         "InDoubt": "protocols.errors",
         "Incident": "bus.inbox.incidents",
+        "LedgerError": "protocols.errors",
         "Message": "agents.agent",
         "NoAnswer": "protocols.errors",
         "Receipt": "bus.broker.outgoing",
         "Reject": "agents.signals",
         "Retry": "agents.signals",
+        "SettingsError": "protocols.errors",
         "TaskFailed": "protocols.errors",
         "UsageError": "protocols.errors",
         "log_context": "bus.telemetry.logs",
@@ -38,26 +53,37 @@ else:
     }
 
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            from importlib.metadata import PackageNotFoundError, version
+
+            try:
+                return version("fiamme")
+            except PackageNotFoundError:
+                return "0+unknown"
         if name not in _HOMES:
             raise AttributeError(f"module 'fiamme' has no attribute {name!r}")
         return getattr(import_module(f"fiamme.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
-        return __all__
+        return [*__all__, "__version__"]
 
 
 __all__ = [
     "Agent",
+    "BrokerError",
     "Bus",
     "Context",
     "FiammeError",
+    "HeldMessage",
     "InDoubt",
     "Incident",
+    "LedgerError",
     "Message",
     "NoAnswer",
     "Receipt",
     "Reject",
     "Retry",
+    "SettingsError",
     "TaskFailed",
     "UsageError",
     "log_context",

@@ -22,6 +22,7 @@ from fiamme.bus.ledger import staging
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.migrations import location_of
 from fiamme.bus.meter import Embedder
+from fiamme.bus.reports.session import named_incidents
 from fiamme.bus.tasks import Tasks
 from fiamme.bus.telemetry.logs import log_context
 from fiamme.bus.telemetry.metrics import Metrics
@@ -204,11 +205,19 @@ class Bus:
         async with self._worker(agents, Options(embed=self._embed)):
             yield self
 
-    async def incidents(self, *, settled: bool = False) -> list[Incident]:
-        """The open and observed incidents, newest first. With `settled`, those too."""
+    async def incidents(
+        self, id: str | None = None, *, include_settled: bool = False
+    ) -> list[Incident]:
+        """The open and observed incidents, newest first.
+
+        With an `id`: that incident, or that session's, in any state and with whole payloads.
+        """
         desk = await self._desk()
+        if id is not None:
+            prefix = decisions.check_prefix(id)
+            return await desk.ledger.read(lambda tx: named_incidents(tx, prefix))
         return await desk.ledger.read(
-            lambda tx: incidents.listing(tx, settled=settled, limit=MOST_INCIDENTS)
+            lambda tx: incidents.listing(tx, settled=include_settled, limit=MOST_INCIDENTS)
         )
 
     async def resume(

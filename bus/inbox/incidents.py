@@ -1,6 +1,7 @@
 """Holding messages that cannot go on, until a person decides."""
 
 import os
+from base64 import b64encode
 from typing import Any, Literal
 
 import msgspec
@@ -13,20 +14,30 @@ from fiamme.protocols.text import printable
 from fiamme.protocols.verdicts import IncidentKind
 
 from ..broker.outgoing import Outgoing
+from ..ledger.database import Row
 from ..ledger.transaction import Transaction
 from . import work as moves
 from .work import Work
 
 SHOWN_MESSAGES = 20
+LARGEST_PAYLOAD = 8 << 20
 
 
 class HeldMessage(msgspec.Struct, frozen=True):
+    """A message that waits in an incident."""
+
     id: str
     session: str
     agent: str
     subject: str
     reason: str
     preview: str
+    size: int
+    """The payload's, in bytes."""
+    payload: str | None = None
+    """All of it, up to 8 MiB, if the incident was asked for by an id."""
+    payload_base64: str | None = None
+    """In place of `payload`, if that is not UTF-8."""
 
 
 class Incident(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,12 +52,20 @@ class Incident(msgspec.Struct, frozen=True, kw_only=True):
     subject: str | None
     reason: str
     evidence: dict[str, Any]
-    """By kind: `traceback`; `cycle`, `repeated`, `growth` and `setting`; or `effect`."""
+    """By kind: `traceback`; `cycle`, `repeated`, `growth` and `setting`; or `effect` and
+    `idempotency_key`."""
     opened: float
     closed: float | None = None
     held: int = 0
     messages: tuple[HeldMessage, ...] = ()
     """The first of the held messages."""
+
+
+class Opened(msgspec.Struct, frozen=True):
+    """News of an incident, with the trace of the message that caused it."""
+
+    incident: Incident
+    trace_id: str
 
 
 class Problem(msgspec.Struct, frozen=True):
@@ -92,7 +111,7 @@ def open_incident(
     )
     if not known_as:
         incident = load(tx, id)
-        tx.news.append(incident)
+        tx.news.append(Opened(incident, envelope.trace_id))
         if not envelope.chain.notice:
             tx.outgoing.append(_notice(incident, agent, envelope))
     return id
@@ -124,7 +143,7 @@ def release(tx: Transaction, incident: str) -> None:
     tx.wake = True
 
 
-def load(tx: Transaction, id: str) -> Incident:
+def load(tx: Transaction, id: str, *, payloads: bool = False) -> Incident:
     [row] = tx.run("incident", id=id)
     _, kind, state, whole_session, session, agent, subject, reason, evidence, opened, closed = row
     shown = tx.run("held_messages", id=id, limit=SHOWN_MESSAGES)
@@ -141,8 +160,20 @@ def load(tx: Transaction, id: str) -> Incident:
         opened=opened,
         closed=closed,
         held=tx.value("held_count", id=id),
-        messages=tuple(HeldMessage(*held[:5], preview(held[5])) for held in shown),  # type: ignore[call-arg]
+        messages=tuple(_held_message(tx, row, payloads) for row in shown),
     )
+
+
+def _held_message(tx: Transaction, row: Row, whole: bool) -> HeldMessage:
+    seq, id, session, agent, subject, reason, start, size = row
+    text = encoded = None
+    if whole and size <= LARGEST_PAYLOAD:
+        body: bytes = tx.value("held_body", seq=seq)
+        try:
+            text = body.decode()
+        except UnicodeDecodeError:
+            encoded = b64encode(body).decode()
+    return HeldMessage(id, session, agent, subject, reason, preview(start), size, text, encoded)
 
 
 def listing(tx: Transaction, *, settled: bool, limit: int) -> list[Incident]:

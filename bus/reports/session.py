@@ -8,7 +8,7 @@ from fiamme.protocols import headers
 from fiamme.protocols.loops.limits import LoopLimits
 from fiamme.protocols.settings import Settings
 
-from ..inbox import incidents, verdicts
+from ..inbox import decisions, incidents, verdicts
 from ..inbox.incidents import Incident
 from ..ledger.transaction import Transaction
 from .messages import Message, read_messages
@@ -87,6 +87,17 @@ def session_report(tx: Transaction, session: str, settings: Settings) -> Session
         if state == "held":
             report.finished = None
     return report
+
+
+def named_incidents(tx: Transaction, prefix: str) -> list[Incident]:
+    """That incident, or that session's, newest first and with whole payloads."""
+    if not (target := decisions.find(tx, prefix)):
+        return []
+    ids = [target.id]
+    if target.kind == "session":
+        ids = [id for (id,) in tx.run("report_session_incidents", session=target.id)]
+    found = [incidents.load(tx, id, payloads=True) for id in ids]
+    return sorted(found, key=lambda incident: -incident.opened)
 
 
 def summary(

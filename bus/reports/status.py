@@ -3,6 +3,7 @@
 import sqlite3
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -12,6 +13,7 @@ from fiamme.protocols.durations import format_duration
 from fiamme.protocols.secrets import redact
 
 from ..broker.broker import Broker
+from ..broker.registry import AgentRecord
 from ..ledger.leases import Activity, is_dead
 from ..ledger.ledger import Ledger
 from ..ledger.transaction import Transaction
@@ -58,6 +60,8 @@ class AgentStatus(msgspec.Struct, kw_only=True):
     delayed: int = 0
     held: int = 0
     in_broker: int | None = None
+    ledger: str | None = None
+    """Where its ledger is, if that is `elsewhere`."""
 
 
 class Outbox(msgspec.Struct):
@@ -111,6 +115,33 @@ async def status_report(broker: Broker | None, ledger: Ledger | None) -> Status:
     if broker:
         await _add_broker(status, broker, ledger)
     return status
+
+
+def other_ledgers(agents: Iterable[AgentStatus]) -> str:
+    """Such as "a, b use the ledger X". Empty if no agent is `elsewhere`."""
+    users: defaultdict[str, list[str]] = defaultdict(list)
+    for agent in agents:
+        if agent.ledger is not None:
+            users[agent.ledger].append(agent.name)
+    return "; ".join(
+        f"{', '.join(names)} {'uses' if len(names) == 1 else 'use'} the ledger {ledger}"
+        for ledger, names in users.items()
+    )
+
+
+def wrong_ledger(agents: list[AgentStatus]) -> str | None:
+    """The problem, if there are agents and all are `elsewhere`: silence here then means nothing."""
+    if not agents or any(agent.state != "elsewhere" for agent in agents):
+        return None
+    return (
+        f"no agent keeps its history here: {other_ledgers(agents)}; "
+        "give that as --ledger or, if it is lost, see `fiamme ledger --help`"
+    )
+
+
+def place(agent: AgentStatus, record: AgentRecord, ledger: Ledger | None) -> None:
+    if agent.state == "stopped" and not (ledger and ledger.id == record.ledger_id):
+        agent.state, agent.ledger = "elsewhere", record.ledger
 
 
 def ledger_status(tx: Transaction) -> Status:
@@ -222,9 +253,10 @@ async def _add_broker(status: Status, broker: Broker, ledger: Ledger | None) -> 
     for record in await broker.streams.registry.agents():
         agent = agents.setdefault(record.name, AgentStatus(name=record.name))
         agent.patterns, agent.in_broker = list(record.patterns), 0
-        if agent.state == "stopped" and not (ledger and ledger.id == record.ledger_id):
-            agent.state = "elsewhere"
+        place(agent, record, ledger)
     status.agents = [agents[name] for name in sorted(agents)]
+    if problem := wrong_ledger(status.agents):
+        status.problems.append(problem)
     status.backlog = await backlogs(broker, ledger)
     for backlog in status.backlog:
         if owner := agents.get(backlog.agent):

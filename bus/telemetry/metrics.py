@@ -2,6 +2,9 @@
 
 from opentelemetry import metrics
 
+AGENT = "messaging.consumer.group.name"
+"""The conventions' label for an agent, which our own metrics share so that they can be joined."""
+
 # The conventions' buckets stop at 10 s. An agent can take an hour.
 HANDLER_BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
 SEND_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
@@ -46,7 +49,7 @@ class Metrics:
         self, agent: str, pattern: str, outcome: str, seconds: float, error: BaseException | None
     ) -> None:
         labels = _labels("process", error) | {
-            "messaging.consumer.group.name": agent,
+            AGENT: agent,
             "messaging.destination.template": pattern,
             "fiamme.outcome": outcome,
         }

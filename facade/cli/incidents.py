@@ -9,11 +9,11 @@ import typer
 from fiamme.bus.config import Project, load_project
 from fiamme.bus.inbox import decisions, incidents
 from fiamme.bus.inbox.incidents import Incident
-from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.reports.session import named_incidents
 from fiamme.protocols.errors import UsageError
 
 from .common import ConfigOption, JsonOption, LedgerOption, UrlOption, print_json
-from .reading import read_ledgers
+from .reading import mind_other_ledgers, read_ledgers
 from .terminal import Line, say, table, warn
 from .words import clipped, count, moment, repeated_options, short, span
 
@@ -32,9 +32,13 @@ def command(
     ledger: LedgerOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """List the open incidents, newest first, or show one with its evidence. It needs no broker."""
+    """List the open incidents, newest first, or show one with its evidence. It needs no broker.
+
+    With an ID, --json has the held messages' whole payloads.
+    """
     project, options = load_project(url, ledger, config), repeated_options(url, ledger, config)
     found = _listing(project, everything, limit) if id is None else _named(project, id)
+    partial = id is None and mind_other_ledgers(project, found=bool(found))
     if as_json:
         print_json(found)
     elif id is not None:
@@ -45,7 +49,7 @@ def command(
         say(*table(heading, map(_row, found)), "")
         say(f"For the evidence and what to do: fiamme incidents {short(found[0].id)}{options}")
     else:
-        say("No incidents." if everything else "No open incidents.")
+        say(f"No {'' if everything else 'open '}incidents{' in this ledger' if partial else ''}.")
 
 
 def _listing(project: Project, settled: bool, limit: int) -> list[Incident]:
@@ -58,17 +62,10 @@ def _listing(project: Project, settled: bool, limit: int) -> list[Incident]:
 
 def _named(project: Project, id: str) -> list[Incident]:
     prefix = decisions.check_prefix(id)
-
-    def look(tx: Transaction) -> list[Incident]:
-        if not (target := decisions.find(tx, prefix)):
-            return []
-        if target.kind == "incident":
-            return [incidents.load(tx, target.id)]
-        rows = tx.run("report_session_incidents", session=target.id)
-        return [incidents.load(tx, id) for (id,) in rows]
-
-    if found := [one for some in read_ledgers(project, look) for one in some]:
+    each = read_ledgers(project, lambda tx: named_incidents(tx, prefix))
+    if found := [one for some in each for one in some]:
         return sorted(found, key=lambda one: -one.opened)
+    mind_other_ledgers(project, found=False)
     raise UsageError(f"no incident starts with {prefix}; `fiamme incidents --all` lists them")
 
 
@@ -108,6 +105,8 @@ def describe(incident: Incident, options: str = "") -> Iterator[Line | str]:
     )
     if more := incident.held - len(incident.messages):
         held.append(Line(f"… and {more:,} more", "dim"))
+    if any(len(m.preview) > 100 for m in incident.messages):
+        held.append(Line("Add --json for the whole payloads.", "dim"))
     yield from _section(f"{count(incident.held, 'held message')}, by session", held)
     advice = [
         (f"fiamme {words}{options}", Line(f"# {why}", "dim")) for words, why in _next(incident)
@@ -130,6 +129,7 @@ def _facts(incident: Incident) -> Iterator[tuple[str, str]]:
         "Session": incident.session,
         "Opened": moment(incident.opened),
         "Closed": incident.closed and moment(incident.closed),
+        "Idempotency key": evidence.get("idempotency_key"),
         "Cycle": evidence.get("cycle"),
         "Messages per lap": ", ".join(map(str, evidence.get("growth", ()))),
         "Intent": evidence.get("intent"),
@@ -141,11 +141,7 @@ def _facts(incident: Incident) -> Iterator[tuple[str, str]]:
 
 def _setting(incident: Incident) -> str | None:
     setting: str | None = incident.evidence.get("setting")
-    if not setting or setting.startswith("["):
-        return setting and f"{setting}, in fiamme.toml"
-    by_rate = incident.evidence.get("rule") == "hold_above"
-    section = f'[subjects."{incident.subject}"]' if by_rate else "[loops]"
-    return f"{section} {setting}, in fiamme.toml"
+    return setting and f"{setting}, in fiamme.toml"
 
 
 def _next(incident: Incident) -> Iterator[tuple[str, str]]:

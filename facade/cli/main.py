@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import NoReturn
 
+import fiamme
 from fiamme.protocols.errors import FiammeError
 from fiamme.protocols.hints import closest, quoted
 
@@ -84,7 +85,7 @@ def _dispatch(arguments: list[str]) -> int:
             say(*_overview())
             return 0
         case ["--version" | "-V", *_]:
-            say(f"fiamme {_version()}")
+            say(f"fiamme {fiamme.__version__}")
             return 0
         case ["help", name, *_]:
             return _dispatch([name, "--help"])
@@ -144,15 +145,6 @@ def _invoke(name: str, arguments: list[str]) -> int:
             complain(f"{' '.join(message.split()).rstrip('.')}; see `fiamme {name} --help`")
         return MISUSED
     return 0
-
-
-def _version() -> str:
-    from importlib.metadata import PackageNotFoundError, version
-
-    try:
-        return version("fiamme")
-    except PackageNotFoundError:
-        return "(not installed)"
 
 
 def _overview() -> list[str]:

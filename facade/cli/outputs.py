@@ -18,7 +18,7 @@ from fiamme.protocols.periods import period_at, time_zone
 from fiamme.protocols.settings import Settings
 
 from .common import ConfigOption, JsonOption, LedgerOption, UrlOption, print_json
-from .reading import read_ledgers
+from .reading import mind_other_ledgers, read_ledgers
 from .terminal import Line, say, table, warn
 from .words import clipped, moment, short
 
@@ -71,6 +71,7 @@ def command(
         ),
     )
     found = sorted((one for some in each for one in some), key=lambda one: -one.started)
+    mind_other_ledgers(project, found=bool(found))
     if len(found) > limit:
         warn(f"these are only the newest {limit:,}; raise --limit for more")
         del found[limit:]

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
 
 from fiamme.bus import once
@@ -14,12 +13,17 @@ from fiamme.bus.desk import Desk
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.migrations import connect
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.protocols.errors import BrokerError, UsageError
+from fiamme.bus.reports.status import AgentStatus, other_ledgers, place, wrong_ledger
+from fiamme.protocols.errors import BrokerError, FiammeError, UsageError
 from fiamme.protocols.rules import Rules
+from fiamme.protocols.secrets import redact
 
 from .common import existing_ledger, has_broker, open_ledger
+from .terminal import warn
 
 R = TypeVar("R")
+
+ASKING_SECONDS = 3.0
 
 
 @dataclass
@@ -70,16 +74,55 @@ async def broker_of(project: Project) -> AsyncIterator[Broker | None]:
 
 
 def ledger_of(project: Project) -> str | None:
-    """Where the ledger is, or None if opening it would have to make it."""
-    location, named = existing_ledger(project), project.settings.ledger
-    if location is None:
-        if named and not Path(named).parent.is_dir():
-            raise UsageError(f"there is no ledger at {named}; check the path")
-        return None
-    with closing(connect(location, project.settings.namespace)) as database:
-        database.giving_up.set()
-        database.begin(write=False)
-        return location if database.is_set_up() else None
+    """Where the ledger is, or None if none is named and nothing has made the usual one."""
+    location, namespace = existing_ledger(project), project.settings.namespace
+    if location:
+        with closing(connect(location, namespace)) as database:
+            database.giving_up.set()
+            database.begin(write=False)
+            if database.is_set_up():
+                return location
+    if named := project.settings.ledger:
+        which = f" for the namespace {namespace}" if location else ""
+        raise UsageError(
+            f"there is no ledger at {redact(named)}{which}; check the name or, if nothing has "
+            "run yet, start an agent, which makes it"
+        )
+    return None
+
+
+def mind_other_ledgers(project: Project, *, found: bool) -> bool:
+    """Warn of agents that a report on this ledger leaves out, and say whether there are any.
+
+    Having `found` nothing where no agent writes is an error, lest it pass for an all-clear.
+    """
+    try:
+        agents = asyncio.run(_registered_agents(project))
+    except (FiammeError, TimeoutError) as error:
+        cause = str(error) or "it is slow to answer"
+        warn(f"the broker could not say whether agents use other ledgers: {cause}")
+        return False
+    if not found and (problem := wrong_ledger(agents)):
+        raise UsageError(problem)
+    if others := other_ledgers(agents):
+        warn(f"this leaves out other ledgers: {others}")
+    return bool(others)
+
+
+async def _registered_agents(project: Project) -> list[AgentStatus]:
+    # A local broker may have to start first, which has a time limit of its own.
+    seconds = ASKING_SECONDS if project.settings.urls else None
+    async with asyncio.timeout(seconds), broker_of(project) as broker:
+        records = await broker.streams.registry.agents() if broker else []
+    ledger = None
+    async with AsyncExitStack() as stack:
+        if records and (location := ledger_of(project)):
+            opening = open_ledger(location, project.settings.namespace)
+            ledger = await stack.enter_async_context(opening)
+    agents = [AgentStatus(name=record.name) for record in records]
+    for agent, record in zip(agents, records, strict=True):
+        place(agent, record, ledger)
+    return agents
 
 
 def read_ledgers(project: Project, logic: Callable[[Transaction], R]) -> list[R]:

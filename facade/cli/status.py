@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fiamme.bus.config import Project, load_project
-from fiamme.bus.reports.status import AgentStatus, Status, status_report
+from fiamme.bus.reports.status import AgentStatus, Status, other_ledgers, status_report
 
 from .common import ConfigOption, JsonOption, LedgerOption, UrlOption, print_json
 from .reading import view_of
@@ -30,8 +30,8 @@ def command(
 
     These are the problems that fail --check: a silent or stuck agent; a backlog that nears or has
     passed its retention; an outbox that running agents have not sent for a minute; no ledger to
-    check. A broker that cannot be reached fails even without --check. Open incidents do not
-    count, nor does an agent that was stopped on purpose.
+    check, or one that none of the agents uses. A broker that cannot be reached fails even without
+    --check. Open incidents do not count, nor does an agent that was stopped on purpose.
     """
     project = load_project(url, ledger, config)
     status, unreachable = asyncio.run(_read(project))
@@ -132,3 +132,5 @@ def _totals(status: Status, unreachable: str | None) -> Iterator[tuple[str, Line
         yield "Ledger", f"{ledger.location} ({kind})"
     else:
         yield "Ledger", "none here yet"
+    if others := other_ledgers(status.agents):
+        yield "Elsewhere", others

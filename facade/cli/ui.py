@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fiamme.bus.config import load_project
+from fiamme.protocols.errors import UsageError
+
 from .common import ConfigOption, LedgerOption, UrlOption, open_bus
 from .terminal import say
 
@@ -29,6 +32,15 @@ def command(
 ) -> None:
     """Serve the dashboard on this machine, and open it in a browser."""
     from ..ui import server  # noqa: F401 - a missing extra is reported before anything starts
+    from .reading import ledger_of, mind_other_ledgers
+
+    # Serving would make an empty ledger, which `status --check` would then take for a sound one.
+    if not ledger_of(project := load_project(url, ledger, config)):
+        mind_other_ledgers(project, found=False)
+        raise UsageError(
+            "there is no ledger here yet; start an agent with `fiamme run`, give --ledger, "
+            "or try `fiamme demo --ui`"
+        )
 
     async def serve() -> None:
         async with open_bus(url, ledger, config) as bus:

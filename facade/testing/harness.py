@@ -181,9 +181,11 @@ class Harness:
             raise UsageError("the agents may still be at work; `await harness.settle()` first")
         return self._messages.payloads(pattern, returns)
 
-    async def incidents(self, *, settled: bool = False) -> list[Incident]:
+    async def incidents(
+        self, id: str | None = None, *, include_settled: bool = False
+    ) -> list[Incident]:
         """As `Bus.incidents`."""
-        return await self.bus.incidents(settled=settled)
+        return await self.bus.incidents(id, include_settled=include_settled)
 
     async def fetch(
         self, sql: str, params: Mapping[str, Any] | None = None

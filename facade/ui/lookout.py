@@ -3,7 +3,7 @@
 import asyncio
 
 from fiamme.bus.desk import Desk
-from fiamme.bus.reports.status import Status, status_report
+from fiamme.bus.reports.status import Status, status_report, wrong_ledger
 from fiamme.protocols.errors import FiammeError
 from fiamme.protocols.text import describe_error
 
@@ -43,8 +43,10 @@ class Lookout:
             agent = agents.setdefault(seen.name, seen)
             agent.in_broker, agent.patterns = seen.in_broker, seen.patterns
             if (agent.state, seen.state) == ("stopped", "elsewhere"):
-                agent.state = "elsewhere"
+                agent.state, agent.ledger = "elsewhere", seen.ledger
         status.agents = [agents[name] for name in sorted(agents)]
+        if problem := wrong_ledger(status.agents):
+            status.problems.append(problem)
         status.problems += [line for each in self._seen.backlog for line in each.warnings()]
         if not self._desk.broker.connection.up.is_set():
             status.problems.append("the broker is out of reach, so its backlog may be out of date")

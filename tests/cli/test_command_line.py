@@ -1,13 +1,14 @@
 """What every command has in common: help, errors and safe output."""
 
 import io
-import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
+import fiamme
 from fiamme import FiammeError
 from fiamme.cli import main
 from fiamme.cli.terminal import Line, say
@@ -79,6 +80,7 @@ def test_each_command_has_help(capsys, name):
         (["outputs", "--since", "lunch"], 1, "is not a time"),
         (["subjects", "--apply"], 1, "no fiamme.toml to apply"),
         (["status", "--ledger", "no/such/ledger.db"], 1, "there is no ledger at"),
+        (["ui"], 1, "no ledger here yet"),
         (["broker"], 1, "fiamme broker --keep"),
     ],
 )
@@ -96,11 +98,17 @@ def test_reports_create_nothing_where_there_is_nothing(capsys, name):
     assert (status, bool(out), os.listdir()) == (0, True, [])
 
 
-def test_reading_does_not_set_up_an_empty_database(capsys, ledger):
-    for name in ("incidents", "outputs", "status"):
-        status, out, _ = invoke(capsys, name, "--ledger", ledger, "--json")
-        assert status == 0
-    assert json.loads(out)["ledger"] is None
+def test_a_named_ledger_that_is_not_there_is_an_error_and_is_not_made(capsys, ledger):
+    for command in ("ui", "incidents", "outputs", "status", "trace abc", "cancel abc", "ui"):
+        status, out, err = invoke(capsys, *command.split(), "--ledger", ledger)
+        assert (status, out, os.listdir()) == (1, "", [])
+        assert "there is no ledger at" in err
+
+
+def test_the_version_is_that_of_the_package(capsys):
+    assert fiamme.__version__ == version("fiamme")
+    assert invoke(capsys, "--version")[1] == f"fiamme {fiamme.__version__}\n"
+    assert all(getattr(fiamme, name).__name__ == name for name in fiamme.__all__)
 
 
 def test_a_file_that_is_no_ledger_is_refused_untouched(capsys, tmp_path):

@@ -1,5 +1,6 @@
 """What `run` and `publish` send to a collector, read back from real OTLP."""
 
+import json
 import socket
 from pathlib import Path
 
@@ -25,6 +26,21 @@ agent = Agent("agent", lifespan=life)
 
 @agent.on("jobs")
 async def work(job): ...
+"""
+
+SHOP = """
+from typing import Literal
+import msgspec
+from fiamme import Agent
+
+class Order(msgspec.Struct):
+    card: Literal["visa"]
+
+shop = Agent("shop")
+
+@shop.on("orders.*")
+async def sell(order: Order, ctx):
+    ctx.spend(tokens=1)
 """
 
 
@@ -95,6 +111,28 @@ async def test_one_trace_crosses_processes_a_retry_and_a_resume(cli, bus, collec
     assert session not in labels
     assert incident.id not in labels
     assert "private words" not in repr(collector.spans)
+
+
+def test_an_incident_is_logged_in_its_trace_and_labels_are_readable(cli, project, collector):
+    Path("shop.py").write_text(SHOP)
+    with project.open("a") as file:
+        file.write('[subjects."orders.>"]\ndedup_window = "off"\n')
+    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}
+    cli("publish", "orders.bad", '{"card": "SECRET-4111"}', env=env)
+    for _ in range(2):
+        cli("publish", "orders.new", '{"card": "visa"}', "--key", "A-17")
+    log = cli("run", "shop.py", "--until-idle", "--log-format", "json", env=env).stderr
+
+    [error] = [each for each in map(json.loads, log.splitlines()) if each["level"] == "error"]
+    [sent] = [span for span in collector.spans if span.name == "send orders.bad"]
+    assert error["trace_id"] == sent.trace_id != error["session"]
+    assert "Invalid enum value - at `$.card`" in error["message"]
+    assert "SECRET" not in log + repr(collector.spans)
+
+    labels = {point.name: point.attributes for point in collector.metrics}
+    assert labels["fiamme.duplicates"]["fiamme.rule"] == "orders.>"
+    for name in ("fiamme.tokens", "fiamme.cost", "fiamme.incidents", "messaging.process.duration"):
+        assert labels[name]["messaging.consumer.group.name"] == "shop"
 
 
 def test_payloads_are_exported_when_asked_for(cli, project, collector):

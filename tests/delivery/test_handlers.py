@@ -197,7 +197,7 @@ async def test_an_invalid_payload_is_held_at_once_and_can_be_cancelled(rig):
     await bus.cancel(incident.id)
     await bus.resume(incident.id)
     assert await rig.outcomes(bus) == {"done": 1, "skipped": 1}
-    assert [settled.state for settled in await bus.incidents(settled=True)] == ["cancelled"]
+    assert [settled.state for settled in await bus.incidents(include_settled=True)] == ["cancelled"]
 
 
 async def test_retry_costs_no_attempt(lite):

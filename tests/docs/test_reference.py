@@ -134,7 +134,7 @@ def test_each_public_name_is_in_the_reference():
         for name, member in vars(kind).items():
             if not name.startswith("_") and (name := f"{holder}.{name}") not in holders:
                 wanted.add(call_of(name, member) if callable(member) else name)
-    for record in (fiamme.Incident, fiamme.Message, fiamme.Receipt):
+    for record in (fiamme.HeldMessage, fiamme.Incident, fiamme.Message, fiamme.Receipt):
         wanted.update(record.__struct_fields__)
     assert wanted - spans == set()
     assert set(fiamme.__all__) - {span.partition("(")[0] for span in spans} == set()

@@ -6,11 +6,12 @@ import shutil
 
 import pytest
 
-from fiamme import Agent, Context
+from fiamme import Agent, Bus, Context
 from fiamme.bus.reports import search
+from fiamme.ui.server import dashboard
 from tests.support import eventually
 
-from .conftest import TRACE_URL
+from .conftest import TRACE_URL, Site
 from .newsroom import INTENT, wanderer
 
 playwright = pytest.importorskip("playwright.async_api")
@@ -138,6 +139,20 @@ async def test_a_night_of_decisions(open_site, monkeypatch):
         assert await fits_a_phone(page)
 
 
+async def test_the_headline_names_the_ledger_that_agents_use(open_site, nats, namespace):
+    async with (
+        open_site(ledger="shop.db"),
+        Bus(nats.url, ledger="other.db", config={"namespace": namespace}) as bus,
+        dashboard(bus) as address,
+        browse(Site(address=address)) as page,
+    ):
+        headline = page.get_by_role("heading", level=1)
+        await expect(headline).to_have_text(re.compile(r"No agent uses this ledger.*shop\.db"))
+        assert await fits_a_phone(page)
+        async with bus.running(wanderer()):
+            await expect(headline).to_have_text(re.compile(r"agents also use .*shop\.db"))
+
+
 async def test_drift_and_a_session_of_5000_messages(open_site):
     mailer = Agent("mailer")
 
@@ -161,6 +176,10 @@ async def test_drift_and_a_session_of_5000_messages(open_site):
         async with browse(site, f"#/sessions/{notes.session}") as page:
             await expect(page.locator(".drift [data-action=halt]")).to_have_count(1)
             await expect(page.locator(".drift [data-action=pin]")).not_to_have_count(0)
+            await expect(page.locator(".drift [data-action=pin]").first).to_contain_text(
+                "asked for"
+            )
+            await expect(page.locator(".drift [data-pins]")).to_have_text(["intent pinned"])
             link = page.locator("a[target=_blank]")
             await expect(link).to_have_attribute("href", TRACE_URL.format(trace_id=notes.session))
 

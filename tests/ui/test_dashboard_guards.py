@@ -18,6 +18,7 @@ from fiamme.ui.server import dashboard
 from tests.support import free_port
 
 from .conftest import client_of
+from .newsroom import Newsroom
 
 pytestmark = pytest.mark.once_only
 
@@ -115,6 +116,8 @@ def test_the_page_names_no_other_host_and_parses_no_markup():
 
 async def test_the_command_prints_its_address_and_stops_on_a_signal(nats, namespace, tmp_path):
     (tmp_path / "fiamme.toml").write_text(f'namespace = "{namespace}"')
+    async with Bus(nats.url) as bus:
+        await bus.serve(*Newsroom().agents, until_idle=True)
     port = free_port()
     arguments = ["ui", "--no-open", "--port", str(port), "--url", nats.url]
     process = await asyncio.create_subprocess_exec(

@@ -34,8 +34,11 @@ WHERE w.session = :session AND i.id = w.incident;
 SELECT count(*) FROM fiamme.work WHERE incident = :id;
 
 -- name: held_messages
-SELECT id, session, agent, subject, reason, coalesce(substr(body, 1, 1000), body) FROM fiamme.work
-WHERE incident = :id ORDER BY seq LIMIT :limit;
+SELECT seq, id, session, agent, subject, reason, coalesce(substr(body, 1, 1000), body), length(body)
+FROM fiamme.work WHERE incident = :id ORDER BY seq LIMIT :limit;
+
+-- name: held_body
+SELECT body FROM fiamme.work WHERE seq = :seq;
 
 -- name: held_work
 SELECT seq FROM fiamme.work WHERE incident = :id ORDER BY seq;

@@ -18,7 +18,7 @@ export function incidentsView(id) {
     load: () => ask("incidents", { page }),
     draw: ({ open, settled, more }, { now }) => [
       section("Open", "Held until someone decides. Nothing held is lost.",
-        open.length ? open.map((each) => incidentCard(each, now)) : empty("No incident is open."),
+        open.length ? open.map((each) => incidentCard(each, now)) : empty("No incident is open in this ledger."),
         h("div.actions", page > 0 && turn("Previous", -1), more && turn("Next", 1))),
       settled.length > 0 &&
         section("Settled", "The latest decisions.", settled.map((each) => incidentCard(each, now))),
@@ -46,14 +46,15 @@ export function incidentCard(incident, now, unfolded = false) {
 }
 
 function evidenceOf({ id, session, evidence, messages, held }) {
-  const { setting, growth, repeated, traceback, effect, intent, score, latest } = evidence;
+  const { setting, growth, repeated, traceback, effect, idempotency_key, intent, score, latest } = evidence;
   const heldMessage = (each) =>
     h("li", h("span.note", `${each.subject} → ${each.agent}, in `, sessionLink(each.session)), h("pre", each.preview));
   return facts([
     ["Incident", h("a.id", { href: `#/incidents/${id}` }, short(id))],
     ["Session", session && sessionLink(session)],
     ["To allow it", setting && h("code", setting)],
-    ["Effect", effect && [h("code", effect.name), " with key ", h("code", effect.key)]],
+    ["Effect", effect && [h("code", effect.name), effect.keyed > 0 && [" with key ", h("code", effect.key)]]],
+    ["Idempotency key", idempotency_key && h("code", idempotency_key)],
     ["Intent", intent],
     ["Distance", score?.toFixed(2)],
     ["Latest", latest && h("pre", latest)],

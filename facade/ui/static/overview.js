@@ -30,6 +30,10 @@ function headline({ incidents, problems, agents }) {
   if (incidents.open) {
     return `${count(incidents.open, "incident")} ${incidents.open === 1 ? "needs" : "need"} a decision`;
   }
+  const away = agents.filter((agent) => agent.state === "elsewhere");
+  const ledgers = [...new Set(away.map((agent) => agent.ledger))].join(" and ");
+  if (away.length && away.length === agents.length) return `No agent uses this ledger: look in ${ledgers}`;
+  if (away.length && !problems.length) return `Nothing is held in this ledger, but agents also use ${ledgers}`;
   if (problems.length) return "Nothing is held, but something needs a look";
   if (!live) return "Nothing is held, and no agent is running";
   return "Nothing needs you";
@@ -54,7 +58,7 @@ function tiles({ agents, outbox, duplicates, incidents }) {
 function stopped(incidents, { open, observed }, now) {
   const more = open + observed - incidents.length;
   return section("Stopped", more > 0 && h("a", { href: "#/incidents" }, `See ${number(more)} more`),
-    incidents.length ? incidents.map((each) => incidentCard(each, now)) : empty("Nothing was stopped."));
+    incidents.length ? incidents.map((each) => incidentCard(each, now)) : empty("Nothing was stopped in this ledger."));
 }
 
 function agentRow(agent, now) {
@@ -69,7 +73,8 @@ function agentRow(agent, now) {
   };
 }
 
-function activity({ state, replicas }, now) {
+function activity({ state, replicas, ledger }, now) {
+  if (state === "elsewhere") return `in ${ledger}`;
   const alike = replicas.filter((replica) => replica.state === state);
   if (!alike.length) return null;
   if (state === "silent" || state === "stopped") {
