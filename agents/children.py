@@ -13,6 +13,7 @@ from fiamme.protocols.canonical import canonical
 from fiamme.protocols.durations import parse_duration
 from fiamme.protocols.envelope import AGENT_SOURCE, Envelope, check_key
 from fiamme.protocols.headers import MAX_HEADER_BYTES
+from fiamme.protocols.loops.trail import LAST_BRANCH, ONLY_BRANCH, branches_for
 from fiamme.protocols.payloads import encode_payload
 
 from .handling import Handling
@@ -49,7 +50,8 @@ def stage(
     child = Child(subject, body, content_type, check_key(key), seconds, progress)
     if len(body) + MAX_HEADER_BYTES > broker.connection.max_payload:
         # It may be too large: say so here, where the handler can do something about it.
-        envelope = _envelope(handling, handling.course.legacy(), child, 0, time.time())
+        legacy = handling.course.legacy(LAST_BRANCH)
+        envelope = _envelope(handling, legacy, child, 0, time.time())
         handling.runtime.tracing.send(envelope, body, handling.span)
         broker.prepare(envelope, body)
     handling.children.append(child)
@@ -59,10 +61,13 @@ def seal(handling: Handling) -> tuple[list[Outgoing], str | None]:
     """The outbox rows, and the inbox's note of what was sent."""
     if not handling.children:
         return [], None
-    runtime, legacy, now = handling.runtime, handling.course.legacy(), time.time()
+    runtime, legacy, now = handling.runtime, handling.course.legacy(ONLY_BRANCH), time.time()
+    branches = branches_for([child.subject for child in handling.children])
     messages, sent = [], []
     for position, child in enumerate(handling.children):
         envelope = _envelope(handling, legacy, child, position, now)
+        if branches[position] != ONLY_BRANCH:
+            envelope.chain = replace(envelope.chain, branch=branches[position])
         # A span that is never ended is never exported, so one that does not commit leaves none.
         span = runtime.tracing.send(envelope, child.body, handling.span)
         message = runtime.broker.prepare(envelope, child.body)

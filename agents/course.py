@@ -12,11 +12,14 @@ from fiamme.protocols.envelope import Chain, Envelope, Spared
 from fiamme.protocols.headers import CHAIN_VERSION
 from fiamme.protocols.loops.budgets import Breach, Usage, check_chain, check_spending
 from fiamme.protocols.loops.cycles import examine
+from fiamme.protocols.loops.trail import UNKNOWN_BRANCH
+from fiamme.protocols.subjects import matches
 from fiamme.protocols.verdicts import Verdict
 
 from .handling import Blocked, Handling
 
 _UNUSED = Usage()
+_PASSED_ON = 2
 
 
 class Course:
@@ -44,6 +47,7 @@ class Course:
             self.limits,
             progress=self.chain.progress,
             paced=self.chain.paced,
+            branch=self.chain.branch,
         )
 
     def _start_afresh(self, resume: Verdict) -> None:
@@ -73,6 +77,18 @@ class Course:
     @property
     def is_multiplying(self) -> bool:
         return self.chain.hop > 0 and self._usage()[0].reentries > 0
+
+    def may_multiply(self, subjects: list[str]) -> bool:
+        """Whether this handling counts towards `max_reentries`, if it publishes to these."""
+        found, pattern = self.examination, self._handling.lane.handler.pattern
+        if not found.reentry:
+            # One more voice on a subject where the others already answer each other.
+            return self.envelope.subject in subjects and found.trail.went_round_before()
+        if found.trail.retraces(found.lap):
+            return False
+        # A result that returns may be passed on. If that comes back as well, it counts then.
+        passed_on = len(subjects) <= _PASSED_ON and not any(matches(pattern, s) for s in subjects)
+        return not passed_on or found.trail.went_round_before()
 
     def check_message(self) -> None:
         """Before the handler starts."""
@@ -121,6 +137,9 @@ class Course:
         if obstacle_among(self._standings.verdicts, self.envelope):
             self._handling.interrupt(Blocked())
         if breach:
+            agent, settings = self._handling.claim.agent, self._handling.runtime.settings
+            setting = settings.placed(breach.setting, agent, self.envelope.subject)
+            breach = replace(breach, setting=setting)
             found = Stop(breach, self.examination.cycle, self.examination.lap, generation)
             self.stop(found, enforce=self.limits.mode == "enforce")
 
@@ -134,7 +153,7 @@ class Course:
     def _age(self) -> float:
         return 0.0 if self.limits.max_age is None else time.time() - self.since
 
-    def legacy(self) -> Envelope:
+    def legacy(self, branch: int = UNKNOWN_BRANCH) -> Envelope:
         """This message's envelope, with the chain and context that its children inherit."""
         chain, envelope, plan = self.chain, self.envelope, self._plan
         # An ending is not renewed, or two agents could say goodbye to each other for ever.
@@ -151,6 +170,7 @@ class Course:
             spared=spared,
             notice=chain.notice,
             progress=True if plan is not None and plan.advanced else None,
+            branch=branch,
         )
         dumped = envelope.plan if plan is None else plan.dump()
         return replace(envelope, chain=onward, intent=self.intent, plan=dumped, drift=self.drift)

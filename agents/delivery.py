@@ -119,7 +119,7 @@ async def _commit(handling: Handling, result: Any) -> None:
     messages, sent = children.seal(handling)
     answer = _answer(handling, result)
     runtime.reach("handler", handling)
-    reentry = course.examination.reentry
+    reentry = course.chain.hop > 0 and course.may_multiply([m.subject for m in messages])
     multiplying = messages and (reentry or course.is_multiplying)
     if not (multiplying or handling.statements or handling.notes or handling.ending is not None):
         # The next message need not wait for this commit, which changes nothing that it must see.

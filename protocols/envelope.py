@@ -46,6 +46,8 @@ class Chain(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Descends from an incident's notice, so its own incidents send none."""
     paced: bool = False
     progress: str | bool | None = None
+    branch: int = 0
+    """Which of its parent's messages this is, from 1 to 255, or 0 if that is unknown."""
 
 
 class Envelope(Struct, kw_only=True, gc=False):

@@ -1,5 +1,7 @@
 """What can be set, and which setting applies to a subject or an agent."""
 
+import json
+import re
 from datetime import time
 from typing import Any
 
@@ -70,9 +72,24 @@ class Settings(Struct, frozen=True, kw_only=True):
                 changes.update(self.subject_loops[pattern])
         return structs.replace(self.loops, **changes)
 
+    def placed(self, line: str, agent: str, subject: str) -> str:
+        """A line of loop settings, after the table in which it would take effect."""
+        name = line.partition(" ")[0]
+        for pattern in by_specificity(self.subject_loops):
+            if name in self.subject_loops[pattern] and matches(pattern, subject):
+                return f"[subjects.{_key(pattern)}] {line}"
+        # One agent that does not look is enough for a cycle, and leaves the other cycles guarded.
+        if name in self.agent_loops.get(agent, {}) or line == "patience = 0":
+            return f"[agents.{_key(agent)}] {line}"
+        return f"[loops] {line}"
+
     def rate_limit(self, subject: str) -> Rate | None:
         if self.hold_above:
             for pattern in by_specificity(self.hold_above):
                 if matches(pattern, subject):
                     return self.hold_above[pattern]
         return None
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else json.dumps(name, ensure_ascii=False)

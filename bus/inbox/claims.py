@@ -1,5 +1,6 @@
 """Taking messages into the ledger. Once one is here, whole, the broker can be acknowledged."""
 
+import json
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -183,7 +184,8 @@ def _too_fast(tx: Transaction, arrival: Arrival, rate: Rate) -> Problem | None:
     if tx.value("admitted", **where, time=time) < rate.count:
         tx.run("admit", **where, expires=time + rate.per)
         return None
-    setting = f'hold_above = "{format_rate(Rate(rate.count * 2, rate.per))}"'
+    allowed = format_rate(Rate(rate.count * 2, rate.per))
+    setting = f'[subjects.{json.dumps(subject, ensure_ascii=False)}] hold_above = "{allowed}"'
     reason = f"messages on {subject} come faster than {format_rate(rate)} (hold_above)"
     problem = Problem(
         "budget", ("rate", subject), reason, {"rule": "hold_above", "setting": setting}

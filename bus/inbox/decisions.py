@@ -4,6 +4,7 @@ import re
 from typing import Literal, NamedTuple
 
 from fiamme.protocols.errors import UsageError
+from fiamme.protocols.fingerprints import fingerprint
 
 from ..broker.outgoing import freed_notice
 from ..ledger.transaction import Transaction
@@ -64,6 +65,8 @@ def resume(
             _resume_session(tx, incident.session, intent)
         elif incident.evidence.get("rule") in ("max_tokens", "max_cost"):  # after an ending
             tx.run("rebase_session", session=incident.session)
+        elif incident.evidence.get("rule") == "hold_above" and incident.subject:
+            tx.run("forget_admissions", subject=fingerprint(incident.subject))
         incidents.release(tx, incident.id)
     if target.kind == "session":
         _resume_session(tx, target.id, intent)

@@ -12,7 +12,7 @@ class Usage(Struct):
 
     messages: int = 0
     reentries: int = 0
-    """Handlings that re-entered a handler and published, less the session's depth."""
+    """Handlings that re-entered a handler by a new route and published, less the depth."""
     tokens: int = 0
     cost: float = 0.0
 

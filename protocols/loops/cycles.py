@@ -6,7 +6,7 @@ from .limits import LoopLimits
 from .memory import Memory
 from .novelty import CERTAIN, NO_PROGRESS, PROGRESS, Finding, weigh
 from .sketch import opaque, read
-from .trail import PATH_HOPS, Trail
+from .trail import PATH_HOPS, UNKNOWN_BRANCH, Trail
 
 _WARN_AT = 0.3
 """The share of `patience` at which a cycle has stalled."""
@@ -16,7 +16,7 @@ _EXCUSE_FADES = 2.0
 """An excuse runs out over this much weight, so that no verdict turns on one threshold."""
 
 _EVIDENCE = {
-    "repeat": "repeats an earlier one",
+    "repeat": "repeats an earlier one, timestamps and ids aside",
     "blank": "is empty",
     "rewording": "says what earlier ones said, in other words",
 }
@@ -52,13 +52,14 @@ def examine(
     *,
     progress: str | bool | None = None,
     paced: bool = False,
+    branch: int = UNKNOWN_BRANCH,
 ) -> Examination:
     """Judge a message that `agent` is about to handle. The caller applies `limits.mode`.
 
     `progress` stands in for the content. `paced` says that the message was delayed, which makes
     any lap that holds it polling.
     """
-    trail, lap = trail.entering(agent, handler, paced=paced)
+    trail, lap = trail.entering(agent, handler, paced=paced, branch=branch)
     if not lap:
         return Examination(trail)
     cycle = trail.cycle(lap)

@@ -38,12 +38,26 @@ def revises(sketch: Sketch, earlier: list[Sketch]) -> bool:
 
 
 def quotes(sketch: Sketch, previous: Sketch) -> bool:
-    """Whether this is the message before, sent on with a note."""
+    """Whether this is the message before, sent on with a note or in another envelope."""
+    if previous.handler == sketch.handler:
+        return False
+    if sketch.words and (sketch.words, sketch.pairs) == (previous.words, previous.pairs):
+        return sketch.length == previous.length
     return (
-        previous.handler != sketch.handler
-        and previous.length >= _LEAST_DRAFT
+        previous.length >= _LEAST_DRAFT
         and 0 < sketch.length - previous.length <= _LONGEST_NOTE
         and _contains(sketch, previous)
+    )
+
+
+def pads(sketch: Sketch, earlier: list[Sketch]) -> bool:
+    """Whether this is the handler's last message, with more of the same words in the same order."""
+    last = next((other for other in earlier if other.handler == sketch.handler), None)
+    return (
+        last is not None
+        and sketch.length > last.length
+        and sketch.size <= SHORT
+        and (sketch.words, sketch.pairs) == (last.words, last.pairs)
     )
 
 

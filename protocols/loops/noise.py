@@ -12,6 +12,7 @@ _CLOCK = re.compile(
     (?<![0-9])(?<![0-9]\.)(?=[0-9])(?:
         \d{4}[-/]\d\d[-/]\d\d[T\ _]\d\d[:-]\d\d(?:[:-]\d\d(?:[.,]\d{1,9})?)?Z?  # ISO 8601
       | 20\d{6}[T_-]?[0-2]\d[0-5]\d[0-5]\d(?:\.?\d{3,9})?Z?                     # the same, compact
+      | \d\d?[时時시]\ ?\d\d?[分분]\ ?\d\d?[秒초]
       | \d\d?:\d\d:\d\d(?:[.,]\d{1,9})?                                         # time of day
       | (?:1[5-9]|2[01])\d{8}(?:\d{3}){0,3}(?:\.\d{1,9})?                       # Unix time, s to ns
     )(?![0-9])
@@ -20,14 +21,22 @@ _CLOCK = re.compile(
 )
 _UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 # Most text holds neither, and this is ten times quicker to look for.
-_CLOCK_OR_UUID_HINT = re.compile(r"[-0-9](?:[0-9]{3}|:[0-9]{2}|[0-9a-fA-F]{4}-)")
+_CLOCK_OR_UUID_HINT = re.compile(r"[-0-9](?:[0-9]{3}|:[0-9]{2}|[0-9a-fA-F]{4}-|[分분])")
 # Fields whose name says that any value is bookkeeping, whatever it looks like.
 _BOOKKEEPING = re.compile(
     r"""
     "(?:
-        ts|timestamp|nonce|uuid|guid|traceparent|(?:elapsed|latency)\w{0,8}
+        ts|timestamp|nanos|nonce|uuid|guid|traceparent|(?:elapsed|latency)\w{0,8}
       | (?:req|request|trace|span|correlation|call|tool_call)[_-]?id
     )":\ ?(?:"[^"]{0,128}"|[-+.\de]{1,32})
+    """,
+    re.VERBOSE | re.ASCII | re.IGNORECASE,
+)
+# In these, a time or a number like one says how far paging has come.
+_PLACE = re.compile(
+    r"""
+    ("(?:(?:after|before|since|until|offset|page)\w{0,16}|(?:from|last|max|min|next|start)_?id)
+    ":\ ?"?\d[-+:./\dTZ\ ]{0,40}+(?![\w-]))
     """,
     re.VERBOSE | re.ASCII | re.IGNORECASE,
 )
@@ -40,6 +49,12 @@ _NUMBER = re.compile(r"[A-Z]{0,8}\d+|\d+[eE]\d{0,3}")  # 17, INV2041, and part o
 
 
 def without_noise(text: str) -> str:
+    parts = _PLACE.split(text)
+    parts[::2] = map(_blanked, parts[::2])
+    return "".join(parts)
+
+
+def _blanked(text: str) -> str:
     text = _BOOKKEEPING.sub(_BLANK, text)
     if _CLOCK_OR_UUID_HINT.search(text):
         text = _CLOCK.sub(_BLANK, _UUID.sub(_BLANK, text))

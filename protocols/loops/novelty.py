@@ -13,6 +13,7 @@ from . import chatter
 from .kinship import (
     changed_sentences,
     fills_a_form,
+    pads,
     pairs_of,
     quotes,
     revises,
@@ -109,6 +110,9 @@ def _as_repeat(reading: Reading, handler: int, standing: bool, memory: Memory) -
 def _weigh_words(sketch: Sketch, values: bytes, prompted: bool, memory: Memory) -> Finding:
     earlier = memory.sketches
     new_values = len(unseen(set(hashes(values)), [memory.values]))
+    if not new_values and pads(sketch, earlier):
+        memory.add_content(sketch, values)
+        return NO_PROGRESS
     if earlier and not (new_values or prompted) and quotes(sketch, earlier[0]):
         return _QUOTATION
     echo = _beyond_chance(share_seen(set(hashes(sketch.pairs)), pairs_of(earlier)), sketch, earlier)

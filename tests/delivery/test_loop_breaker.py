@@ -28,7 +28,8 @@ async def test_a_loop_is_warned_held_explained_resumed_and_cancelled(rig):
     assert (incident.kind, incident.session, incident.held) == ("loop", receipt.session, 1)
     assert not handled[0] and handled[-1] and len(handled) < 10
     evidence = incident.evidence
-    assert evidence["cycle"] == "echo → echo" and "=" in evidence["setting"]
+    assert evidence["cycle"] == "echo → echo"
+    assert evidence["setting"] == "[agents.echo] patience = 0"
     assert evidence["growth"] == [1] * len(handled)
     assert {message["preview"] for message in evidence["repeated"]} == {"Thank you!"}
     assert [notice["id"] for notice in notices] == [incident.id]
@@ -60,7 +61,7 @@ async def test_a_limit_stops_the_next_message_and_resume_grants_as_much_again(ri
         await bus.serve(agent, until_idle=True)
         [incident] = await bus.incidents()
         assert (incident.kind, len(handled)) == ("budget", allowed * runs)
-        assert incident.evidence["setting"].startswith(*limit)
+        assert incident.evidence["setting"].startswith(f"[loops] {next(iter(limit))} = ")
         await bus.resume(incident.session)
 
 
@@ -81,14 +82,16 @@ async def test_age_is_checked_before_each_step(lite):
 
 
 @pytest.mark.parametrize(
-    "table", [{"agents": {"echo": {"max_hops": 3}}}, {"subjects": {"talk": {"max_hops": 3}}}]
+    ("kind", "name", "table"),
+    [("agents", "echo", "[agents.echo]"), ("subjects", "*", '[subjects."*"]')],
 )
-async def test_limits_by_agent_and_by_subject(lite, table):
-    bus = await lite.bus(**table)
+async def test_limits_by_agent_and_by_subject(lite, kind, name, table):
+    bus = await lite.bus(**{kind: {name: {"max_hops": 3}}})
     agent, handled = echo(lambda n: n + 1)
     await bus.publish("talk", 0)
     await bus.serve(agent, until_idle=True)
-    assert len(handled) == 3
+    [incident] = await bus.incidents()
+    assert (len(handled), incident.evidence["setting"]) == (3, f"{table} max_hops = 6")
 
 
 async def test_observe_mode_reports_once_and_stops_nothing(rig):
@@ -168,6 +171,12 @@ async def test_hold_above_stops_a_loop_that_returns_nothing(rig):
     await bus.resume(incident.id)
     await bus.serve(agent, until_idle=True)
     assert sorted(handled) == list(range(1, 42))
+    assert incident.evidence["setting"] == '[subjects."mail"] hold_above = "40/min"'
+
+    await bus.publish_many("mail", range(100, 121))
+    await bus.serve(agent, until_idle=True)
+    [incident] = await bus.incidents()
+    assert (len(handled), incident.held) == (41 + 20, 1)
 
 
 @pytest.mark.parametrize("outside", [False, True])

@@ -1,7 +1,7 @@
 """Work that looks repetitive, because it is short or has few words, and must run on."""
 
 import random
-from itertools import product
+from itertools import accumulate, product
 
 import pytest
 
@@ -94,3 +94,55 @@ def test_terse_forms_with_new_words_in_them_run_on():
 @pytest.mark.parametrize("wrap", ["plain", "text"])
 def test_terse_work_is_no_small_talk(name, wrap):
     assert not stops_within(99, map(WRAPPERS[wrap], TERSE_WORK[name]))
+
+
+CITIES = "北京 上海 广州 深圳 成都 重庆 武汉 西安 杭州 南京 天津 苏州 青岛 厦门 昆明 长沙"
+NAMES = {
+    "cities": CITIES.split(),
+    "people": [" ".join(vocabulary(random.Random(n), 2)).title() for n in range(ROUNDS)],
+    "lines": SLOGANS,
+}
+
+
+@pytest.mark.parametrize("names", NAMES.values(), ids=NAMES)
+def test_a_new_value_that_is_echoed_in_the_reply_runs_on(names):
+    envelopes = {"action": "lookup"}, {"status": "ok"}
+    assert not stops_within(500, [each | {"name": name} for name in names for each in envelopes])
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda n: {"after_id": 1_700_000_000 + 50 * n},
+        lambda n: {"since_id": str(1_790_000_000_000_000_000 + 4097 * n)},
+        lambda n: {"since": f"2026-03-01T{n // 60:02}:{n % 60:02}:00Z"},
+    ],
+)
+def test_paging_by_time_or_by_an_id_that_looks_like_one_runs_on(place):
+    assert not stops_within(150, ({"query": "orders"} | place(n) for n in range(150)))
+
+
+@pytest.mark.parametrize(
+    "stamp",
+    [
+        lambda n: {"retry_after": 1_700_000_000 + n},
+        lambda n: {"at": {"seconds": 1_700_000_000 + n, "nanos": 7919 * n}},
+        lambda n: {"at": f"10时07分{n:02}秒"},
+    ],
+)
+def test_other_times_are_no_progress(stamp):
+    assert stops_within(12, ({"error": "not found"} | stamp(n) for n in range(60)))
+
+
+@pytest.mark.parametrize("agents", ["a", "ab"])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda hop, got: f"Error: could not understand: {got}",
+        lambda hop, got: f"{['I cannot parse', 'Unknown command'][hop % 2]}: {got}",
+        lambda hop, got: {"error": "bad request", "original": got},
+    ],
+)
+def test_errors_that_quote_each_other_stop(wrap, agents):
+    errors = accumulate(range(20), lambda got, hop: wrap(hop, got), initial="Run the report.")
+    assert stops_within(10, errors, agents)

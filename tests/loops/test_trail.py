@@ -43,7 +43,7 @@ def test_the_wire_format_is_stable():
     assert msgspec.json.encode(trail) == (
         b'["ymYSwH3+m5zKZhLA","YQpiCmEK",64,"Ap7LAAAAAAAAAAAAAMvAWQAAAAAAAAACAcsAAAAAAAAAAMsAA'
         b'AAAAAAAAMsAAAAAAAAAAMQCievEAcrEArBCkZjMygUFxAqh+rYgbeb4GGNDxAjUaIUL2reKI8QAzbBCBQ=="'
-        b"]"
+        b',"AAAA"]'
     )
 
 
@@ -57,7 +57,7 @@ def test_a_memory_of_another_version_is_dropped_and_the_path_kept():
 
 
 def test_a_trail_may_gain_fields():
-    assert msgspec.json.decode(b'["", "", 3, "", "later"]', type=Trail) == Trail(since_pause=3)
+    assert msgspec.json.decode(b'["", "", 3, "", "", "later"]', type=Trail) == Trail(since_pause=3)
 
 
 counts = st.integers(-(2**63), 2**64 - 1) | st.integers(0, 99) | st.just(2**40)

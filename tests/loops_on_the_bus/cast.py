@@ -54,6 +54,7 @@ def stamped(payload, ctx):
 ring("self", 1, lambda payload, ctx: payload)
 ring("line", 2, lambda payload, ctx: "Is there anything else?")
 ring("errors", 2, lambda payload, ctx: {"error": ["unknown command", "bad request"][ctx.hop % 2]})
+ring("quoting", 2, lambda payload, ctx: f"Error: could not understand: {payload}")
 ring("stamped-self", 1, stamped)
 ring("stamped", 2, stamped)
 ring("thanks", 2, lambda payload, ctx: THANKS[ctx.hop % len(THANKS)])
@@ -75,6 +76,20 @@ for number in range(5):
         ctx.publish("forum.0", words(ctx.id + ctx.agent))
 
 
+for number in range(5):
+
+    @on(f"mesh.{number}")
+    async def tell_the_others(_, ctx):
+        for other in {f"mesh.{n}" for n in range(5)} - {ctx.subject}:
+            ctx.publish(other, words(ctx.id + other))
+
+
+@on("tree.>", "tree")
+async def branch_out(_, ctx):
+    for side in ("left", "right"):
+        ctx.publish(f"tree.{side}", words(ctx.id + side))
+
+
 def stumble(ctx):
     """Fail some first attempts, and kill the process at each one that was marked for it."""
     mark = Path(f"crash-at-{ctx.subject}-{ctx.hop}")
@@ -90,6 +105,33 @@ async def page(request: dict, ctx):
     stumble(ctx)
     if request["page"] < 150:
         ctx.publish("paging.0", {**request, "page": request["page"] + 1})
+
+
+@on("shops.0")
+async def visit_shops(_, ctx):
+    for shop in range(5):
+        ctx.publish("shops.1", {"shop": shop, "page": 1})
+
+
+@on("shops.1")
+async def page_a_shop(request: dict, ctx):
+    stumble(ctx)
+    for item in range(request["page"] % 2 + 1):
+        ctx.publish("shops.found", item)
+    if request["page"] < 150:
+        ctx.publish("shops.1", {**request, "page": request["page"] + 1})
+
+
+@on("jobs.0")
+async def start_jobs(_, ctx):
+    for job in range(60):
+        ctx.publish("jobs.1", job)
+
+
+@on("jobs.1")
+async def poll_a_job(job: int, ctx):
+    if ctx.hop < 7:
+        ctx.publish("jobs.1", job, delay="1s")
 
 
 @on("review.0")
@@ -121,6 +163,7 @@ async def fan_worker(_, ctx):
 async def collect(_, ctx):
     for n in range(0 if ctx.hop else 1000):
         ctx.publish("return.1", n)
+    ctx.publish("return.saved")
 
 
 @on("return.1")

@@ -20,6 +20,7 @@ MOST_HANDLINGS = {
     "self": 9,
     "line": 9,
     "errors": 9,
+    "quoting": 9,
     "stamped-self": 11,
     "stamped": 11,
     "thanks": 15,
@@ -27,10 +28,14 @@ MOST_HANDLINGS = {
     "seven": 5 * 7,
     "double": 600,
     "forum": 600,
+    "mesh": 600,
+    "tree": 600,
 }
 AT_A_LIMIT = {"novel": 500, "poll": 9}
 FINISHED = {
     "paging": 150,
+    "shops": 751,
+    "jobs": 421,
     "review": 60,
     "fan": 5001,
     "return": 2001,

@@ -128,6 +128,9 @@ SELECT count(*) FROM fiamme.admissions WHERE agent = :agent AND subject = :subje
 -- name: admit
 INSERT INTO fiamme.admissions (agent, subject, expires) VALUES (:agent, :subject, :expires);
 
+-- name: forget_admissions
+DELETE FROM fiamme.admissions WHERE subject = :subject;
+
 -- name: last_tick
 SELECT last_tick FROM fiamme.schedules WHERE agent = :agent AND name = :name;
 
