@@ -1,20 +1,25 @@
 """`fiamme publish --file`: streaming a file of tasks to the broker."""
 
+import asyncio
 import os
+import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing, contextmanager
 from typing import BinaryIO, NamedTuple
 
 import msgspec
 
+from fiamme.bus.broker.outgoing import Receipt
 from fiamme.bus.tasks import Maker, Task
 from fiamme.protocols.content import JSON
 from fiamme.protocols.errors import FiammeError, UsageError
 from fiamme.protocols.payloads import encode_payload
 
 from ..front import Bus
+from . import task_file
 from .common import print_json
+from .pipes import as_they_come
 from .task_file import read_tasks
 from .terminal import say
 from .words import count
@@ -42,10 +47,11 @@ def as_from_python(body: bytes) -> tuple[bytes, str]:
 @contextmanager
 def opened(path: str) -> Iterator[Source]:
     if path == "-":
-        yield Source("stdin", sys.stdin.buffer)
+        # Unbuffered, as Python cannot exit while a thread waits on a buffered stdin.
+        yield Source("stdin", getattr(sys.stdin.buffer, "raw", sys.stdin.buffer))
         return
     try:
-        stream = open(path, "rb")  # noqa: SIM115
+        stream = open(path, "rb", buffering=0)  # noqa: SIM115
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}; check its path") from None
     with stream:
@@ -57,9 +63,11 @@ async def load(
 ) -> None:
     """Whatever stops it, what was stored until then is reported."""
     tally, floor = Tally(), "at least "  # a round that is cut short may be stored in part
+    if loading := asyncio.current_task():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, loading.cancel)
     try:
         with _progress(source.stream) as show:
-            async with aclosing(bus._tasks.stream(_tasks(source, key_field, make))) as rounds:
+            async with aclosing(_rounds(bus, source, key_field, make)) as rounds:
                 async for receipts in rounds:
                     duplicates = sum(receipt.duplicate for receipt in receipts)
                     tally.stored += len(receipts) - duplicates
@@ -83,8 +91,19 @@ async def load(
             )
 
 
-def _tasks(source: Source, key_field: str | None, make: Maker) -> Iterator[Task]:
-    for task in read_tasks(source.stream, source.name, key_field):
+async def _rounds(
+    bus: Bus, source: Source, key_field: str | None, make: Maker
+) -> AsyncGenerator[list[Receipt], None]:
+    tasks = read_tasks(source.stream, source.name, key_field)
+    async with aclosing(as_they_come(tasks, may_wait=not source.stream.seekable())) as bursts:
+        async for burst in bursts:
+            async with aclosing(bus._tasks.stream(_made(burst, source, make))) as rounds:
+                async for receipts in rounds:
+                    yield receipts
+
+
+def _made(tasks: Iterable[task_file.Task], source: Source, make: Maker) -> Iterator[Task]:
+    for task in tasks:
         try:
             made = make(*as_from_python(task.body), task.key)
         except FiammeError as error:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import sys
 import time
 from collections.abc import Awaitable, Callable
@@ -114,6 +115,8 @@ def command(
             content = _content(payload, text)
             patience = seconds(timeout or "1m", "--timeout") if wait else None
             asyncio.run(publish(partial(_publish_one, bus, content, key, patience, as_json)))
+    except asyncio.CancelledError:
+        raise typer.Exit(128 + signal.SIGTERM) from None
     finally:
         export.finish()
 

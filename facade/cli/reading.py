@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import TypeVar
 
 from fiamme.bus import once
@@ -14,6 +16,7 @@ from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.migrations import connect
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.reports.status import AgentStatus, other_ledgers, place, wrong_ledger
+from fiamme.protocols.addresses import is_postgres
 from fiamme.protocols.errors import BrokerError, FiammeError, UsageError
 from fiamme.protocols.rules import Rules
 from fiamme.protocols.secrets import redact
@@ -24,6 +27,8 @@ from .terminal import warn
 R = TypeVar("R")
 
 ASKING_SECONDS = 3.0
+
+_warn_once = cache(warn)
 
 
 @dataclass
@@ -74,7 +79,7 @@ async def broker_of(project: Project) -> AsyncIterator[Broker | None]:
 
 
 def ledger_of(project: Project) -> str | None:
-    """Where the ledger is, or None if none is named and nothing has made the usual one."""
+    """Where the ledger is, or None if opening it would have to make it."""
     location, namespace = existing_ledger(project), project.settings.namespace
     if location:
         with closing(connect(location, namespace)) as database:
@@ -84,10 +89,13 @@ def ledger_of(project: Project) -> str | None:
                 return location
     if named := project.settings.ledger:
         which = f" for the namespace {namespace}" if location else ""
-        raise UsageError(
+        missing = (
             f"there is no ledger at {redact(named)}{which}; check the name or, if nothing has "
             "run yet, start an agent, which makes it"
         )
+        if not (is_postgres(named) or Path(named).parent.is_dir()):
+            raise UsageError(missing)
+        _warn_once(missing)  # tasks can be published, looked at and cancelled before a first run
     return None
 
 

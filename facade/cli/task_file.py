@@ -21,6 +21,7 @@ _LONGEST_TOKEN = len("\\ud83d\\ude00")
 # Files that were joined together have byte-order marks and end-of-file marks inside.
 _BLANK = re.compile("[ \t\n\ufeff\x1a]*")
 _TO_LINE_END = re.compile(r"[ \t]*(?:\n|\Z)")
+_AFTER_OBJECT = re.compile(r"[ \t]*(?:[{\n\ufeff\x1a]|\Z)")
 _MAY_GO_ON = re.compile(r"[-+.eE0-9]*[ \t]*\Z")
 _WHOLE = re.compile(r"\.0+\Z")  # exports write the id 12 as 12.0
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(?P<half>ud[89a-f]..)|.)", re.IGNORECASE)
@@ -69,7 +70,8 @@ def _array_members(source: "_Source", key_field: str | None, mend: bool) -> Iter
 def _task(source: "_Source", key_field: str | None, mend: bool, in_array: bool) -> Task:
     value, text = source.value()
     # Without this, a line of plain text such as 2026-12-25 would pass for three numbers.
-    if not (in_array or isinstance(value, dict) or source.line_ends_after(len(text))):
+    ending = _AFTER_OBJECT if isinstance(value, dict) else _TO_LINE_END
+    if not (in_array or source.goes_on_with(ending, len(text))):
         raise source.error("bad JSON: there is more after the value; put one task on a line")
     try:
         body = (_mended(text) if mend else text).encode()
@@ -137,8 +139,8 @@ class _Source:
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
-    def line_ends_after(self, count: int) -> bool:
-        return bool(_TO_LINE_END.match(self._text, self._at + count))
+    def goes_on_with(self, ending: re.Pattern[str], after: int) -> bool:
+        return bool(ending.match(self._text, self._at + after))
 
     def has_lines_of_arrays(self) -> bool:
         """Whether this line is a whole array with another below it, and so is itself a task."""
@@ -162,8 +164,7 @@ class _Source:
                     raise self._bad_json(error) from None
             else:
                 text = self._text[self._at : end]
-                is_whole = isinstance(value, dict) or not _MAY_GO_ON.match(self._text, end)
-                if is_whole or not self._read_rest_of_task():
+                if not _MAY_GO_ON.match(self._text, end) or not self._read_rest_of_task():
                     return value, text
 
     def _bad_json(self, error: json.JSONDecodeError) -> UsageError:
@@ -176,6 +177,8 @@ class _Source:
             problem = f"JSON has no comments or Markdown fences; remove the one on line {line}"
         elif lines_on := self._text.count("\n", self._at, error.pos):
             problem += f" on line {self.line + lines_on}"
+        elif self.line == 1 and error.pos == self._at:
+            problem += "; if the file is CSV or compressed, convert it to JSON Lines"
         return self.error(f"bad JSON: {problem}")
 
     def _past_blanks(self, start: int) -> int:

@@ -27,7 +27,11 @@ class Background:
         self._log = log
         with log.open("w") as stream:
             self.process = subprocess.Popen(
-                [*COMMAND, *arguments], stdout=stream, stderr=stream, env=os.environ | env
+                [*COMMAND, *arguments],
+                stdin=subprocess.PIPE,
+                stdout=stream,
+                stderr=stream,
+                env=os.environ | env,
             )
 
     @property
@@ -82,6 +86,7 @@ def cli(tmp_path, monkeypatch):
     for background in cli.started:
         background.process.kill()
         background.process.wait()
+        background.process.stdin.close()
 
 
 @pytest.fixture

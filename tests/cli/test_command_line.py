@@ -98,11 +98,11 @@ def test_reports_create_nothing_where_there_is_nothing(capsys, name):
     assert (status, bool(out), os.listdir()) == (0, True, [])
 
 
-def test_a_named_ledger_that_is_not_there_is_an_error_and_is_not_made(capsys, ledger):
-    for command in ("ui", "incidents", "outputs", "status", "trace abc", "cancel abc", "ui"):
-        status, out, err = invoke(capsys, *command.split(), "--ledger", ledger)
-        assert (status, out, os.listdir()) == (1, "", [])
-        assert "there is no ledger at" in err
+def test_a_named_ledger_that_is_not_there_is_pointed_out_and_is_not_made(cli, ledger):
+    failing = {"ui", "trace abc", "cancel abc", "status --check"}
+    for command in (*sorted(failing), "incidents", "outputs", "status"):
+        done = cli(*command.split(), "--ledger", ledger, status=int(command in failing))
+        assert done.stderr.count("there is no ledger at") == 1 and os.listdir() == []
 
 
 def test_the_version_is_that_of_the_package(capsys):

@@ -1,10 +1,15 @@
 """`fiamme publish`, `subjects` and `broker`."""
 
 import json
+import os
 import signal
 from pathlib import Path
 
 import nats as nats_client
+import pytest
+
+from fiamme import Agent
+from tests.support import eventually
 
 from .newsroom import publisher, writer
 
@@ -61,6 +66,30 @@ def test_a_load_that_stopped_at_a_bad_line_can_be_run_again(cli, project):
 
     file.write_text("\n".join(lines))
     assert cli.json(*load) == {"stored": 200, "duplicates": 400, "complete": True}
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+async def test_a_pipe_that_pauses_is_stored_so_far_and_can_be_stopped(cli, bus, stop):
+    agent, seen = Agent("listener"), []
+
+    @agent.on("jobs")
+    async def listen(task):
+        seen.append(task)
+
+    async with bus.running(agent):
+        load = cli.start("publish", "jobs", "--file", "-")
+        for n in (1, 2):
+            os.write(load.process.stdin.fileno(), b'{"id": %d}\n' % n)
+            await eventually(lambda n=n: {"id": n} in seen)
+    load.process.send_signal(stop)
+    assert load.process.wait(30) == 128 + stop
+    assert "before it stopped" in load.output and "Traceback" not in load.output
+
+
+def test_a_long_pipe_is_stored_up_to_a_bad_line_and_no_part_of_that(cli, project):
+    lines = b"".join(b'{"id": %d}\n' % n for n in range(3000)) + b'{"id": 3000}, "a": 5}\n'
+    done = cli("publish", "jobs", "--file", "-", "--json", input=lines, status=1)
+    assert json.loads(done.stdout)["stored"] == 3000 and "line 3001" in done.stderr
 
 
 async def test_subjects_shows_where_the_file_differs_until_it_is_applied(cli, bus, project):

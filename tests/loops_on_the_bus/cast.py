@@ -124,7 +124,7 @@ async def page_a_shop(request: dict, ctx):
 
 @on("jobs.0")
 async def start_jobs(_, ctx):
-    for job in range(60):
+    for job in range(150):
         ctx.publish("jobs.1", job)
 
 

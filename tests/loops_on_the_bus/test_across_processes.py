@@ -35,7 +35,7 @@ AT_A_LIMIT = {"novel": 500, "poll": 9}
 FINISHED = {
     "paging": 150,
     "shops": 751,
-    "jobs": 421,
+    "jobs": 1051,
     "review": 60,
     "fan": 5001,
     "return": 2001,
