@@ -64,6 +64,7 @@ def _copy_a_row(db: sqlite3.Connection, table: str) -> None:
         "seq": "fresh.seq",
         "position": "CAST(fresh.time * 1e9 AS integer)",
         **dict.fromkeys(["id", "session"], "fresh.id"),
+        "key": "CASE WHEN model.key IS NOT NULL THEN lower(hex(randomblob(18))) END",
         **dict.fromkeys(
             ["time", "latest", "kept_from", "started", "finished", "begun"], "fresh.time"
         ),

@@ -45,6 +45,10 @@ def under(title: str, trial: str, figure: str, limit: float, unit: str) -> Targe
     return Target(title, f"under {limit:g}{unit}", (trial,), judge)
 
 
+def bounded(title: str, trial: str) -> Target:
+    return under(title, trial, "peak_mb", MEMORY_LIMIT_MB, " MB")
+
+
 def hops(ours: Figures, textbook: Figures) -> tuple[str, bool]:
     times = ours["hop_ms"] / textbook["hop_ms"]
     text = f"{ours['hop_ms']:.2f} ms against {textbook['hop_ms']:.2f} ms: {times:.2f}x"
@@ -87,6 +91,9 @@ MEASURES = {
         ratio(ROWS, "fiamme-history", "fiamme", 0.7, EMPTY),
         ratio(PRUNING, "fiamme-pruning", "fiamme", 0.7, EMPTY),
     ],
+    "sustained": [
+        ratio(f"{PRUNING}, over 200,000 tasks", "fiamme-sustained", "fiamme-backlog", 0.7, EMPTY)
+    ],
     "keyed": [
         ratio(f"{ROWS}, keyed", "fiamme-keyed-history", "fiamme-keyed", 0.7, EMPTY),
         ratio(f"{PRUNING}, keyed", "fiamme-keyed-pruning", "fiamme-keyed", 0.7, EMPTY),
@@ -100,10 +107,12 @@ MEASURES = {
         )
     ],
     "large": [
-        under("A backlog of 1 MB messages", "fiamme-large", "peak_mb", MEMORY_LIMIT_MB, " MB")
+        bounded("A backlog of 1 MB messages", "fiamme-large"),
+        bounded("The same, with handlers that wait 1 s", "fiamme-large-slow"),
     ],
     "outage": [
-        under("The broker down for a minute", "fiamme-outage", "peak_mb", MEMORY_LIMIT_MB, " MB")
+        bounded("The broker down for a minute", "fiamme-outage"),
+        bounded("The same, with 1 MB messages", "fiamme-large-outage"),
     ],
     "idle": [under("50 idle agents", "fiamme-idle", "percent", 2, "% of a core")],
     "commands": [

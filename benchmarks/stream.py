@@ -9,13 +9,15 @@ from contextlib import asynccontextmanager
 from datetime import datetime
 
 import nats
+from nats.js.api import AckPolicy, ConsumerConfig
 
 from fiamme import Bus
 
 from .processes import PATIENCE_SECONDS, Contender, Failed
-from .workload import BATCH, OUTPUTS, PREFIX, STREAM, TASKS, encode, task
+from .workload import BATCH, OUTPUTS, PREFIX, STREAM, TASKS, decode, encode, task
 
 POLL_SECONDS = 0.05
+READ_BYTES = 2**19
 
 
 class Stream:
@@ -60,6 +62,21 @@ class Stream:
     async def check_outputs(self, count: int) -> None:
         if (stored := await self.outputs()) != count:
             raise Failed(f"the broker holds {stored:,} outputs, not {count:,}")
+        if (distinct := len(await self._output_numbers(count))) != count:
+            raise Failed(f"of {count:,} outputs, only {distinct:,} differ")
+
+    async def _output_numbers(self, count: int) -> set[int]:
+        numbers: list[int] = []
+        config = ConsumerConfig(ack_policy=AckPolicy.NONE)
+        reader = await self._client.jetstream().pull_subscribe(
+            PREFIX + OUTPUTS, stream=STREAM, config=config
+        )
+        batch = 1
+        while len(numbers) < count:
+            messages = await reader.fetch(min(batch, count - len(numbers)), PATIENCE_SECONDS)
+            numbers += [decode(message.data).number for message in messages]
+            batch = max(1, READ_BYTES // len(messages[0].data))
+        return set(numbers)
 
     async def time_stored(self, **query: object) -> float:
         """By the broker's clock, so that polling adds nothing to a timing."""

@@ -24,6 +24,7 @@ Figures = dict[str, float]
 OURS = "ours.relay"
 BACKLOG = 20_000
 HISTORY = 1_000_000
+LARGE, MEGABYTE = 200, 1_000_000
 SPANS_PER_MESSAGE = 2  # process and send
 
 
@@ -112,20 +113,22 @@ async def long_ledger(rig: Rig, keyed: bool) -> str:
     return str(ledger)
 
 
-async def with_history(rig: Rig, *, keyed: bool, pruning: bool) -> Figures:
+async def with_history(rig: Rig, *, keyed: bool, pruning: bool, count: int = BACKLOG) -> Figures:
     ledger = await long_ledger(rig, keyed)
     retention = history.SHORT_RETENTION if pruning else None
-    figures = await relay(rig, concurrency=256, keyed=keyed, ledger=ledger, retention=retention)
+    figures = await relay(
+        rig, OURS, count, concurrency=256, keyed=keyed, ledger=ledger, retention=retention
+    )
     pruned = rig.scaled(HISTORY) - history.old_rows(ledger)
     if bool(pruned) != pruning:
         raise Failed(f"{pruned:,} rows were pruned, with pruning {'due' if pruning else 'not due'}")
     return figures | {"rows": rig.scaled(HISTORY), "pruned": pruned}
 
 
-async def outage(rig: Rig) -> Figures:
-    count, seconds = rig.scaled(BACKLOG), rig.scaled(60)
+async def outage(rig: Rig, count: int = BACKLOG, size: int = 256) -> Figures:
+    count, seconds = rig.scaled(count), rig.scaled(60)
     async with rig.bench() as bench:
-        await bench.load(OURS, count)
+        await bench.load(OURS, count, size)
         async with bench.start(OURS, count, concurrency=256) as worker:
             worker.go()
             await bench.stream.wait_for_outputs(count // 10, [worker])
@@ -157,6 +160,7 @@ async def reports(rig: Rig) -> Figures:
         async with bench.start(OURS, 1, ledger) as worker:
             worker.go()
             await bench.stream.wait_for_outputs(1, [worker])
+        await bench.stream.check_outputs(1)
         return {
             "rows": rig.scaled(HISTORY),
             "trace": await command(rig, "trace", history.any_session(ledger)[:12], **settings),
@@ -194,7 +198,7 @@ TRIALS = {
     "nats-raw": _relay("nats_py.raw"),
     "nats-fetch": _relay("nats_py.fetch"),
     "faststream": _relay("fast_stream.batched"),
-    "faststream-each": _relay("fast_stream.each", 10_000),
+    "faststream-each": _relay("fast_stream.each"),
     "textbook": _relay("textbook.relay", 2000),
     "dbos": _relay("durable.relay", 300, concurrency=1),  # on SQLite, more threads are slower
     "fiamme-default": _relay(),
@@ -209,12 +213,19 @@ TRIALS = {
     "fiamme-waiting": _relay(count=10_000, repeated=False, concurrency=1000, wait=1.0),
     "fiamme-history": Trial(partial(with_history, keyed=False, pruning=False)),
     "fiamme-pruning": Trial(partial(with_history, keyed=False, pruning=True)),
+    "fiamme-sustained": Trial(
+        partial(with_history, keyed=False, pruning=True, count=200_000), repeated=False
+    ),
     "fiamme-keyed": _relay(concurrency=256, keyed=True),
     "fiamme-keyed-history": Trial(partial(with_history, keyed=True, pruning=False)),
     "fiamme-keyed-pruning": Trial(partial(with_history, keyed=True, pruning=True)),
     "fiamme-backlog": _relay(count=200_000, repeated=False, concurrency=256),
-    "fiamme-large": _relay(count=400, repeated=False, concurrency=256, size=1_000_000),
+    "fiamme-large": _relay(count=LARGE, repeated=False, concurrency=256, size=MEGABYTE),
+    "fiamme-large-slow": _relay(
+        count=LARGE, repeated=False, concurrency=256, size=MEGABYTE, wait=1.0
+    ),
     "fiamme-outage": Trial(outage, repeated=False),
+    "fiamme-large-outage": Trial(partial(outage, count=LARGE, size=MEGABYTE), repeated=False),
     "fiamme-idle": Trial(idle, repeated=False),
     "fiamme-reports": Trial(reports),
     "fiamme-help": Trial(usage_text),

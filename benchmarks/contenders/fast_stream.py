@@ -26,7 +26,7 @@ async def each(job: Job, ready: Ready) -> None:
     """As it is usually written, and as Fiamme works: a handler call for each message."""
     broker = NatsBroker(job.url, logger=None, apply_types=False)
 
-    @subscriber(broker, PullSub(BATCH))
+    @subscriber(broker, PullSub(BATCH, timeout=0.02))
     async def forward(body):
         await publish(broker, body)
 

@@ -1,16 +1,20 @@
 """Fiamme, through its public API."""
 
 import asyncio
+import os
 from contextlib import asynccontextmanager
 
 from fiamme import Agent, Bus, Context
+from fiamme.bus.telemetry.export import Export
 
 from ..workload import OUTPUTS, TASKS, Job, Ready, Task, next_hop, task
 
 
 async def relay(job: Job, ready: Ready) -> None:
+    export = Export()  # as `fiamme run` sets it up
     if job.collector:
-        export_spans(job.collector)
+        os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = f"{job.collector}/v1/traces"
+        export.start()
     agent = gated_agent(ready)
     options = {"concurrency": job.concurrency} if job.concurrency else {}
 
@@ -20,7 +24,10 @@ async def relay(job: Job, ready: Ready) -> None:
             await asyncio.sleep(job.wait)
         ctx.publish(OUTPUTS, task)
 
-    await serve(job, agent)
+    try:
+        await serve(job, agent)
+    finally:
+        export.finish()
 
 
 async def chain(job: Job, ready: Ready) -> None:
@@ -66,17 +73,3 @@ async def serve(job: Job, agent: Agent) -> None:
     config = {"defaults": {"retention": job.retention}} if job.retention else {}
     async with Bus(job.url, ledger=job.ledger, config=config) as bus:
         await bus.serve(agent)
-
-
-def export_spans(collector: str) -> None:
-    from opentelemetry import trace
-    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-    # The default queue drops what overflows 2,048 spans. The clock runs until the last arrives.
-    exporter = OTLPSpanExporter(f"{collector}/v1/traces")
-    processor = BatchSpanProcessor(exporter, max_queue_size=2**16, schedule_delay_millis=50)
-    provider = TracerProvider()
-    provider.add_span_processor(processor)
-    trace.set_tracer_provider(provider)
