@@ -22,6 +22,8 @@ class Damaged(LedgerError):
 class Database(ABC):
     """One connection, opened on first use and again after it breaks."""
 
+    always_syncs = False
+
     def __init__(self, schema: str) -> None:
         self.schema = schema
         self.migrated = False

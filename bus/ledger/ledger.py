@@ -119,7 +119,11 @@ class Ledger:
 
     def synced(self) -> asyncio.Future[None]:
         """Resolves once all that has committed is durable, mostly with the next write."""
-        return self.submit(_touch, None, lazy=True)
+        if not self._database.always_syncs:
+            return self.submit(_touch, None, lazy=True)
+        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        done.set_result(None)
+        return done
 
     def write(self, logic: Callable[[Transaction], R]) -> asyncio.Future[R]:
         return self.submit(_each, logic)

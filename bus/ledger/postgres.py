@@ -57,6 +57,8 @@ _REFUSALS = ("authentication failed", "does not exist", "no password supplied", 
 
 
 class Postgres(Database):
+    always_syncs = True  # a worker outlives a crash of the server, and so must its claims
+
     def __init__(self, url: str, schema: str) -> None:
         super().__init__(schema)
         self._url = url
@@ -70,7 +72,6 @@ class Postgres(Database):
         self._deadline: float | None = None
 
     def begin(self, *, write: bool, sync: bool = True) -> float:
-        """Always syncs: a worker outlives a crash of the server, and so must its claims."""
         sql = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
         self._marked = write and self.migrated
         if write:
