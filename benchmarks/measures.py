@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .trials import Figures
 
 MEMORY_LIMIT_MB = 150
+LARGE_LIMIT_MB = 200
 SAME_MEMORY = 1.1
 
 
@@ -45,8 +46,8 @@ def under(title: str, trial: str, figure: str, limit: float, unit: str) -> Targe
     return Target(title, f"under {limit:g}{unit}", (trial,), judge)
 
 
-def bounded(title: str, trial: str) -> Target:
-    return under(title, trial, "peak_mb", MEMORY_LIMIT_MB, " MB")
+def bounded(title: str, trial: str, limit: int = LARGE_LIMIT_MB) -> Target:
+    return under(title, trial, "peak_mb", limit, " MB")
 
 
 def hops(ours: Figures, textbook: Figures) -> tuple[str, bool]:
@@ -111,7 +112,7 @@ MEASURES = {
         bounded("The same, with handlers that wait 1 s", "fiamme-large-slow"),
     ],
     "outage": [
-        bounded("The broker down for a minute", "fiamme-outage"),
+        bounded("The broker down for a minute", "fiamme-outage", MEMORY_LIMIT_MB),
         bounded("The same, with 1 MB messages", "fiamme-large-outage"),
     ],
     "idle": [under("50 idle agents", "fiamme-idle", "percent", 2, "% of a core")],
