@@ -76,7 +76,7 @@ class Course:
 
     @property
     def is_multiplying(self) -> bool:
-        return self.chain.hop > 0 and self._usage()[0].reentries > 0
+        return self._usage()[0].reentries > 0
 
     def may_multiply(self, subjects: list[str]) -> bool:
         """Whether this handling counts towards `max_reentries`, if it publishes to these."""

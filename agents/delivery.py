@@ -119,8 +119,10 @@ async def _commit(handling: Handling, result: Any) -> None:
     messages, sent = children.seal(handling)
     answer = _answer(handling, result)
     runtime.reach("handler", handling)
-    reentry = course.chain.hop > 0 and course.may_multiply([m.subject for m in messages])
-    multiplying = messages and (reentry or course.is_multiplying)
+    reentry = multiplying = False
+    if messages and course.chain.hop > 0:
+        reentry = course.may_multiply([m.subject for m in messages])
+        multiplying = reentry or course.is_multiplying
     if not (multiplying or handling.statements or handling.notes or handling.ending is not None):
         # The next message need not wait for this commit, which changes nothing that it must see.
         handling.lane.free_slot(handling)
@@ -131,7 +133,7 @@ async def _commit(handling: Handling, result: Any) -> None:
         claim,
         handling.started,
         notes,
-        reentry and bool(messages) and not handling.reentry_counted,
+        reentry and not handling.reentry_counted,
         messages,
         sent,
         handling.statements,

@@ -1,4 +1,4 @@
-"""Fiamme, through its public API."""
+"""Fiamme, through its public API, and with the exporter that `fiamme run` sets up."""
 
 import asyncio
 import os
@@ -11,7 +11,7 @@ from ..workload import OUTPUTS, TASKS, Job, Ready, Task, next_hop, task
 
 
 async def relay(job: Job, ready: Ready) -> None:
-    export = Export()  # as `fiamme run` sets it up
+    export = Export()
     if job.collector:
         os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = f"{job.collector}/v1/traces"
         export.start()

@@ -20,7 +20,6 @@ from ..front import Bus
 from . import task_file
 from .common import print_json
 from .pipes import as_they_come
-from .task_file import read_tasks
 from .terminal import say
 from .words import count
 
@@ -94,7 +93,7 @@ async def load(
 async def _rounds(
     bus: Bus, source: Source, key_field: str | None, make: Maker
 ) -> AsyncGenerator[list[Receipt], None]:
-    tasks = read_tasks(source.stream, source.name, key_field)
+    tasks = task_file.read_tasks(source.stream, source.name, key_field)
     async with aclosing(as_they_come(tasks, may_wait=not source.stream.seekable())) as bursts:
         async for burst in bursts:
             async with aclosing(bus._tasks.stream(_made(burst, source, make))) as rounds:

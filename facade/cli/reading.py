@@ -122,14 +122,13 @@ async def _registered_agents(project: Project) -> list[AgentStatus]:
     seconds = ASKING_SECONDS if project.settings.urls else None
     async with asyncio.timeout(seconds), broker_of(project) as broker:
         records = await broker.streams.registry.agents() if broker else []
-    ledger = None
-    async with AsyncExitStack() as stack:
-        if records and (location := ledger_of(project)):
-            opening = open_ledger(location, project.settings.namespace)
-            ledger = await stack.enter_async_context(opening)
+    ledger_id = None
+    if records and (location := ledger_of(project)):
+        async with open_ledger(location, project.settings.namespace) as ledger:
+            ledger_id = ledger.id
     agents = [AgentStatus(name=record.name) for record in records]
     for agent, record in zip(agents, records, strict=True):
-        place(agent, record, ledger)
+        place(agent, record, ledger_id)
     return agents
 
 

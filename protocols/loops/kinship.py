@@ -17,7 +17,7 @@ def revises(sketch: Sketch, earlier: list[Sketch]) -> bool:
     A draft keeps its length or only grows, and builds on its last change. A message that is said
     again in other words does neither.
     """
-    own = [other for other in earlier if other.handler == sketch.handler]
+    own = to_same_handler(sketch, earlier)
     pairs = set(hashes(sketch.pairs))
     if len(own) < 2 or sketch.length < _LEAST_DRAFT or not unseen(pairs, pairs_of(earlier)):
         return False
@@ -41,7 +41,7 @@ def quotes(sketch: Sketch, previous: Sketch) -> bool:
     """Whether this is the message before, sent on with a note or in another envelope."""
     if previous.handler == sketch.handler:
         return False
-    if sketch.words and (sketch.words, sketch.pairs) == (previous.words, previous.pairs):
+    if sketch.words and _same_phrases(sketch, previous):
         return sketch.length == previous.length
     return (
         previous.length >= _LEAST_DRAFT
@@ -52,13 +52,10 @@ def quotes(sketch: Sketch, previous: Sketch) -> bool:
 
 def pads(sketch: Sketch, earlier: list[Sketch]) -> bool:
     """Whether this is the handler's last message, with more of the same words in the same order."""
-    last = next((other for other in earlier if other.handler == sketch.handler), None)
-    return (
-        last is not None
-        and sketch.length > last.length
-        and sketch.size <= SHORT
-        and (sketch.words, sketch.pairs) == (last.words, last.pairs)
-    )
+    own = to_same_handler(sketch, earlier)
+    if not own or sketch.size > SHORT:
+        return False
+    return sketch.length > own[0].length and _same_phrases(sketch, own[0])
 
 
 def fills_a_form(sketch: Sketch, earlier: list[Sketch]) -> bool:
@@ -66,7 +63,7 @@ def fills_a_form(sketch: Sketch, earlier: list[Sketch]) -> bool:
     words = set(hashes(sketch.words))
     if sketch.terse and len(earlier) > 2:  # what every message has is the envelope
         words -= words.intersection(*map(hashes, words_of(earlier)))
-    last = next((other for other in earlier if other.handler == sketch.handler), None)
+    last = next(iter(to_same_handler(sketch, earlier)), None)
     matches = 0
     for other in earlier:
         if other.length == sketch.length and sketch.size <= SHORT:
@@ -91,6 +88,10 @@ def changed_sentences(sketch: Sketch, earlier: list[Sketch]) -> int:
     return len(changed if len(written) * 2 >= len(changed) else sentences)
 
 
+def to_same_handler(sketch: Sketch, earlier: list[Sketch]) -> list[Sketch]:
+    return [other for other in earlier if other.handler == sketch.handler]
+
+
 def words_of(sketches: list[Sketch]) -> list[bytes]:
     return [sketch.words for sketch in sketches]
 
@@ -105,6 +106,10 @@ def unseen(sample: set[int], earlier: Iterable[bytes]) -> set[int]:
 
 def share_seen(sample: set[int], earlier: Iterable[bytes]) -> float:
     return 1 - len(unseen(sample, earlier)) / len(sample) if sample else 1.0
+
+
+def _same_phrases(one: Sketch, other: Sketch) -> bool:
+    return (one.words, one.pairs) == (other.words, other.pairs)
 
 
 def _contains(whole: Sketch, part: Sketch) -> bool:

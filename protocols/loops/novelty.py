@@ -18,6 +18,7 @@ from .kinship import (
     quotes,
     revises,
     share_seen,
+    to_same_handler,
     unseen,
     words_of,
 )
@@ -177,7 +178,7 @@ def _weigh_short(sketch: Sketch, memory: Memory) -> Finding:
 
 def _form(sketch: Sketch, earlier: list[Sketch]) -> tuple[set[int], set[int]]:
     """The words and pairs that a handler is told every time: the form, not the message."""
-    own = [other for other in earlier if other.handler == sketch.handler][:2]
+    own = to_same_handler(sketch, earlier)[:2]
     if len(own) < 2:  # too early to know, unless a whole phrase comes straight back
         own = [sketch, *earlier[:1]]
         if len(own) < 2 or len(set(hashes(sketch.pairs)).intersection(hashes(own[1].pairs))) < 3:

@@ -103,6 +103,7 @@ def test_a_named_ledger_that_is_not_there_is_pointed_out_and_is_not_made(cli, le
     for command in (*sorted(failing), "incidents", "outputs", "status"):
         done = cli(*command.split(), "--ledger", ledger, status=int(command in failing))
         assert done.stderr.count("there is no ledger at") == 1 and os.listdir() == []
+    assert cli.json("status", "--ledger", ledger)["ledger"] is None
 
 
 def test_the_version_is_that_of_the_package(capsys):
