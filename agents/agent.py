@@ -8,20 +8,19 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from msgspec import Struct
 
-from fiamme.protocols.envelope import MAX_INTENT_BYTES, check_text
+from fiamme.protocols.calendar.ticks import Cron
+from fiamme.protocols.codec.payloads import decoder_for
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.fingerprints import slug
-from fiamme.protocols.payloads import decoder_for
 from fiamme.protocols.subjects import by_specificity, check_pattern, matches
-from fiamme.protocols.ticks import Cron
+from fiamme.protocols.wire.envelope import MAX_INTENT_BYTES, check_text
+from fiamme.protocols.wire.fingerprints import slug
 
+from .errors import Duration
 from .handler import Handler, Missed, Schedule, check_count, check_timeout, payload_type
-from .signals import Duration
 
 if TYPE_CHECKING:
+    from fiamme.agents.context.context import Context
     from fiamme.bus.meter import Embedder
-
-    from .context import Context
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 

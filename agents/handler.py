@@ -8,13 +8,13 @@ from typing import Any, Literal, get_type_hints
 
 import msgspec
 
-from fiamme.protocols.durations import parse_duration
+from fiamme.protocols.calendar.durations import parse_duration
+from fiamme.protocols.calendar.periods import time_zone
+from fiamme.protocols.codec.payloads import Decoder
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.fingerprints import fingerprint
-from fiamme.protocols.payloads import Decoder
-from fiamme.protocols.periods import time_zone
+from fiamme.protocols.wire.fingerprints import fingerprint
 
-from .signals import Duration
+from .errors import Duration
 
 Missed = Literal["latest", "all", "skip"]
 

@@ -12,18 +12,18 @@ from os import PathLike
 from typing import Any, Literal, TypeVar, cast
 
 from fiamme.bus.config import Project, load_project
-from fiamme.bus.inbox import runs
-from fiamme.bus.inbox.effects import State
-from fiamme.bus.inbox.incidents import Incident
-from fiamme.bus.inbox.runs import Process, Standing
 from fiamme.bus.ledger.database import Unavailable
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.once import Book, open_book, resume_command
-from fiamme.protocols.envelope import check_key
+from fiamme.bus.once import SyncLedger, open_sync_ledger, resume_command
+from fiamme.bus.store import runs
+from fiamme.bus.store.effects import State
+from fiamme.bus.store.incidents import Incident
+from fiamme.bus.store.runs import Process, Standing
+from fiamme.protocols.calendar.periods import period_at
+from fiamme.protocols.codec.payloads import decode_result, encode_result
 from fiamme.protocols.errors import FiammeError, InDoubt, LedgerError, UsageError
-from fiamme.protocols.payloads import freeze, thaw
-from fiamme.protocols.periods import period_at
 from fiamme.protocols.text import describe_error, printable
+from fiamme.protocols.wire.envelope import check_key
 
 from .handler import is_async
 from .invoking import result_type
@@ -54,7 +54,7 @@ class Job:
     def __str__(self) -> str:
         return runs.describe(self.key, self.period)
 
-    def begin(self, book: Book, *, retry: bool) -> Standing:
+    def begin(self, book: SyncLedger, *, retry: bool) -> Standing:
         lease = self.project.settings.worker.lease
         return book.write(lambda tx: runs.begin(tx, self.key, self.period, lease, retry=retry))
 
@@ -62,7 +62,7 @@ class Job:
 class Turn:
     """The run that this process owns. It keeps the lease until `end`."""
 
-    def __init__(self, job: Job, book: Book, standing: Standing) -> None:
+    def __init__(self, job: Job, book: SyncLedger, standing: Standing) -> None:
         self._job, self._book, self._run = job, book, standing.run
         self._lease = job.project.settings.worker.lease
         self._command: Process | None = None
@@ -127,7 +127,7 @@ def once(
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in harmless):
         raise UsageError("not_done_on= takes exception classes, such as ConnectionRefusedError")
     job, annotation = Job(load_project(None, ledger, config), key, period), result_type(fn, returns)
-    with open_book(job.project) as book:
+    with open_sync_ledger(job.project) as book:
         if (book.location, job.key) in _within.get():
             raise UsageError(f"once({job.key!r}) is called inside itself; give each its own key")
         pause = 0.01
@@ -177,7 +177,7 @@ def _check_function(fn: object) -> None:
 def _freeze(job: Job, result: object, annotation: object) -> bytes | None:
     for form in (annotation, Any):
         with contextlib.suppress(UsageError):
-            return freeze(result, form)
+            return encode_result(result, form)
     log.warning(
         "%s is done, but its %s result cannot be stored, so a repeat will get None; "
         "return plain data, or name the type with returns=",
@@ -191,6 +191,6 @@ def _thaw(stored: bytes | None, annotation: object) -> Any:
     if stored is None:
         return None
     try:
-        return thaw(stored, annotation)
+        return decode_result(stored, annotation)
     except FiammeError:
-        return thaw(stored, Any)  # it was stored under another type
+        return decode_result(stored, Any)  # it was stored under another type

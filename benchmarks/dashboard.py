@@ -109,7 +109,7 @@ async def measure(kind: str, rows: int, url: str, location: str) -> None:
     }
     async with Bus(url, ledger=location, config={}) as bus:
         await bus.serve(*map(agent, range(4)), until_idle=True)
-        ledger = (await bus._desk()).ledger
+        ledger = (await bus._admin()).ledger
         script = ledger.translate(f"{SETUP[kind]}; {fill_sql(kind, rows)}")
         if kind == "postgres":
             script += "ANALYZE"

@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 from unittest.mock import patch
 
-from fiamme.cli.conversations import Conversation, read_conversations
+from fiamme.cli.input.conversations import Conversation, read_conversations
 from fiamme.protocols.loops import novelty
 from fiamme.protocols.loops.cycles import examine
 from fiamme.protocols.loops.limits import LoopLimits

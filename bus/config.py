@@ -8,12 +8,12 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from fiamme.protocols.addresses import broker_urls, is_postgres, ledger_address
 from fiamme.protocols.errors import SettingsError, UsageError
-from fiamme.protocols.setting_values import read_value
-from fiamme.protocols.settings import Settings
-from fiamme.protocols.settings_file import parse_settings, settings_from
-from fiamme.protocols.toml_text import MAX_FILE_BYTES
+from fiamme.protocols.settings.addresses import broker_urls, is_postgres, ledger_address
+from fiamme.protocols.settings.file import parse_settings, settings_from
+from fiamme.protocols.settings.model import Settings
+from fiamme.protocols.settings.toml_text import MAX_FILE_BYTES
+from fiamme.protocols.settings.values import read_value
 
 SETTINGS_FILE = "fiamme.toml"
 STATE_FOLDER = ".fiamme"

@@ -12,18 +12,18 @@ from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
-from fiamme.protocols.addresses import is_postgres
+from fiamme.bus.ledger.database import Unavailable
+from fiamme.bus.ledger.migrations import connect, location_of, migrate
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.store.decisions import Target
+from fiamme.bus.store.incidents import Incident
 from fiamme.protocols.errors import SettingsError
 from fiamme.protocols.secrets import redact
-from fiamme.protocols.settings import Settings
+from fiamme.protocols.settings.addresses import is_postgres
+from fiamme.protocols.settings.model import Settings
 
 from .config import Project, load_project
-from .inbox import decisions, incidents, runs
-from .inbox.decisions import Target
-from .inbox.incidents import Incident
-from .ledger.database import Unavailable
-from .ledger.migrations import connect, location_of, migrate
-from .ledger.transaction import Transaction
+from .store import decisions, incidents, runs
 
 R = TypeVar("R")
 
@@ -32,7 +32,7 @@ USER_LEDGER = "~/.local/state/fiamme/once.db"
 LOCK_WAIT_SECONDS = 30.0
 
 
-class Book:
+class SyncLedger:
     """One blocking connection, which threads take in turn."""
 
     def __init__(self, location: str, namespace: str) -> None:
@@ -84,10 +84,10 @@ def _when_unlocked(attempt: Callable[[], R]) -> R:
             time.sleep(0.05)
 
 
-def open_book(project: Project) -> Book:
+def open_sync_ledger(project: Project) -> SyncLedger:
     """Creates the ledger if need be."""
     if not _uses_user_ledger(project):
-        return Book(location_of(project), project.settings.namespace)
+        return SyncLedger(location_of(project), project.settings.namespace)
     path = _user_ledger()
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -95,7 +95,7 @@ def open_book(project: Project) -> Book:
         raise SettingsError(
             f"cannot create {path.parent}: {error.strerror}; name another ledger with FIAMME_LEDGER"
         ) from None
-    return Book(str(path), project.settings.namespace)
+    return SyncLedger(str(path), project.settings.namespace)
 
 
 def separate_ledger(project: Project) -> str | None:
@@ -106,7 +106,7 @@ def separate_ledger(project: Project) -> str | None:
 def review(project: Project) -> None:
     """Open an incident for each run that was killed. Writes only if there is one."""
     if location := _existing(project):
-        with Book(location, project.settings.namespace) as book:
+        with SyncLedger(location, project.settings.namespace) as book:
             if book.read(runs.abandoned):
                 book.write(runs.review)
 
@@ -162,7 +162,7 @@ def _decide(
     places = [(here, project.settings.namespace), (here, usual), (_existing_user_ledger(), usual)]
     for location, namespace in dict.fromkeys(places):
         if location and _is_set_up(location, namespace):
-            with Book(location, namespace) as book:
+            with SyncLedger(location, namespace) as book:
                 if target := book.read(find):
                     return book.write(partial(decide, target=target))
     return None

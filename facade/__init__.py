@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fiamme.agents.agent import Agent, Message
-    from fiamme.agents.context import Context
+    from fiamme.agents.context.context import Context
+    from fiamme.agents.errors import Reject, Retry
     from fiamme.agents.once import once
-    from fiamme.agents.signals import Reject, Retry
-    from fiamme.bus.broker.outgoing import Receipt
-    from fiamme.bus.inbox.incidents import HeldMessage, Incident
+    from fiamme.bus.store.incidents import HeldMessage, Incident
     from fiamme.bus.telemetry.logs import log_context
     from fiamme.protocols.errors import (
         BrokerError,
@@ -24,8 +23,9 @@ if TYPE_CHECKING:
         TaskFailed,
         UsageError,
     )
+    from fiamme.protocols.wire.outgoing import Receipt
 
-    from .front import Bus
+    from .client import Bus
 
     __version__: str
 else:
@@ -33,18 +33,18 @@ else:
     _HOMES = {
         "Agent": "agents.agent",
         "BrokerError": "protocols.errors",
-        "Bus": "front",
-        "Context": "agents.context",
+        "Bus": "client",
+        "Context": "agents.context.context",
         "FiammeError": "protocols.errors",
-        "HeldMessage": "bus.inbox.incidents",
+        "HeldMessage": "bus.store.incidents",
         "InDoubt": "protocols.errors",
-        "Incident": "bus.inbox.incidents",
+        "Incident": "bus.store.incidents",
         "LedgerError": "protocols.errors",
         "Message": "agents.agent",
         "NoAnswer": "protocols.errors",
-        "Receipt": "bus.broker.outgoing",
-        "Reject": "agents.signals",
-        "Retry": "agents.signals",
+        "Receipt": "protocols.wire.outgoing",
+        "Reject": "agents.errors",
+        "Retry": "agents.errors",
         "SettingsError": "protocols.errors",
         "TaskFailed": "protocols.errors",
         "UsageError": "protocols.errors",

@@ -1,6 +1,6 @@
 """`python -m fiamme`."""
 
-from .cli.main import main
+from fiamme.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def fiamme_harness(tmp_path_factory: pytest.TempPathFactory) -> "Iterator[Callable[..., Harness]]":
     """`async with fiamme_harness(*agents) as harness`: a `Harness` on a broker that tests share."""
     # Not async, so that it belongs to no event loop and suits any async plugin.
-    from .testing.harness import SharedBroker
+    from fiamme.testing.harness import SharedBroker
 
     broker = SharedBroker(tmp_path_factory.mktemp("fiamme"))
     yield broker.harness

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..workload import Job
+from benchmarks.workload import Job
 
 
 async def main(job: Job) -> None:

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import nats
 from dbos import DBOS, SetWorkflowID
 
-from ..workload import BATCH, OUTPUTS, PREFIX, Job, Ready, Task, decode, encode
+from benchmarks.workload import BATCH, OUTPUTS, PREFIX, Job, Ready, Task, decode, encode
+
 from .nats_py import batches
 
 

@@ -8,7 +8,7 @@ import asyncio
 
 from faststream.nats import JStream, NatsBroker, PullSub
 
-from ..workload import BATCH, OUTPUTS, PREFIX, STREAM, TASKS, Job, Ready, decode, encode
+from benchmarks.workload import BATCH, OUTPUTS, PREFIX, STREAM, TASKS, Job, Ready, decode, encode
 
 
 async def batched(job: Job, ready: Ready) -> None:

@@ -6,7 +6,18 @@ import itertools
 
 import nats
 
-from ..workload import BATCH, OUTPUTS, PREFIX, STREAM, TASKS, Job, Ready, decode, encode, task
+from benchmarks.workload import (
+    BATCH,
+    OUTPUTS,
+    PREFIX,
+    STREAM,
+    TASKS,
+    Job,
+    Ready,
+    decode,
+    encode,
+    task,
+)
 
 
 async def raw(job: Job, ready: Ready) -> None:

@@ -4,10 +4,9 @@ import asyncio
 import os
 from contextlib import asynccontextmanager
 
+from benchmarks.workload import OUTPUTS, TASKS, Job, Ready, Task, next_hop, task
 from fiamme import Agent, Bus, Context
 from fiamme.bus.telemetry.export import Export
-
-from ..workload import OUTPUTS, TASKS, Job, Ready, Task, next_hop, task
 
 
 async def relay(job: Job, ready: Ready) -> None:

@@ -5,7 +5,19 @@ from collections.abc import Callable
 import aiosqlite
 import nats
 
-from ..workload import BATCH, OUTPUTS, PREFIX, TASKS, Job, Ready, Task, decode, encode, next_hop
+from benchmarks.workload import (
+    BATCH,
+    OUTPUTS,
+    PREFIX,
+    TASKS,
+    Job,
+    Ready,
+    Task,
+    decode,
+    encode,
+    next_hop,
+)
+
 from .nats_py import batches
 
 SCHEMA = """

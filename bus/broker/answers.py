@@ -5,10 +5,10 @@ import contextlib
 import time
 from typing import Any
 
-from fiamme.protocols import headers
+from fiamme.protocols.codec.payloads import Decoder
 from fiamme.protocols.errors import BrokerError, InvalidPayload, TaskFailed
-from fiamme.protocols.notices import Answer
-from fiamme.protocols.payloads import Decoder
+from fiamme.protocols.wire import headers
+from fiamme.protocols.wire.notices import Answer
 
 from .jetstream import JetStream
 from .names import Names

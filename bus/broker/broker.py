@@ -5,16 +5,16 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from fiamme.protocols import headers, identity
-from fiamme.protocols.envelope import Envelope
+from fiamme.bus.config import Project
 from fiamme.protocols.errors import FiammeError
+from fiamme.protocols.wire import headers, identity
+from fiamme.protocols.wire.envelope import Envelope
+from fiamme.protocols.wire.outgoing import Outgoing
 
-from ..config import Project
 from .answers import Listener
 from .connection import Connection
 from .jetstream import JetStream
 from .names import Names
-from .outgoing import Outgoing
 from .publisher import Publisher
 from .streams import Streams
 

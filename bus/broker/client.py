@@ -19,7 +19,7 @@ from nats.protocol.parser import Parser
 
 from fiamme.protocols.errors import BrokerError, SettingsError
 from fiamme.protocols.secrets import redact
-from fiamme.protocols.settings import BrokerSettings
+from fiamme.protocols.settings.model import BrokerSettings
 from fiamme.protocols.text import describe_error
 
 Receiver = Callable[[bytes, bytes, bytes | None, bytes], None]

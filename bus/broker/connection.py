@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from fiamme.bus.config import Project
 from fiamme.protocols.errors import BrokerError, FiammeError
 
-from ..config import Project
 from .client import Client, Receiver, Refused
 
 if TYPE_CHECKING:
-    from ..local.broker import LocalBroker
+    from fiamme.bus.local.broker import LocalBroker
 
 log = logging.getLogger("fiamme")
 
@@ -74,7 +74,7 @@ class Connection:
     async def open(self) -> None:
         settings = self._project.settings
         if not settings.urls:
-            from ..local.broker import LocalBroker  # POSIX only
+            from fiamme.bus.local.broker import LocalBroker
 
             self._local = LocalBroker(self._project.ensure_state(), fetch=settings.broker.fetch)
         await self._connect()

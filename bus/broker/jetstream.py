@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from fiamme.protocols.errors import BrokerError
-from fiamme.protocols.headers import parse_time
+from fiamme.protocols.wire.headers import parse_time
 
 from .connection import Connection
 

@@ -1,6 +1,6 @@
 """Every stream, subject and consumer name that a namespace uses."""
 
-from fiamme.protocols.fingerprints import fingerprint, slug
+from fiamme.protocols.wire.fingerprints import fingerprint, slug
 
 
 class Names:

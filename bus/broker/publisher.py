@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import msgspec
 
-from fiamme.protocols import headers
-from fiamme.protocols.envelope import Envelope
+from fiamme.bus.telemetry.metrics import Metrics
 from fiamme.protocols.errors import BrokerError, FiammeError, UsageError
-from fiamme.protocols.fingerprints import fingerprint
-from fiamme.protocols.notices import DuplicateNotice
+from fiamme.protocols.wire import headers
+from fiamme.protocols.wire.envelope import Envelope
+from fiamme.protocols.wire.fingerprints import fingerprint
+from fiamme.protocols.wire.notices import DuplicateNotice
+from fiamme.protocols.wire.outgoing import Outgoing, Receipt, duplicate_notice
 
-from ..telemetry.metrics import Metrics
 from .connection import Reply
 from .jetstream import PATIENCE_SECONDS, JetStream, Stored
 from .names import Names
-from .outgoing import Outgoing, Receipt, duplicate_notice
 from .streams import Streams
 
 Result = Receipt | FiammeError | None

@@ -2,8 +2,8 @@
 
 from collections.abc import AsyncIterator
 
-from fiamme.protocols import headers
-from fiamme.protocols.envelope import Envelope
+from fiamme.protocols.wire import headers
+from fiamme.protocols.wire.envelope import Envelope
 
 from .broker import Broker
 from .jetstream import Stored

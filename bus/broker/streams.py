@@ -4,10 +4,10 @@ import logging
 
 from msgspec.structs import replace
 
-from fiamme.protocols.durations import format_duration
+from fiamme.protocols.calendar.durations import format_duration
 from fiamme.protocols.errors import BrokerError
-from fiamme.protocols.rules import Rule, Rules
-from fiamme.protocols.settings import Settings
+from fiamme.protocols.settings.model import Settings
+from fiamme.protocols.settings.rules import Rule, Rules
 from fiamme.protocols.subjects import check_subject
 
 from .jetstream import NANOSECONDS, NO_STREAM, STREAM_EXISTS, ApiError, JetStream, Json

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from fiamme.protocols.addresses import is_postgres
+from fiamme.bus.store.leases import Lease
 from fiamme.protocols.errors import FiammeError, LedgerError
 from fiamme.protocols.secrets import redact
+from fiamme.protocols.settings.addresses import is_postgres
 from fiamme.protocols.text import describe_error
 
 from .database import Damaged, Unavailable
-from .leases import Lease
 from .migrations import connect, migrate
 from .readers import Readers
 from .transaction import Transaction

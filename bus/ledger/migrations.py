@@ -2,12 +2,12 @@
 
 import os
 
-from fiamme.protocols.addresses import is_postgres
+from fiamme.bus.config import Project
 from fiamme.protocols.errors import FiammeError, LedgerError, SettingsError
 from fiamme.protocols.secrets import redact
+from fiamme.protocols.settings.addresses import is_postgres
 from fiamme.protocols.text import describe_error
 
-from ..config import Project
 from .database import Damaged, Database
 from .queries import migrations, schema_name
 from .sqlite import Sqlite

@@ -16,8 +16,8 @@ import msgspec
 import psycopg
 
 from fiamme.protocols.errors import LedgerError
-from fiamme.protocols.fingerprints import fingerprint
 from fiamme.protocols.secrets import redact
+from fiamme.protocols.wire.fingerprints import fingerprint
 
 from .database import Database, Params, Row, Unavailable
 from .queries import INDEX, TABLE, queries

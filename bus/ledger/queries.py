@@ -1,16 +1,17 @@
-"""The named queries in `sql/`."""
+"""The named queries. Each `.sql` file lies beside the module that runs it."""
 
 import re
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 from typing import NamedTuple
 
-from fiamme.protocols.fingerprints import fingerprint
+from fiamme.protocols.wire.fingerprints import fingerprint
 
 PARAMETER = re.compile(r"(?<![:\w]):(\w+)")
 TABLE = re.compile(r"\bfiamme\.(\w+)")
 INDEX = re.compile(r"\bindex\.(\w+)")
 
+_HERE = Path(__file__).parent
 _COMMENT = re.compile(r"--.*")
 
 
@@ -25,22 +26,20 @@ class Query(NamedTuple):
 @cache
 def queries() -> dict[str, Query]:
     found = {}
-    for file in files(__package__).joinpath("sql").iterdir():
-        if file.name.endswith(".sql"):
-            for section in file.read_text("utf-8").split("-- name: ")[1:]:
-                name, _, text = section.partition("\n")
-                batch = re.match("-- batch: (.*)", text)
-                columns = tuple(re.findall(r"(\w+) (\w+)", batch[1])) if batch else ()
-                blobs = tuple(n for n, (_, kind) in enumerate(columns) if kind == "bytes")
-                found[name] = Query(_COMMENT.sub("", text).strip().rstrip(";"), columns, blobs)
+    for file in _HERE.parent.glob("*/*.sql"):
+        for section in file.read_text("utf-8").split("-- name: ")[1:]:
+            name, _, text = section.partition("\n")
+            batch = re.match("-- batch: (.*)", text)
+            columns = tuple(re.findall(r"(\w+) (\w+)", batch[1])) if batch else ()
+            blobs = tuple(n for n, (_, kind) in enumerate(columns) if kind == "bytes")
+            found[name] = Query(_COMMENT.sub("", text).strip().rstrip(";"), columns, blobs)
     return found
 
 
 @cache
 def migrations() -> list[str]:
     """Version n of the schema is the first n of these. A released one never changes."""
-    folder = files(__package__).joinpath("sql", "migrations")
-    scripts = sorted((f for f in folder.iterdir() if f.name.endswith(".sql")), key=lambda f: f.name)
+    scripts = sorted(_HERE.glob("schema/*.sql"))
     return [_COMMENT.sub("", script.read_text("utf-8")) for script in scripts]
 
 

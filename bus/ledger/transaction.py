@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..broker.outgoing import Outgoing
+from fiamme.protocols.wire.outgoing import Outgoing
+
 from .database import Database, Row
 from .queries import queries
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 import aiosqlite
 
-from fiamme.protocols.addresses import is_postgres
 from fiamme.protocols.errors import UsageError
+from fiamme.protocols.settings.addresses import is_postgres
 
 from .database import Unavailable
 from .ledger import Ledger

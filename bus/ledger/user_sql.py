@@ -12,8 +12,8 @@ from uuid import UUID
 
 import msgspec
 
+from fiamme.protocols.codec.json_writing import write_json
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.json_writing import write_json
 
 _TOKEN = re.compile(
     r"""

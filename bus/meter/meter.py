@@ -18,7 +18,7 @@ from fiamme.protocols.drift.settings import DriftSettings
 from fiamme.protocols.drift.text import passages, text_of, topic_words
 from fiamme.protocols.errors import SettingsError, UsageError
 
-from .lane import Lane
+from .thread import Lane
 
 Vectors = Iterable[Iterable[SupportsFloat]]
 Embedder = Callable[[list[str]], Vectors | Awaitable[Vectors]]

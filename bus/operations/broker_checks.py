@@ -5,12 +5,12 @@ import re
 import time
 from collections.abc import Iterator
 
-from fiamme.protocols.durations import format_duration
+from fiamme.bus.broker.broker import Broker
+from fiamme.bus.broker.jetstream import NANOSECONDS, Json
+from fiamme.bus.config import Project
+from fiamme.protocols.calendar.durations import format_duration
 from fiamme.protocols.secrets import redact
 
-from ..broker.broker import Broker
-from ..broker.jetstream import NANOSECONDS, Json
-from ..config import Project
 from .findings import Finding, skew
 
 NEARLY_FULL = 0.8

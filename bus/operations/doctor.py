@@ -9,21 +9,21 @@ from collections.abc import Awaitable, Iterator
 from contextlib import AsyncExitStack, closing
 from itertools import islice
 
-from fiamme.protocols.addresses import is_postgres
-from fiamme.protocols.durations import format_duration
+from fiamme.bus.broker.broker import Broker
+from fiamme.bus.broker.registry import AgentRecord
+from fiamme.bus.config import Project
+from fiamme.bus.ledger.ledger import Ledger
+from fiamme.bus.ledger.migrations import connect
+from fiamme.bus.reports.backlog import DAY, backlogs, count_by_subject, outbox_age
+from fiamme.protocols.calendar.durations import format_duration
 from fiamme.protocols.errors import FiammeError, LedgerError
-from fiamme.protocols.headers import parse_time
-from fiamme.protocols.notices import INCIDENT_SUBJECT
-from fiamme.protocols.rules import Rules
 from fiamme.protocols.secrets import redact
+from fiamme.protocols.settings.addresses import is_postgres
+from fiamme.protocols.settings.rules import Rules
 from fiamme.protocols.subjects import matches
+from fiamme.protocols.wire.headers import parse_time
+from fiamme.protocols.wire.notices import INCIDENT_SUBJECT
 
-from ..broker.broker import Broker
-from ..broker.registry import AgentRecord
-from ..config import Project
-from ..ledger.ledger import Ledger
-from ..ledger.migrations import connect
-from ..reports.backlog import DAY, backlogs, count_by_subject, outbox_age
 from . import broker_checks
 from .findings import Finding, Level, from_sentence, skew
 from .moving import MOVING

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from fiamme.protocols.durations import format_duration
+from fiamme.protocols.calendar.durations import format_duration
 
 Level = Literal["ok", "warning", "problem"]
 

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from fiamme.protocols.addresses import is_postgres
-from fiamme.protocols.verdicts import Verdict
-
-from ..inbox import verdicts
-from ..inbox.claims import forget
-from ..ledger.ledger import Ledger
-from ..ledger.transaction import Transaction
+from fiamme.bus.ledger.ledger import Ledger
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.store import verdicts
+from fiamme.bus.store.claims import forget
+from fiamme.protocols.settings.addresses import is_postgres
+from fiamme.protocols.wire.verdicts import Verdict
 
 Record = dict[str, Any]
 

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from fiamme.bus.admin import Admin
+from fiamme.bus.broker.broker import Broker
+from fiamme.bus.broker.registry import AgentRecord
+from fiamme.bus.ledger.ledger import Ledger
+from fiamme.bus.store import runs
+from fiamme.bus.store.leases import Lease
 from fiamme.protocols.errors import UsageError
 
-from ..broker.broker import Broker
-from ..broker.registry import AgentRecord
-from ..desk import Desk
-from ..inbox import runs
-from ..ledger.leases import Lease
-from ..ledger.ledger import Ledger
 from .history import Copier
 from .replicas import records_of, refuse_live
 
@@ -31,9 +31,9 @@ class Moved(Struct, frozen=True, kw_only=True):
     """The agents that have tables of their own, which are not copied."""
 
 
-async def move(desk: Desk, target: Ledger, names: Sequence[str]) -> Moved:
+async def move(admin: Admin, target: Ledger, names: Sequence[str]) -> Moved:
     """With no names: all of the ledger's agents, its `once` keys, and whatever is unsent."""
-    broker, source, everything = desk.broker, desk.ledger, not names
+    broker, source, everything = admin.broker, admin.ledger, not names
     if source.id == target.id:
         raise UsageError(
             f"{target.describe()} is this very ledger, or a copy of it; name another with --to"
@@ -56,7 +56,7 @@ async def move(desk: Desk, target: Ledger, names: Sequence[str]) -> Moved:
         raise
     await source.write(Lease(0).take_over)
     await source.write(runs.review)
-    await desk.catch_up()
+    await admin.catch_up()
     once = [runs.AGENT] if everything else []
     rows = await Copier(source, target, agents + once).copy_history()
     for record in leaving:

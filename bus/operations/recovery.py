@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from ..broker.broker import Broker
-from ..broker.feed import Feed
-from ..broker.jetstream import NO_STREAM
-from ..broker.registry import AgentRecord
-from ..ledger.ledger import Ledger
-from ..reports.backlog import count_by_subject
+from fiamme.bus.broker.broker import Broker
+from fiamme.bus.broker.consumer import PullConsumer
+from fiamme.bus.broker.jetstream import NO_STREAM
+from fiamme.bus.broker.registry import AgentRecord
+from fiamme.bus.ledger.ledger import Ledger
+from fiamme.bus.reports.backlog import count_by_subject
+
 from .moving import assign
 from .replicas import Consumer, consumers, delete_consumer, refuse_live, refuse_pulling
 
@@ -45,7 +46,7 @@ async def recover(
     for rewind in await plan_rewinds(broker, records, since):
         info = rewind.consumer.info
         await delete_consumer(broker, info["stream_name"], info["name"])
-        await Feed(
+        await PullConsumer(
             broker.jetstream,
             broker.streams,
             stream=info["stream_name"],

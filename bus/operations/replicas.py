@@ -8,18 +8,17 @@ from typing import NamedTuple
 
 import msgspec
 
+from fiamme.bus.broker.broker import Broker
+from fiamme.bus.broker.consumer import PULL_SECONDS
+from fiamme.bus.broker.jetstream import NO_CONSUMER, NO_STREAM, Json
+from fiamme.bus.broker.registry import AgentRecord
+from fiamme.bus.ledger.ledger import Ledger
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.store.leases import is_dead, this_machine
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.fingerprints import fingerprint
 from fiamme.protocols.hints import quoted
-from fiamme.protocols.rules import Rule
-
-from ..broker.broker import Broker
-from ..broker.feed import PULL_SECONDS
-from ..broker.jetstream import NO_CONSUMER, NO_STREAM, Json
-from ..broker.registry import AgentRecord
-from ..ledger.leases import is_dead, this_machine
-from ..ledger.ledger import Ledger
-from ..ledger.transaction import Transaction
+from fiamme.protocols.settings.rules import Rule
+from fiamme.protocols.wire.fingerprints import fingerprint
 
 
 class Replica(NamedTuple):

@@ -11,16 +11,15 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from fiamme.protocols.durations import format_duration
-from fiamme.protocols.rules import Rule
+from fiamme.bus.broker.broker import Broker
+from fiamme.bus.broker.client import Refused
+from fiamme.bus.broker.jetstream import NO_STREAM, JetStream, Json, Stored
+from fiamme.bus.broker.registry import AgentRecord
+from fiamme.bus.ledger.ledger import Ledger
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.protocols.calendar.durations import format_duration
+from fiamme.protocols.settings.rules import Rule
 from fiamme.protocols.subjects import overlaps
-
-from ..broker.broker import Broker
-from ..broker.client import Refused
-from ..broker.jetstream import NO_STREAM, JetStream, Json, Stored
-from ..broker.registry import AgentRecord
-from ..ledger.ledger import Ledger
-from ..ledger.transaction import Transaction
 
 NEARING = 0.75
 """The share of its retention that the oldest waiting message has used up."""

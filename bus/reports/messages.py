@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from fiamme.protocols import headers
-from fiamme.protocols.envelope import Envelope
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.protocols.wire import headers
+from fiamme.protocols.wire.envelope import Envelope
 
-from ..ledger.transaction import Transaction
 from .outputs import Output, effects_of
 
 PREVIEW_BYTES = 160

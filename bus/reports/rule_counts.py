@@ -2,9 +2,8 @@
 
 from msgspec import Struct
 
-from fiamme.protocols.rules import Rules
-
-from ..ledger.transaction import Transaction
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.protocols.settings.rules import Rules
 
 LAYERS = ("broker", "inbox")
 LATEST = 10

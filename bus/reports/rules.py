@@ -4,12 +4,11 @@ from typing import Literal
 
 import msgspec
 
-from fiamme.protocols.durations import format_duration
-from fiamme.protocols.rules import Rule, Rules
+from fiamme.bus.broker.broker import Broker
+from fiamme.bus.broker.jetstream import NANOSECONDS
+from fiamme.protocols.calendar.durations import format_duration
+from fiamme.protocols.settings.rules import Rule, Rules
 from fiamme.protocols.subjects import specificity
-
-from ..broker.broker import Broker
-from ..broker.jetstream import NANOSECONDS
 
 
 class Stream(msgspec.Struct, kw_only=True):

@@ -7,12 +7,12 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.store import incidents
+from fiamme.bus.store.sessions import verdicts_on
 from fiamme.protocols.subjects import matches
 from fiamme.protocols.text import printable
-from fiamme.protocols.verdicts import Verdict
-
-from ..inbox import incidents, standing
-from ..ledger.transaction import Transaction
+from fiamme.protocols.wire.verdicts import Verdict
 
 PAGE = 50
 SCAN_SECONDS = 0.4
@@ -105,7 +105,7 @@ def summaries(tx: Transaction, sessions: Collection[str]) -> list[Summary]:
     unfinished: dict[str, Counter[str]] = defaultdict(Counter)
     for session, state, count in tx.batch("unfinished_counts", batch):
         unfinished[session][state] = count
-    verdicts = standing.verdicts_on(tx, sessions)
+    verdicts = verdicts_on(tx, sessions)
     found = []
     for session in sessions:
         rows = (

@@ -4,13 +4,13 @@ from typing import Literal
 
 import msgspec
 
-from fiamme.protocols import headers
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.store import decisions, incidents, verdicts
+from fiamme.bus.store.incidents import Incident
 from fiamme.protocols.loops.limits import LoopLimits
-from fiamme.protocols.settings import Settings
+from fiamme.protocols.settings.model import Settings
+from fiamme.protocols.wire import headers
 
-from ..inbox import decisions, incidents, verdicts
-from ..inbox.incidents import Incident
-from ..ledger.transaction import Transaction
 from .messages import Message, read_messages
 
 State = Literal["waiting", "running", "held", "done", "ended", "cancelled"]

@@ -8,15 +8,15 @@ from typing import Literal
 
 import msgspec
 
-from fiamme.protocols.addresses import is_postgres
-from fiamme.protocols.durations import format_duration
+from fiamme.bus.broker.broker import Broker
+from fiamme.bus.broker.registry import AgentRecord
+from fiamme.bus.ledger.ledger import Ledger
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.store.leases import Activity, is_dead
+from fiamme.protocols.calendar.durations import format_duration
 from fiamme.protocols.secrets import redact
+from fiamme.protocols.settings.addresses import is_postgres
 
-from ..broker.broker import Broker
-from ..broker.registry import AgentRecord
-from ..ledger.leases import Activity, is_dead
-from ..ledger.ledger import Ledger
-from ..ledger.transaction import Transaction
 from .backlog import Backlog, backlogs
 from .session import Duplicates
 from .waiting import dropped_duplicates

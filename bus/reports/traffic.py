@@ -8,10 +8,9 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from fiamme.bus.ledger.transaction import Transaction
 from fiamme.protocols.subjects import by_specificity, matches
 from fiamme.protocols.text import printable
-
-from ..ledger.transaction import Transaction
 
 NEWEST = 5000
 """Of finished messages, and as many of unfinished ones."""

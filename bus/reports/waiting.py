@@ -4,12 +4,12 @@ import contextlib
 
 import msgspec
 
-from fiamme.protocols.notices import DuplicateNotice
-from fiamme.protocols.settings import Settings
+from fiamme.bus.broker.broker import Broker
+from fiamme.bus.broker.jetstream import NO_STREAM
+from fiamme.bus.broker.search import find_session, newest
+from fiamme.protocols.settings.model import Settings
+from fiamme.protocols.wire.notices import DuplicateNotice
 
-from ..broker.broker import Broker
-from ..broker.jetstream import NO_STREAM
-from ..broker.search import find_session, newest
 from .messages import Copies, on_its_way
 from .session import SessionReport, summary
 

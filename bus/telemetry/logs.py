@@ -5,7 +5,7 @@ from contextvars import ContextVar
 
 from opentelemetry import trace
 
-from ..inbox.work import Claim
+from fiamme.bus.store.work import Claim
 
 current_claim: ContextVar[Claim | None] = ContextVar("fiamme_claim", default=None)
 

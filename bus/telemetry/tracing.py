@@ -9,12 +9,11 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanContext, SpanKind, StatusCode, TraceFlags, Tracer
 
-from fiamme.protocols.envelope import Envelope
-from fiamme.protocols.headers import TRACEPARENT, stand_in
+from fiamme.bus.store.duplicates import Duplicate
 from fiamme.protocols.text import describe_error, printable
-
-from ..broker.outgoing import Receipt
-from ..inbox.duplicates import Duplicate
+from fiamme.protocols.wire.envelope import Envelope
+from fiamme.protocols.wire.headers import TRACEPARENT, stand_in
+from fiamme.protocols.wire.outgoing import Receipt
 
 PAYLOAD_BYTES = 4096
 

@@ -10,18 +10,18 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from fiamme.bus.broker.outgoing import Receipt
-from fiamme.bus.tasks import Maker, Task
-from fiamme.protocols.content import JSON
+from fiamme.bus.publish import Maker, Task
+from fiamme.cli.input.pipes import as_they_come
+from fiamme.cli.render.terminal import say
+from fiamme.cli.render.words import count
+from fiamme.client import Bus
+from fiamme.protocols.codec.content import JSON
+from fiamme.protocols.codec.payloads import encode_payload
 from fiamme.protocols.errors import FiammeError, UsageError
-from fiamme.protocols.payloads import encode_payload
+from fiamme.protocols.wire.outgoing import Receipt
 
-from ..front import Bus
-from . import task_file
 from .common import print_json
-from .pipes import as_they_come
-from .terminal import say
-from .words import count
+from .input import task_file
 
 
 class Source(NamedTuple):

@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from fiamme.protocols.addresses import is_postgres
-from fiamme.protocols.durations import parse_duration
+from fiamme.protocols.calendar.durations import parse_duration
+from fiamme.protocols.settings.addresses import is_postgres
 
 if TYPE_CHECKING:
     from fiamme.bus.config import Project
     from fiamme.bus.ledger.ledger import Ledger
-
-    from ..front import Bus
+    from fiamme.client import Bus
 
 UrlOption = Annotated[
     str | None,
@@ -52,7 +51,7 @@ def seconds(text: str, option: str) -> float:
 
 def open_bus(url: str | None, ledger: str | None, config: str | None) -> "Bus":
     """For `async with`."""
-    from ..front import Bus
+    from fiamme.client import Bus
 
     return Bus(url, ledger=ledger, config=config)
 

@@ -7,15 +7,15 @@ from typing import Literal
 import msgspec
 
 from fiamme.bus.config import Project
-from fiamme.bus.inbox import decisions, verdicts
-from fiamme.bus.inbox.incidents import Incident
+from fiamme.bus.store import decisions, verdicts
+from fiamme.bus.store.incidents import Incident
+from fiamme.cli.render.terminal import say
+from fiamme.cli.render.words import count, short
+from fiamme.client import Bus
 from fiamme.protocols.errors import UsageError
 
-from ..front import Bus
 from .common import has_broker, print_json
 from .reading import ledger_of
-from .terminal import say
-from .words import count, short
 
 Action = Literal["resumed", "cancelled"]
 
@@ -39,12 +39,12 @@ def decide(
 ) -> Decision:
     async def carry_out() -> Decision:
         async with bus:
-            desk = await bus._desk(caught_up=True)
-            target = await desk.find(id)
-            before = await desk.ledger.read(lambda tx: verdicts.current(tx, target.id))
+            admin = await bus._admin(caught_up=True)
+            target = await admin.find(id)
+            before = await admin.ledger.read(lambda tx: verdicts.current(tx, target.id))
             decision = of_incidents(action, await act(target.id))
             if target.kind == "session":
-                after = await desk.ledger.read(lambda tx: verdicts.current(tx, target.id))
+                after = await admin.ledger.read(lambda tx: verdicts.current(tx, target.id))
                 decision.session, decision.changed = target.id, decision.changed or after != before
             return decision
 

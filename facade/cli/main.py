@@ -9,10 +9,9 @@ from importlib import import_module
 from typing import NoReturn
 
 import fiamme
+from fiamme.cli.render.terminal import complain, say
 from fiamme.protocols.errors import FiammeError
 from fiamme.protocols.hints import closest, quoted
-
-from .terminal import complain, say
 
 FAILED, MISUSED, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 
@@ -43,7 +42,6 @@ SECTIONS = {
     },
 }
 COMMANDS = [name for section in SECTIONS.values() for name in section]
-_MODULES = {"scan": "scan_command"}
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -118,7 +116,7 @@ def _invoke(name: str, arguments: list[str]) -> int:
 
         from .logs import log_to_stderr
 
-        module = import_module(f"{__package__}.{_MODULES.get(name, name)}")
+        module = import_module(f"{__package__}.commands.{name}")
         app = getattr(module, "app", None)
         if app is None:
             app = typer.Typer(add_completion=False, rich_markup_mode=None)

@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import TypeVar
 
 from fiamme.bus import once
+from fiamme.bus.admin import Admin
 from fiamme.bus.broker.broker import Broker
 from fiamme.bus.config import Project
-from fiamme.bus.desk import Desk
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.migrations import connect
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.reports.status import AgentStatus, other_ledgers, place, wrong_ledger
-from fiamme.protocols.addresses import is_postgres
+from fiamme.cli.render.terminal import warn
 from fiamme.protocols.errors import BrokerError, FiammeError, UsageError
-from fiamme.protocols.rules import Rules
 from fiamme.protocols.secrets import redact
+from fiamme.protocols.settings.addresses import is_postgres
+from fiamme.protocols.settings.rules import Rules
 
 from .common import existing_ledger, has_broker, open_ledger
-from .terminal import warn
 
 R = TypeVar("R")
 
@@ -51,10 +51,10 @@ async def view_of(project: Project) -> AsyncIterator[View]:
             view.unreachable = error
         if location and view.broker:
             view.ledger = Ledger(location, project.settings.namespace)
-            desk = Desk(view.broker, view.ledger)
-            stack.push_async_callback(desk.close)
+            admin = Admin(view.broker, view.ledger)
+            stack.push_async_callback(admin.close)
             await view.ledger.open()
-            await desk.catch_up()
+            await admin.catch_up()
         elif location:
             opening = open_ledger(location, project.settings.namespace)
             view.ledger = await stack.enter_async_context(opening)

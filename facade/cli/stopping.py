@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from fiamme.protocols.durations import format_duration
+from fiamme.protocols.calendar.durations import format_duration
 
 log = logging.getLogger("fiamme")
 

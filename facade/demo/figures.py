@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fiamme.bus.reports.session import SessionReport
 
-from . import cast
+from . import agents
 
 TRIGGERS = 5
 
@@ -28,8 +28,8 @@ def figures(night: SessionReport, chat: SessionReport, folder: Path) -> list[Fig
         Figure("duplicates stopped", stopped, TRIGGERS - 1),
         Figure("crashes recovered from", takeovers, 2),
         Figure("model calls recorded", sum(len(message.steps) for message in messages), 1),
-        Figure("  and on the model's bill", len(cast.lines_of(folder / cast.BILL)), 1),
+        Figure("  and on the model's bill", len(agents.lines_of(folder / agents.BILL)), 1),
         Figure("articles published", posts, 1),
-        Figure("  and on the blog", len(cast.lines_of(folder / cast.BLOG)), 1),
+        Figure("  and on the blog", len(agents.lines_of(folder / agents.BLOG)), 1),
         Figure("loops stopped", sum(incident.kind == "loop" for incident in chat.incidents), 1),
     ]

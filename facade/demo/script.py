@@ -6,12 +6,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from fiamme.bus.reports.session import SessionReport, session_report
+from fiamme.cli.commands.trace import describe
+from fiamme.cli.render.terminal import Line, say
+from fiamme.client import Bus
 
-from ..cli.terminal import Line, say
-from ..cli.trace import describe
-from ..front import Bus
 from .figures import TRIGGERS, Figure, figures
-from .stage import Stage
+from .processes import Stage
 
 
 def settings() -> str:
@@ -65,7 +65,7 @@ class Script:
         return await self._session(receipt.session, "the thanks to stop")
 
     async def _session(self, session: str, what: str) -> SessionReport:
-        ledger, settings = (await self._bus._desk()).ledger, self._bus._project.settings
+        ledger, settings = (await self._bus._admin()).ledger, self._bus._project.settings
 
         async def look() -> SessionReport | None:
             report = await ledger.read(lambda tx: session_report(tx, session, settings))

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from fiamme.agents.worker import Worker
+from fiamme.agents.worker.worker import Worker
 from fiamme.bus.ledger.transaction import Transaction
 
 _STATES = {"claimed": "still running", "ready": "trying again", "blocked": "behind a serial key"}

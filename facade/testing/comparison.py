@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from fiamme.agents.agent import Agent
 from fiamme.bus.meter import Embedder
-from fiamme.protocols.notices import INCIDENT_SUBJECT
 from fiamme.protocols.text import describe_error
+from fiamme.protocols.wire.notices import INCIDENT_SUBJECT
 
 from .harness import Config, Harness, Unsettled
 from .report import CrashReport

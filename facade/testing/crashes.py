@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fiamme.agents.agent import Agent
-from fiamme.agents.effects import identify
-from fiamme.agents.handling import Handling, Later, inside
-from fiamme.bus.inbox import effects
-from fiamme.bus.inbox.effects import EffectId
+from fiamme.agents.attempt.attempt import Handling, Later, inside
+from fiamme.agents.context.effects import identify
 from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.store import effects
+from fiamme.bus.store.effects import EffectId
+from fiamme.client import Bus
 
-from ..front import Bus
 from .places import Place, users_place
 from .report import CrashReport
 from .watching import Watcher

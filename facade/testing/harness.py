@@ -14,26 +14,26 @@ from typing import Any, Self, TypeVar, overload
 from msgspec.structs import replace
 
 from fiamme.agents.agent import Agent
-from fiamme.agents.lane import Lane
-from fiamme.agents.runtime import Options
-from fiamme.agents.schedules import Ticker
-from fiamme.agents.signals import Duration
-from fiamme.agents.worker import Worker, shielded
-from fiamme.bus.broker.outgoing import Receipt
+from fiamme.agents.errors import Duration
+from fiamme.agents.worker.queue import Lane
+from fiamme.agents.worker.runtime import Options
+from fiamme.agents.worker.schedules import Ticker
+from fiamme.agents.worker.worker import Worker, shielded
 from fiamme.bus.config import Project, load_project
-from fiamme.bus.inbox import claims
-from fiamme.bus.inbox.incidents import Incident
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.ledger.user_sql import statement
 from fiamme.bus.local.broker import LocalBroker
 from fiamme.bus.meter import Embedder
-from fiamme.protocols.durations import format_duration, parse_duration
+from fiamme.bus.store import claims
+from fiamme.bus.store.incidents import Incident
+from fiamme.client import Bus
+from fiamme.protocols.calendar.durations import format_duration, parse_duration
+from fiamme.protocols.calendar.periods import time_zone
+from fiamme.protocols.calendar.ticks import Cron
 from fiamme.protocols.errors import FiammeError, UsageError
-from fiamme.protocols.periods import time_zone
-from fiamme.protocols.settings import BrokerSettings
-from fiamme.protocols.ticks import Cron
+from fiamme.protocols.settings.model import BrokerSettings
+from fiamme.protocols.wire.outgoing import Receipt
 
-from ..front import Bus
 from .clock import Clock
 from .crashes import Crasher
 from .messages import Messages
@@ -236,7 +236,7 @@ class Harness:
                 tx.run("record_tick", agent=agent, name=name, tick=tx.now + _FAR_AHEAD)
 
         if names:
-            await (await bus._desk()).ledger.write(record)
+            await (await bus._admin()).ledger.write(record)
 
     def _scheduled(self, schedule: Agent | Callable[..., Any]) -> Lane:
         lanes = [

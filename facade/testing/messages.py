@@ -4,9 +4,9 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from fiamme.bus.broker.broker import Broker
-from fiamme.protocols import headers
-from fiamme.protocols.payloads import decoder_for
+from fiamme.protocols.codec.payloads import decoder_for
 from fiamme.protocols.subjects import check_pattern, matches
+from fiamme.protocols.wire import headers
 
 _AT_ONCE = 32
 

@@ -16,8 +16,8 @@ from types import FrameType
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from fiamme.agents.agent import Agent
+from fiamme.agents.attempt.attempt import inside
 from fiamme.agents.handler import is_async
-from fiamme.agents.handling import inside
 from fiamme.bus.telemetry.logs import current_claim
 from fiamme.protocols.errors import UsageError
 

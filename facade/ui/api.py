@@ -12,18 +12,18 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from fiamme.bus.desk import Desk
-from fiamme.bus.inbox.decisions import check_prefix
+from fiamme.bus.admin import Admin
 from fiamme.bus.reports.rule_counts import rule_counts
 from fiamme.bus.reports.search import search
-from fiamme.protocols.addresses import is_postgres
+from fiamme.bus.store.decisions import check_prefix
+from fiamme.client import Bus
 from fiamme.protocols.errors import FiammeError, UsageError
+from fiamme.protocols.settings.addresses import is_postgres
 from fiamme.protocols.text import printable
 
-from ..front import Bus
 from . import pages
 from .guard import Guard
-from .lookout import Lookout
+from .status_poller import StatusPoller
 
 STATIC = Path(__file__).with_name("static")
 LONGEST_SEARCH = 1024
@@ -43,8 +43,8 @@ class _Resume(msgspec.Struct, forbid_unknown_fields=True):
     intent: str | None = None
 
 
-def application(bus: Bus, desk: Desk, lookout: Lookout, token: str) -> ASGIApp:
-    api = _Api(bus, desk, lookout)
+def application(bus: Bus, admin: Admin, lookout: StatusPoller, token: str) -> ASGIApp:
+    api = _Api(bus, admin, lookout)
     routes = [
         Route("/", _file),
         Route("/static/{name}", _file),
@@ -62,12 +62,12 @@ def application(bus: Bus, desk: Desk, lookout: Lookout, token: str) -> ASGIApp:
 
 
 class _Api:
-    def __init__(self, bus: Bus, desk: Desk, lookout: Lookout) -> None:
-        self._bus, self._desk, self._lookout = bus, desk, lookout
-        self._read = desk.ledger.read
+    def __init__(self, bus: Bus, admin: Admin, lookout: StatusPoller) -> None:
+        self._bus, self._admin, self._lookout = bus, admin, lookout
+        self._read = admin.ledger.read
 
     async def pulse(self, _: Request) -> object:
-        ledger = self._desk.ledger
+        ledger = self._admin.ledger
         now, count = await self._read(lambda tx: (tx.now, tx.value("open_incident_count")))
         database = "PostgreSQL" if is_postgres(ledger.location) else "SQLite"
         return {"now": now, "incidents": count, "namespace": ledger.namespace, "database": database}
@@ -100,7 +100,7 @@ class _Api:
         return await self._read(lambda tx: pages.session(tx, prefix, settings, view))
 
     async def rules(self, _: Request) -> object:
-        rules = self._desk.broker.streams.rules
+        rules = self._admin.broker.streams.rules
         return await self._read(lambda tx: rule_counts(tx, rules))
 
     async def resume(self, request: Request) -> object:

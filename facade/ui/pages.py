@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from fiamme.bus.inbox import incidents
-from fiamme.bus.inbox.incidents import Incident
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.reports.messages import Message
 from fiamme.bus.reports.search import Summary, summaries
 from fiamme.bus.reports.session import SessionReport, session_report
 from fiamme.bus.reports.status import Status, ledger_status
 from fiamme.bus.reports.traffic import Traffic, traffic
+from fiamme.bus.store import incidents
+from fiamme.bus.store.incidents import Incident
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.settings import Settings
+from fiamme.protocols.settings.model import Settings
 from fiamme.protocols.text import printable
 
 from .waterfall import Waterfall, waterfall

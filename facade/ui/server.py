@@ -6,10 +6,10 @@ import secrets
 import socket
 from collections.abc import AsyncIterator, Iterator
 
+from fiamme.client import Bus
 from fiamme.protocols.errors import SettingsError, UsageError
 
-from ..front import Bus
-from .lookout import Lookout
+from .status_poller import StatusPoller
 
 try:
     import uvicorn
@@ -27,12 +27,12 @@ except ModuleNotFoundError as error:
 async def dashboard(bus: Bus, port: int = 0) -> AsyncIterator[str]:
     """Gives the address to open, with its token. Port 0 is any free one."""
     with _listen(port) as listener:
-        desk = await bus._desk()
-        lookout = Lookout(desk)
+        admin = await bus._admin()
+        lookout = StatusPoller(admin)
         await lookout.look()
         token = secrets.token_urlsafe(24)
         config = uvicorn.Config(
-            application(bus, desk, lookout, token),
+            application(bus, admin, lookout, token),
             lifespan="off",
             ws="none",
             log_config=None,

@@ -7,7 +7,8 @@ from bisect import bisect_right
 from collections.abc import Awaitable, Callable, Generator, Iterable
 from typing import Any, overload
 
-from ..errors import UsageError
+from fiamme.protocols.errors import UsageError
+
 from .chat import contents, exchanges, is_pin, is_system
 
 Count = Callable[[str], int]

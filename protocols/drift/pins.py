@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..errors import UsageError
+from fiamme.protocols.errors import UsageError
+
 from .chat import PIN_MARK, awaits_result, exchanges, field, is_pin, is_system
 from .plan import Plan
 

@@ -6,7 +6,7 @@ from hashlib import blake2b
 import msgspec
 from msgspec import Struct
 
-from ..errors import UsageError
+from fiamme.protocols.errors import UsageError
 
 MAX_PLAN_BYTES = 8192
 _REMEMBERED = 64

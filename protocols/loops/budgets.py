@@ -2,8 +2,9 @@
 
 from msgspec import Struct
 
-from ..durations import format_duration
-from ..verdicts import IncidentKind
+from fiamme.protocols.calendar.durations import format_duration
+from fiamme.protocols.lifecycle import IncidentKind
+
 from .limits import LoopLimits
 
 

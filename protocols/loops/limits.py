@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ..units import Seconds
+from fiamme.protocols.calendar.units import Seconds
 
 
 class LoopLimits(Struct, frozen=True, kw_only=True):

@@ -1,15 +1,14 @@
 """Changes made inside a worker's process: shorter waits, and safeguards taken out."""
 
-from fiamme.bus.broker import client, feed
-from fiamme.bus.inbox import claims
-from fiamme.bus.ledger import leases
+from fiamme.bus.broker import client, consumer
 from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.store import claims, leases
 
 ACK_WAIT = 1
 
 
 def short_ack_wait():
-    replace(feed, "ACK_WAIT_SECONDS", ACK_WAIT)
+    replace(consumer, "ACK_WAIT_SECONDS", ACK_WAIT)
 
 
 def frequent_pings():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fiamme import Bus
 from fiamme.bus.ledger.queries import TABLE, schema_name
-from fiamme.protocols.addresses import is_postgres
+from fiamme.protocols.settings.addresses import is_postgres
 from tests.support import eventually
 
 from .workers import Worker

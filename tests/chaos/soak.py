@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-from fiamme.agents.suspects import GUILTY_AFTER_CRASHES
+from fiamme.agents.worker.quarantine import GUILTY_AFTER_CRASHES
 from fiamme.protocols.errors import BrokerError
 from tests.support import eventually
 

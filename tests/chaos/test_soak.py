@@ -24,7 +24,7 @@ async def test_2000_tasks_published_three_times_survive_kills(nats_binary, tmp_p
 
 @pytest.mark.once_only
 async def test_replicas_on_a_cluster_survive_outages(nats_binary, postgres, tmp_path):
-    """An election takes ten seconds, and has its own test in tests/crashes."""
+    """An election takes ten seconds, and has its own test in tests/agents/crashes."""
     report = await cluster.run(tmp_path, Plan(tasks=600, kills=1, broker_kills=0, **QUICK))
 
     assert not report.failures, report

@@ -13,11 +13,11 @@ from multiprocessing import forkserver
 from pathlib import Path
 
 from fiamme import Bus, FiammeError
-from fiamme.agents.runtime import Options
+from fiamme.agents.worker.runtime import Options
 from tests.support import eventually
 
 ROOT = Path(__file__).parents[2]
-PRELOADED = ["fiamme.front", "fiamme.bus.ledger.postgres", "pytest", "tests.chaos.site"]
+PRELOADED = ["fiamme.client", "fiamme.bus.ledger.postgres", "pytest", "tests.chaos.site"]
 
 
 @cache

@@ -6,12 +6,12 @@ import subprocess
 from contextlib import chdir
 from itertools import zip_longest
 
-from fiamme.protocols.settings_file import parse_settings
-from fiamme.protocols.ticks import Cron
+from fiamme.protocols.calendar.ticks import Cron
+from fiamme.protocols.settings.file import parse_settings
 
+from .fixtures import SCENERY
 from .output import missing
 from .pages import blocks
-from .scenery import SCENERY
 from .shell import Command, commands
 
 

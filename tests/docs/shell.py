@@ -11,8 +11,8 @@ from pathlib import Path
 
 from tests.support import wait_until
 
+from .fixtures import EXITS
 from .output import ID, missing
-from .scenery import EXITS
 
 COLLECTOR = "http://localhost:4318"
 """The one address that a sample may use. The test's own collector takes its place."""

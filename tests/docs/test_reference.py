@@ -13,7 +13,7 @@ import typer
 
 import fiamme
 import fiamme.testing
-from fiamme.agents.db import Db
+from fiamme.agents.context.db import Db
 from fiamme.cli import main
 
 from .pages import PAGES, ROOT, anchors, blocks, code_spans, links
@@ -47,7 +47,7 @@ def test_nothing_is_installed_by_name(page):
 
 @cache
 def command_named(name):
-    module = import_module(f"fiamme.cli.{main._MODULES.get(name, name)}")
+    module = import_module(f"fiamme.cli.commands.{name}")
     if not (app := getattr(module, "app", None)):
         app = typer.Typer(add_completion=False)
         app.command()(module.command)
@@ -144,7 +144,7 @@ def test_each_public_name_is_in_the_reference():
 
 
 def test_the_telemetry_page_has_the_attributes_and_metrics_of_the_source():
-    files = [*ROOT.glob("agents/*.py"), *ROOT.glob("bus/telemetry/*.py")]
+    files = [*ROOT.glob("agents/**/*.py"), *ROOT.glob("bus/telemetry/*.py")]
     source = "".join(file.read_text() for file in files)
     name = r"(?:fiamme|messaging|gen_ai|server|error)\.[a-z_.]+"
     emitted = set(re.findall(rf'(?<!getLogger\()"({name})"', source))

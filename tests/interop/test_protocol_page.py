@@ -9,13 +9,13 @@ import msgspec
 import nats as nats_py
 
 from fiamme import Agent, Incident, Reject
-from fiamme.protocols import headers
-from fiamme.protocols.canonical import canonical
-from fiamme.protocols.envelope import Chain, Envelope
-from fiamme.protocols.fingerprints import fingerprint, of_content
-from fiamme.protocols.notices import Answer, DuplicateNotice
-from fiamme.protocols.rules import Rule
-from fiamme.protocols.verdicts import Verdict
+from fiamme.protocols.codec.canonical import canonical
+from fiamme.protocols.settings.rules import Rule
+from fiamme.protocols.wire import headers
+from fiamme.protocols.wire.envelope import Chain, Envelope
+from fiamme.protocols.wire.fingerprints import fingerprint, of_content
+from fiamme.protocols.wire.notices import Answer, DuplicateNotice
+from fiamme.protocols.wire.verdicts import Verdict
 
 from .node import evaluate
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.rules import Rule, Rules
+from fiamme.protocols.settings.rules import Rule, Rules
 from fiamme.protocols.subjects import (
     by_specificity,
     check_pattern,

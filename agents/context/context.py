@@ -1,0 +1,275 @@
+"""What a handler holds: where its message stands, and all that it can do exactly once."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar, overload
+
+from fiamme.agents.attempt import staged as children
+from fiamme.agents.attempt.attempt import Handling
+from fiamme.agents.errors import Duration
+from fiamme.agents.invoking import check_callable, result_type
+from fiamme.bus.store.effects import is_done
+from fiamme.protocols.drift.fit import AsyncSummarize, Count, Summarize, fit
+from fiamme.protocols.drift.pins import pin
+from fiamme.protocols.drift.plan import Plan
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.text import printable
+from fiamme.protocols.wire import identity
+from fiamme.protocols.wire.envelope import check_key
+
+from . import effects, steps
+from .calls import Gathering
+from .db import Db
+from .drift import Drift
+
+T = TypeVar("T")
+
+ErrorTypes = type[BaseException] | Iterable[type[BaseException]]
+
+
+class Context:
+    """Made by Fiamme for each attempt at a message. It works until the handler returns."""
+
+    __slots__ = ("_drift", "_handling", "_turns")
+
+    def __init__(self, handling: Handling) -> None:
+        self._handling = handling
+        self._drift: Drift | None = None
+        self._turns = 0
+
+    @property
+    def id(self) -> str:
+        return self._handling.claim.envelope.id
+
+    @property
+    def session(self) -> str:
+        """The fingerprint of everything that the same published task causes."""
+        return self._handling.claim.envelope.session
+
+    @property
+    def subject(self) -> str:
+        return self._handling.claim.envelope.subject
+
+    @property
+    def agent(self) -> str:
+        return self._handling.claim.agent
+
+    @property
+    def hop(self) -> int:
+        """0 for a published task, 1 for what its handler published, and so on."""
+        return self._handling.claim.envelope.chain.hop
+
+    @property
+    def attempt(self) -> int:
+        """1, plus earlier failures and crashes."""
+        return self._handling.attempt
+
+    @property
+    def period(self) -> str | None:
+        """Such as "2026-12-25". Fixed at publish, so a retry after midnight sees the same."""
+        return self._handling.claim.envelope.period
+
+    @property
+    def intent(self) -> str | None:
+        """The session's objective."""
+        return self._handling.course.intent
+
+    @property
+    def goal(self) -> str | None:
+        """In a sub-task, the part of the objective that its caller gave it."""
+        return self._handling.claim.envelope.goal
+
+    @property
+    def stalled(self) -> bool:
+        """The chain is going round without progress, and will be held unless that changes."""
+        return self._handling.course.examination.stalled
+
+    @property
+    def token(self) -> str:
+        """Send it to an outside system. Given back as `cause=`, it continues this chain."""
+        legacy = self._handling.course.legacy()
+        self._handling.runtime.tracing.carry(legacy, self._handling.span)
+        return identity.to_token(legacy)
+
+    @property
+    def state(self) -> Any:
+        """The value of the agent's lifespan."""
+        return self._handling.lane.member.state
+
+    @property
+    def db(self) -> Db:
+        return Db(self._handling)
+
+    @property
+    def plan(self) -> Plan:
+        """The chain's to-do list. Changes pass to what this handler publishes."""
+        return self._handling.course.plan
+
+    @property
+    def drift(self) -> Drift:
+        self._drift = self._drift or Drift(self._handling)
+        return self._drift
+
+    def publish(
+        self,
+        subject: str,
+        payload: object = None,
+        *,
+        key: str | int | None = None,
+        delay: Duration | None = None,
+        progress: object = None,
+    ) -> None:
+        """Stage a message. It leaves if, and only if, this handler commits.
+
+        With `key`, it is handled once across sessions. `progress` stands in for the content when
+        the loop-breaker looks for repeats: a cursor, say, or True for "this is progress".
+        """
+        children.stage(self._handling, subject, payload, key, delay, progress)
+
+    @overload
+    async def step(
+        self, name: str, fn: Callable[..., Awaitable[T]], *args: Any, returns: object = None
+    ) -> T: ...
+    @overload
+    async def step(
+        self, name: str, fn: Callable[..., T], *args: Any, returns: object = None
+    ) -> T: ...
+    async def step(
+        self, name: str, fn: Callable[..., Any], *args: Any, returns: object = None
+    ) -> Any:
+        """Run `fn(*args)` and store its result, which a later attempt gets instead.
+
+        A sync function runs in a thread. The result's type is `returns`, or its annotation.
+        """
+        return await steps.step(self._handling, name, fn, args, returns)
+
+    async def effect(
+        self,
+        name: str,
+        fn: Callable[..., Any],
+        *args: Any,
+        key: str | int | None = None,
+        check: Callable[..., Any] | None = None,
+        idempotent: bool = False,
+        not_done_on: ErrorTypes = (),
+        returns: object = None,
+    ) -> Any:
+        """Act on the outside world once for this message or, with `key`, once for good.
+
+        When the outcome is unknown, `fn` runs again only if it is `idempotent`, or if
+        `check(*args)` returns None or False. Otherwise the message waits for a person.
+        `not_done_on` names the exceptions which prove that nothing happened.
+        """
+        check_callable("effect", fn)
+        if check is not None and not callable(check):
+            raise UsageError("check= takes a function, which gets the effect's arguments")
+        errors = tuple(not_done_on) if isinstance(not_done_on, Iterable) else (not_done_on,)
+        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in errors):
+            raise UsageError("not_done_on= takes exception classes, such as ConnectionRefusedError")
+        annotation = result_type(fn, returns)
+        effect = effects.Effect(
+            self._handling, name, check_key(key), fn, args, check, idempotent, errors, annotation
+        )
+        return await effect.perform()
+
+    def effect_key(self, name: str, key: str | int | None = None) -> str:
+        """An idempotency key for the other side: the same at every attempt at that effect."""
+        return effects.idempotency_key(self._handling, name, check_key(key))
+
+    async def already(self, name: str, key: str | int | None = None) -> bool:
+        """Whether this agent's effect of that name and key is known to have happened."""
+        effect = effects.identify(self._handling, name, check_key(key))
+        return await self._handling.runtime.ledger.write(lambda tx: is_done(tx, effect))
+
+    async def call(
+        self,
+        name: str,
+        subject: str,
+        payload: object = None,
+        *,
+        goal: str | None = None,
+        returns: object = None,
+    ) -> Any:
+        """Run a sub-task on another agent, once, and return its result or raise `TaskFailed`."""
+        return (await self.gather(name, subject, [payload], goal=goal, returns=returns))[0]
+
+    async def gather(
+        self,
+        name: str,
+        subject: str,
+        payloads: Iterable[object],
+        *,
+        goal: str | None = None,
+        returns: object = None,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """`call` for many payloads at once. Results come in the payloads' order."""
+        if isinstance(payloads, str | bytes | dict):
+            raise UsageError("ctx.gather takes a list of payloads; use ctx.call for a single one")
+        gathering = Gathering(self._handling, name, subject, goal)
+        return await gathering.gather(payloads, returns, return_exceptions=return_exceptions)
+
+    def spend(self, *, tokens: int = 0, cost: float = 0.0) -> None:
+        """Count against the session's budget. A replayed step's spending is not counted again."""
+        steps.spend(self._handling, tokens, cost)
+
+    def end_session(self, reason: str = "") -> None:
+        """End the session, or this sub-task, when the handler commits. Its messages go on."""
+        self._handling.check_can_stage("ctx.end_session")
+        self._handling.ending = printable(str(reason), 1000)
+
+    def pin(
+        self, messages: Iterable[Any], *, every: int | None = None, restate: bool = False
+    ) -> list[Any]:
+        """The chat with the objective and plan as its newest message, when a reminder is due."""
+        settings = self._handling.runtime.settings.drift
+        action = self.drift.action if settings.mode == "enforce" else "none"
+        given = list(messages)
+        chat = pin(
+            given,
+            intent=self.intent,
+            goal=self.goal,
+            plan=self.plan,
+            every=settings.pin_every if every is None else every,
+            urgent=action != "none" or self.stalled,
+            replan=action in ("replan", "halt"),
+            restate=restate,
+            hop=self.hop,
+        )
+        self._turns += 1
+        # A fresh pin is the only message that can be new.
+        if self._handling.in_handler and set(map(id, chat)) - set(map(id, given)):
+            reason = "drift" if action != "none" else "stalled" if self.stalled else "routine"
+            self._handling.note_event("pinned", reason=reason, turn=self._turns)
+        return chat
+
+    @overload
+    def fit(
+        self,
+        messages: Iterable[Any],
+        max_tokens: int,
+        *,
+        count: Count | None = None,
+        summarize: Summarize | None = None,
+    ) -> list[Any]: ...
+    @overload
+    def fit(
+        self,
+        messages: Iterable[Any],
+        max_tokens: int,
+        *,
+        count: Count | None = None,
+        summarize: AsyncSummarize,
+    ) -> Awaitable[list[Any]]: ...
+    def fit(
+        self,
+        messages: Iterable[Any],
+        max_tokens: int,
+        *,
+        count: Count | None = None,
+        summarize: Any = None,
+    ) -> Any:
+        """The system prompt, the pin and the newest turns, within `max_tokens`.
+
+        `summarize` turns the dropped messages into text. If it is async, await the result.
+        """
+        return fit(messages, max_tokens, count=count, summarize=summarize)

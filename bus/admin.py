@@ -1,0 +1,64 @@
+"""The operator's side of a ledger: reading it, and sending out a person's decisions."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from fiamme.bus.broker.broker import Broker
+from fiamme.bus.broker.search import find_session
+from fiamme.bus.ledger.ledger import Ledger
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.relay.notices import Notices
+from fiamme.bus.relay.outbox import Outbox
+from fiamme.bus.store.decisions import Target
+from fiamme.protocols.errors import UsageError
+
+from .store import decisions
+
+log = logging.getLogger("fiamme")
+
+R = TypeVar("R")
+
+CATCH_UP_SECONDS = 3.0
+FLUSH_SECONDS = 10.0
+
+
+class Admin:
+    def __init__(self, broker: Broker, ledger: Ledger) -> None:
+        self.broker, self.ledger = broker, ledger
+        self._outbox = Outbox(broker, ledger)
+        ledger.on_commit = lambda tx: self._outbox.add(tx.to_send)
+
+    async def close(self) -> None:
+        await self._outbox.flush(FLUSH_SECONDS)
+        await self._outbox.close()
+        await self.ledger.close()
+
+    async def catch_up(self) -> None:
+        """Record the verdicts and duplicates that were announced while no agent ran."""
+        notices = Notices(self.broker, self.ledger)
+        await notices.feed.ensure()
+        if await notices.feed.progress() is None:
+            await notices.feed.start()
+            try:
+                await notices.catch_up(CATCH_UP_SECONDS)
+            finally:
+                await notices.close()
+
+    async def find(self, id: str) -> Target:
+        """The incident or session whose id starts so."""
+        prefix = decisions.check_prefix(id)
+        if target := await self.ledger.read(lambda tx: decisions.find(tx, prefix)):
+            return target
+        if waiting := await find_session(self.broker, prefix):
+            return Target("session", waiting[0].session)
+        raise UsageError(
+            f"no incident or session starts with {prefix}; `fiamme incidents` lists the open ones, "
+            "and a session is forgotten after its retention"
+        )
+
+    async def decide(self, logic: Callable[[Transaction], R]) -> R:
+        result = await self.ledger.write(logic)
+        if not await self._outbox.flush(FLUSH_SECONDS):
+            log.warning("it is recorded, and other ledgers will hear once an agent can send it")
+        return result

@@ -1,0 +1,162 @@
+"""Publishing from outside a handler."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+from opentelemetry.trace import Span
+
+from fiamme.bus.broker.answers import failure
+from fiamme.bus.broker.broker import Broker
+from fiamme.bus.relay.outbox import ROUND_BYTES
+from fiamme.bus.telemetry.logs import current_claim
+from fiamme.bus.telemetry.tracing import Tracing, end_send
+from fiamme.protocols.calendar.periods import period_at
+from fiamme.protocols.errors import FiammeError, NoAnswer, UsageError
+from fiamme.protocols.settings.model import Settings
+from fiamme.protocols.wire import identity
+from fiamme.protocols.wire.envelope import MAX_INTENT_BYTES, Envelope, check_key, check_text
+from fiamme.protocols.wire.notices import Answer
+from fiamme.protocols.wire.outgoing import Outgoing, Receipt
+
+ROUND_MESSAGES = 256
+
+
+class Task(Struct):
+    envelope: Envelope
+    message: Outgoing
+    span: Span | None
+
+    def receipt(self, original: Receipt | None = None) -> Receipt:
+        if self.span:
+            end_send(self.span, original)
+        return original or Receipt(self.envelope.id, self.envelope.session)
+
+
+Maker = Callable[[bytes, str, object], Task]
+"""Makes a task of a body, its content type and its key."""
+
+
+class Tasks:
+    def __init__(self, settings: Settings, broker: Broker, tracing: Tracing) -> None:
+        self._settings, self._broker, self._tracing = settings, broker, tracing
+        self._latest = 0.0
+
+    def maker(
+        self,
+        subject: str,
+        *,
+        period: str | None = None,
+        intent: str | None = None,
+        cause: str | None = None,
+        dedup: bool = True,
+        reply: bool = False,
+    ) -> Maker:
+        """Checks once what many tasks have in common."""
+        settings, broker, tracing = self._settings, self._broker, self._tracing
+        broker.streams.route(subject)
+        tracing.refresh()
+        if intent is not None:
+            check_text(intent, "intent", MAX_INTENT_BYTES)
+        # One period for them all, even if they take until after midnight.
+        within = None
+        if period is not None:
+            within = period_at(period, time.time(), settings.timezone, settings.day_starts)
+        parent = None if cause is None else identity.from_token(cause)
+        handled = current_claim.get()
+        after_notice = handled is not None and handled.envelope.chain.notice
+
+        def make(body: bytes, content_type: str, key: object) -> Task:
+            if not dedup and (key is not None or within):
+                raise UsageError("dedup=False contradicts key= and period=; leave one out")
+            # Two publishes never share a time, which is what tells a copy from a retry.
+            now = self._latest = round(max(time.time(), self._latest + 1e-6), 6)
+            envelope = identity.task(
+                subject,
+                body,
+                content_type,
+                now,
+                key=check_key(key),
+                period=within,
+                intent=intent,
+                cause=parent,
+                by_content=dedup and not reply,
+            )
+            if reply:
+                envelope.reply = envelope.id
+            if after_notice:
+                envelope.chain = replace(envelope.chain, notice=True)
+            span = tracing.send(envelope, body)
+            return Task(envelope, broker.prepare(envelope, body), span)
+
+        return make
+
+    async def send(self, tasks: list[Task]) -> list[Receipt]:
+        results = await self._broker.publisher.send([task.message for task in tasks])
+        receipts, error = [], None
+        for task, result in zip(tasks, results, strict=True):
+            if isinstance(result, FiammeError):
+                error = error or result
+                if task.span:
+                    self._tracing.failed(task.span, result)
+                    task.span.end()
+            else:
+                receipts.append(task.receipt(result))
+        if error:
+            raise error
+        return receipts
+
+    async def stream(self, tasks: Iterable[Task]) -> AsyncGenerator[list[Receipt], None]:
+        """Send in order, making the next round while the broker stores this one.
+
+        If making a task fails, those before it are sent and reported first.
+        """
+        source = iter(tasks)
+        sending: asyncio.Task[list[Receipt]] | None = None
+        error: Exception | None = None
+        try:
+            while True:
+                round: list[Task] = []
+                size = 0
+                try:
+                    while not error and len(round) < ROUND_MESSAGES and size < ROUND_BYTES:
+                        round.append(next(source))
+                        size += len(round[-1].message.body)
+                except Exception as raised:
+                    error = raised
+                if sending:
+                    yield await sending
+                if not round:
+                    break
+                sending = asyncio.create_task(self.send(round))
+                await asyncio.sleep(0)
+        finally:
+            if sending:
+                sending.cancel()
+        if error and not isinstance(error, StopIteration):
+            raise error
+
+    async def ask(
+        self, task: Task, timeout: float | None, on_receipt: Callable[[Receipt], Any] | None = None
+    ) -> Answer:
+        envelope, broker = task.envelope, self._broker
+        retention = broker.streams.route(envelope.subject)[0].retention
+        with broker.listen(envelope.id) as listener:
+            answer = await listener.earlier(retention) if envelope.named else None
+            [receipt] = await self.send([task])
+            if on_receipt:
+                on_receipt(receipt)
+            try:
+                async with asyncio.timeout(timeout):
+                    answer = answer or await listener.next()
+            except TimeoutError:
+                raise NoAnswer(
+                    f"no answer on {envelope.subject} in {timeout:g} s; the task is stored and "
+                    f"may still be handled: see `fiamme trace {receipt.session[:12]}`"
+                ) from None
+        if answer.status != "ok":
+            raise failure(envelope.subject, answer)
+        return answer

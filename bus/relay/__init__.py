@@ -1,0 +1,1 @@
+"""The loops that carry messages between the ledger and the broker."""

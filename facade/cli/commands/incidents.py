@@ -1,0 +1,167 @@
+"""`fiamme incidents`: what was stopped, why, and what to type next."""
+
+import time
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from fiamme.bus.config import Project, load_project
+from fiamme.bus.reports.session import named_incidents
+from fiamme.bus.store import decisions, incidents
+from fiamme.bus.store.incidents import Incident
+from fiamme.cli.common import ConfigOption, JsonOption, LedgerOption, UrlOption, print_json
+from fiamme.cli.reading import mind_other_ledgers, read_ledgers
+from fiamme.cli.render.terminal import Line, say, table, warn
+from fiamme.cli.render.words import clipped, count, moment, repeated_options, short, span
+from fiamme.protocols.errors import UsageError
+
+
+def command(
+    id: Annotated[
+        str | None,
+        typer.Argument(metavar="ID", help="Show this incident, or this session's, in full."),
+    ] = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Resumed and cancelled ones too.")
+    ] = False,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="The most to list.")] = 1000,
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    ledger: LedgerOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """List the open incidents, newest first, or show one with its evidence. It needs no broker.
+
+    With an ID, --json has the held messages' whole payloads.
+    """
+    project, options = load_project(url, ledger, config), repeated_options(url, ledger, config)
+    found = _listing(project, everything, limit) if id is None else _named(project, id)
+    partial = id is None and mind_other_ledgers(project, found=bool(found))
+    if as_json:
+        print_json(found)
+    elif id is not None:
+        for place, incident in enumerate(found):
+            say(*[""] * bool(place), *describe(incident, options))
+    elif found:
+        heading = "INCIDENT", "KIND", "STATE", "AGE", "HELD", "AGENT", "REASON"
+        say(*table(heading, map(_row, found)), "")
+        say(f"For the evidence and what to do: fiamme incidents {short(found[0].id)}{options}")
+    else:
+        say(f"No {'' if everything else 'open '}incidents{' in this ledger' if partial else ''}.")
+
+
+def _listing(project: Project, settled: bool, limit: int) -> list[Incident]:
+    each = read_ledgers(project, lambda tx: incidents.listing(tx, settled=settled, limit=limit + 1))
+    found = sorted((one for some in each for one in some), key=lambda one: -one.opened)
+    if len(found) > limit:
+        warn(f"these are only the newest {limit:,}; raise --limit for more")
+    return found[:limit]
+
+
+def _named(project: Project, id: str) -> list[Incident]:
+    prefix = decisions.check_prefix(id)
+    each = read_ledgers(project, lambda tx: named_incidents(tx, prefix))
+    if found := [one for some in each for one in some]:
+        return sorted(found, key=lambda one: -one.opened)
+    mind_other_ledgers(project, found=False)
+    raise UsageError(f"no incident starts with {prefix}; `fiamme incidents --all` lists them")
+
+
+def _row(incident: Incident) -> list[Line | str]:
+    return [
+        short(incident.id),
+        incident.kind,
+        _state(incident),
+        span(time.time() - incident.opened),
+        f"{incident.held:,}",
+        incident.agent or "",
+        clipped(incident.reason, 120),
+    ]
+
+
+def _state(incident: Incident) -> Line:
+    return Line(incident.state, "red" if incident.state == "open" else "plain")
+
+
+def describe(incident: Incident, options: str = "") -> Iterator[Line | str]:
+    """`options` are added to the commands that it suggests."""
+    yield f"{incident.kind} incident " + Line(incident.id, "bold") + "  " + _state(incident)
+    yield from table((), _facts(incident))
+    evidence = incident.evidence
+    repeated = [
+        (each["from"], each["subject"], clipped(each["preview"], 100))
+        for each in evidence.get("repeated", ())
+    ]
+    yield from _section("The latest messages, oldest first", table((), repeated))
+    yield from _section("Traceback", [Line(t) for t in evidence.get("traceback", "").splitlines()])
+    held = table(
+        (),
+        [
+            (short(m.session), m.agent, m.subject, clipped(m.preview, 100))
+            for m in incident.messages
+        ],
+    )
+    if more := incident.held - len(incident.messages):
+        held.append(Line(f"… and {more:,} more", "dim"))
+    if any(len(m.preview) > 100 for m in incident.messages):
+        held.append(Line("Add --json for the whole payloads.", "dim"))
+    yield from _section(f"{count(incident.held, 'held message')}, by session", held)
+    advice = [
+        (f"fiamme {words}{options}", Line(f"# {why}", "dim")) for words, why in _next(incident)
+    ]
+    yield from _section("Next", table((), advice))
+
+
+def _section(title: str, lines: list[Line]) -> Iterator[Line | str]:
+    if lines:
+        yield from ("", Line(f"{title}:", "bold"))
+        yield from ("  " + line for line in lines)
+
+
+def _facts(incident: Incident) -> Iterator[tuple[str, str]]:
+    evidence = incident.evidence
+    facts = {
+        "Reason": incident.reason,
+        "Agent": incident.agent,
+        "Subject": incident.subject,
+        "Session": incident.session,
+        "Opened": moment(incident.opened),
+        "Closed": incident.closed and moment(incident.closed),
+        "Idempotency key": evidence.get("idempotency_key"),
+        "Cycle": evidence.get("cycle"),
+        "Messages per lap": ", ".join(map(str, evidence.get("growth", ()))),
+        "Intent": evidence.get("intent"),
+        "Latest content": evidence.get("latest"),
+        "To allow it": _setting(incident),
+    }
+    return ((name, str(value)) for name, value in facts.items() if value)
+
+
+def _setting(incident: Incident) -> str | None:
+    setting: str | None = incident.evidence.get("setting")
+    return setting and f"{setting}, in fiamme.toml"
+
+
+def _next(incident: Incident) -> Iterator[tuple[str, str]]:
+    id = short(incident.id)
+    if incident.session:
+        yield f"trace {short(incident.session)}", "see how it came to this"
+    if incident.closed is not None:
+        return
+    if incident.state == "observed":
+        yield f"resume {id}", "dismiss it: nothing was stopped"
+        return
+    if incident.kind == "in_doubt":
+        yield f"resume {id} --happened", "you found that it did: it is not done again"
+        yield f"resume {id} --not-happened", "you found that it did not: it is done now"
+    elif incident.kind in ("failed", "invalid"):
+        yield f"resume {id}", "try again, once the cause is mended"
+    elif incident.kind == "stale":
+        yield f"resume {id}", "handle it, if you know that it never was"
+    else:
+        yield f"resume {id}", "go on, with a fresh allowance"
+    if incident.kind == "drift":
+        yield f'resume {id} --intent "..."', "go on, with a corrected objective"
+    if incident.held:
+        yield f"cancel {id}", "end the session" if incident.whole_session else "skip what it holds"

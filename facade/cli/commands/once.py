@@ -1,0 +1,140 @@
+"""`fiamme once`: a command, once for a key or a period."""
+
+import contextlib
+import signal
+import sys
+from datetime import datetime
+from typing import Annotated
+
+import typer
+
+from fiamme.agents.once import Job, Turn
+from fiamme.bus.config import load_project
+from fiamme.bus.once import SyncLedger, open_sync_ledger, resume_command
+from fiamme.bus.store.incidents import Incident
+from fiamme.bus.store.runs import Standing, describe
+from fiamme.cli import child
+from fiamme.cli.common import ConfigOption
+from fiamme.protocols.calendar.periods import time_zone
+from fiamme.protocols.errors import LedgerError
+from fiamme.protocols.text import printable
+
+NOT_NOW = 75  # EX_TEMPFAIL
+CANNOT_RUN, NOT_FOUND = 126, 127
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def command(
+    arguments: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    key: Annotated[str, typer.Option("--key", metavar="KEY", help="The name of the work.")],
+    period: Annotated[
+        str | None,
+        typer.Option(
+            "--period", metavar="hour|day|week", help="Once in each. Default: once for good."
+        ),
+    ] = None,
+    retry_failed: Annotated[
+        bool,
+        typer.Option("--retry-failed", help="Run it although an earlier run failed or was killed."),
+    ] = False,
+    quiet: Annotated[
+        bool, typer.Option("--quiet", "-q", help="Say nothing if it is done or running.")
+    ] = False,
+    ledger: Annotated[
+        str | None,
+        typer.Option(
+            "--ledger",
+            metavar="PATH|URL",
+            help="Default: FIAMME_LEDGER, the project's if it has a fiamme.toml, the user's own.",
+        ),
+    ] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Run a command once for a key, or once in each period. It needs no broker.
+
+    If the work is done or running, this says so and exits 0. A run that was killed or exited
+    non-zero may have acted: later runs exit 75, and say how to settle it.
+    """
+    job = Job(load_project(None, ledger, config), key, period)
+    with open_sync_ledger(job.project) as book:
+        standing = job.begin(book, retry=retry_failed)
+        if standing.action == "run":
+            status = _run(job, book, Turn(job, book, standing), arguments)
+        else:
+            status = _decline(job, book, standing, quiet=quiet)
+    if status < 0:
+        child.die_of(-status)
+    raise typer.Exit(status if status >= 0 else 128 - status)
+
+
+def _run(job: Job, book: SyncLedger, turn: Turn, arguments: list[str]) -> int:
+    try:
+        pid = child.start(arguments)
+    except (OSError, ValueError) as error:
+        turn.end("not_done")
+        reason = error.strerror if isinstance(error, OSError) else "its name is empty"
+        _tell(
+            f"cannot start {arguments[0]!r}: {reason}; nothing was done, so the next run will try"
+        )
+        return NOT_FOUND if isinstance(error, FileNotFoundError | ValueError) else CANNOT_RUN
+    turn.started(pid)
+    status = child.wait(pid)
+    try:
+        if status == 0:
+            turn.end("done")
+        elif incident := turn.end("unknown", cause=_cause(status)):
+            _explain(job, book, incident)
+    except LedgerError as error:
+        _tell(str(error))
+        return status or NOT_NOW
+    return status
+
+
+def _cause(status: int) -> str:
+    if status > 0:
+        return f"its command exited with status {status}"
+    return f"its command was killed by signal {-status} ({signal.strsignal(-status)})"
+
+
+def _decline(job: Job, book: SyncLedger, standing: Standing, *, quiet: bool) -> int:
+    run = standing.run
+    if standing.incident:
+        _explain(job, book, standing.incident)
+        if standing.process:
+            _tell(f"its command lives on as {standing.process}; let that end, or end it, first")
+        return NOT_NOW
+    moment = datetime.fromtimestamp(
+        run.started if standing.action == "running" else run.finished or run.started,
+        time_zone(job.project.settings.timezone),
+    )
+    when = f"{moment:%Y-%m-%d %H:%M:%S %Z}"
+    if run.period != job.period:
+        # Nobody is doing this period's work, and a job that hangs must not pass for a success.
+        _tell(
+            f"{job} was not started: {describe(job.key, run.period)} is still running as "
+            f"{standing.process}, since {when}; let that end, or end it"
+        )
+        return NOT_NOW
+    if not quiet and standing.action == "done":
+        _tell(f"{job} is already done ({when})")
+    elif not quiet:
+        _tell(f"{job} is already running as {standing.process}, since {when}")
+    return 0
+
+
+def _explain(job: Job, book: SyncLedger, incident: Incident) -> None:
+    resume = resume_command(job.project, book.location, incident.id)
+    _tell(
+        f"in doubt: {incident.reason}. Find out, then run one of:",
+        f"  {resume} --happened",
+        f"  {resume} --not-happened",
+    )
+
+
+def _tell(first: str, *more: str) -> None:
+    """On standard error, since standard output is the command's."""
+    lines = (printable(line, 20_000) for line in (f"fiamme once: {first}", *more))
+    with contextlib.suppress(OSError):  # a closed pipe must not change the exit status
+        print("\n".join(lines), file=sys.stderr, flush=True)

@@ -1,0 +1,215 @@
+"""`fiamme publish`: one task, or a file of them."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Annotated
+
+import msgspec
+import typer
+
+from fiamme.bus.publish import Maker
+from fiamme.bus.telemetry.export import Export
+from fiamme.cli import bulk
+from fiamme.cli.common import ConfigOption, JsonOption, LedgerOption, UrlOption, print_json, seconds
+from fiamme.cli.render.terminal import Line, say, warn
+from fiamme.client import Bus
+from fiamme.protocols.calendar.durations import format_duration
+from fiamme.protocols.calendar.periods import period_at
+from fiamme.protocols.codec.canonical import check_json
+from fiamme.protocols.codec.content import kind_of
+from fiamme.protocols.codec.payloads import encode_payload
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.hints import closest
+from fiamme.protocols.subjects import check_subject, matches
+from fiamme.protocols.text import printable
+from fiamme.protocols.wire.envelope import check_key
+from fiamme.protocols.wire.notices import Answer
+from fiamme.protocols.wire.outgoing import Receipt
+
+LONGEST_INPUT = 64 << 20  # no broker takes more
+
+
+def command(
+    subject: Annotated[str, typer.Argument(metavar="SUBJECT", help="Such as articles.draft.")],
+    payload: Annotated[
+        str | None, typer.Argument(metavar="JSON", help="The payload, or - to read it from stdin.")
+    ] = None,
+    key: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="The same key is the same work, whatever the content."),
+    ] = None,
+    period: Annotated[
+        str | None, typer.Option(metavar="hour|day|week", help="Once in this calendar period.")
+    ] = None,
+    intent: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The session's objective.")
+    ] = None,
+    cause: Annotated[
+        str | None,
+        typer.Option(metavar="TOKEN", help="A handler's ctx.token, whose chain this continues."),
+    ] = None,
+    no_dedup: Annotated[
+        bool, typer.Option("--no-dedup", help="Count it as new work, even if it repeats.")
+    ] = False,
+    text: Annotated[bool, typer.Option("--text", help="The payload is text, not JSON.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Print what the handler returns.")] = False,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="How long --wait waits. Default: 1m.")
+    ] = None,
+    file: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH", help="Publish each task in a JSON Lines file, or in stdin: -."
+        ),
+    ] = None,
+    key_field: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --file: the field that is the key.")
+    ] = None,
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    ledger: LedgerOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Publish a task, and print its session. A duplicate is reported, and is no error."""
+    check_subject(subject)
+    _refuse(
+        (file is not None and payload is not None, "give a payload or --file, not both"),
+        (file is not None and key is not None, "with --file, use --key-field instead of --key"),
+        (file is not None and (wait or text), "--wait and --text do not go with --file"),
+        (file is None and key_field is not None, "--key-field goes with --file; or use --key"),
+        (timeout is not None and not wait, "--timeout goes with --wait; add it"),
+        (
+            no_dedup and (key, key_field, period) != (None, None, None),
+            "--no-dedup contradicts a key or a period; leave one out",
+        ),
+    )
+    bus = Bus(url, ledger=ledger, config=config)
+    # Before a broker is started for nothing.
+    check_key(key)
+    if period is not None:
+        period_at(period, time.time(), "UTC", bus._project.settings.day_starts)
+
+    async def publish(work: Callable[[Maker], Awaitable[None]]) -> None:
+        async with bus:
+            make = bus._tasks.maker(
+                subject, period=period, intent=intent, cause=cause, dedup=not no_dedup, reply=wait
+            )
+            if file is not None:
+                await _warn_if_unheard(bus, subject)
+            await work(make)
+
+    export = Export()
+    export.start()
+    try:
+        if file is not None:
+            with bulk.opened(file) as source:
+                asyncio.run(publish(partial(bulk.load, bus, subject, source, key_field, as_json)))
+        else:
+            content = _content(payload, text)
+            patience = seconds(timeout or "1m", "--timeout") if wait else None
+            asyncio.run(publish(partial(_publish_one, bus, content, key, patience, as_json)))
+    except asyncio.CancelledError:
+        raise typer.Exit(128 + signal.SIGTERM) from None
+    finally:
+        export.finish()
+
+
+def _refuse(*conflicts: tuple[bool, str]) -> None:
+    for applies, message in conflicts:
+        if applies:
+            raise UsageError(message)
+
+
+def _content(payload: str | None, text: bool) -> tuple[bytes, str]:
+    if payload is None:
+        return encode_payload("" if text else None)
+    data = sys.stdin.buffer.read(LONGEST_INPUT + 1) if payload == "-" else os.fsencode(payload)
+    if len(data) > LONGEST_INPUT:
+        raise UsageError("the payload is over 64 MB; for a file of many tasks, use --file")
+    try:
+        written = data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        raise UsageError(
+            "the payload is not UTF-8; convert it, or publish bytes from Python"
+        ) from None
+    if text:
+        return encode_payload(written)
+    body = written.strip().encode()
+    try:
+        check_json(body)
+    except UsageError as error:
+        if body.startswith((b"{", b"[")):
+            raise
+        raise UsageError(f"{error}; for plain text, add --text") from None
+    return bulk.as_from_python(body)
+
+
+async def _warn_if_unheard(bus: Bus, subject: str) -> None:
+    streams = bus._broker.streams
+    patterns = [pattern for agent in await streams.registry.agents() for pattern in agent.patterns]
+    if not any(matches(pattern, subject) for pattern in patterns):
+        retention = format_duration(streams.route(subject)[0].retention)
+        guess = closest(subject, patterns, cutoff=0.8)
+        cure = f"did you mean {guess}?" if guess else "start one with `fiamme run`"
+        warn(f"no agent subscribes to {subject} yet, and a task waits {retention} at most; {cure}")
+
+
+async def _publish_one(
+    bus: Bus,
+    content: tuple[bytes, str],
+    key: str | None,
+    patience: float | None,
+    as_json: bool,
+    make: Maker,
+) -> None:
+    task = make(*content, key)
+    await _warn_if_unheard(bus, task.envelope.subject)
+    receipts: list[Receipt] = []
+
+    def stored(receipt: Receipt) -> None:
+        receipts.append(receipt)
+        if not as_json:
+            say(_describe(receipt, task.envelope.subject), stderr=patience is not None)
+
+    if patience is None:
+        stored((await bus._tasks.send([task]))[0])
+        if as_json:
+            print_json(receipts[0])
+        return
+    answer = await bus._tasks.ask(task, patience, stored)
+    if as_json:
+        print_json(msgspec.structs.asdict(receipts[0]) | {"result": _result(answer)})
+    else:
+        _print_answer(answer)
+
+
+def _describe(receipt: Receipt, subject: str) -> Line:
+    if receipt.duplicate:
+        opening = Line("Duplicate", "yellow") + f", not published again: {subject} has it as"
+    else:
+        opening = Line("Published", "green") + f" to {subject} as"
+    return opening + " session " + Line(receipt.session, "bold")
+
+
+def _result(answer: Answer) -> object:
+    """Bytes become base64 in JSON."""
+    kind = kind_of(answer.content_type)
+    if kind == "json":
+        return msgspec.json.decode(answer.body)
+    return answer.body.decode(errors="replace") if kind == "text" else answer.body
+
+
+def _print_answer(answer: Answer) -> None:
+    """A pipe gets the very bytes, and a terminal only text."""
+    if sys.stdout.isatty():
+        shown = printable(answer.body.decode(errors="replace"), sys.maxsize, keep="\n")
+        say(*shown.split("\n"))
+    else:
+        ended = kind_of(answer.content_type) == "binary" or answer.body.endswith(b"\n")
+        sys.stdout.buffer.write(answer.body if ended else answer.body + b"\n")

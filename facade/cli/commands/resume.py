@@ -1,0 +1,44 @@
+"""`fiamme resume`."""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from fiamme.bus import once
+from fiamme.cli import deciding
+from fiamme.cli.common import ConfigOption, JsonOption, LedgerOption, UrlOption
+from fiamme.client import Bus
+from fiamme.protocols.errors import UsageError
+
+
+def command(
+    id: Annotated[
+        str, typer.Argument(metavar="ID", help="An incident or a session. A prefix will do.")
+    ],
+    did: Annotated[
+        bool, typer.Option("--happened", help="The effect in doubt happened: do not repeat it.")
+    ] = False,
+    did_not: Annotated[
+        bool, typer.Option("--not-happened", help="The effect in doubt did not happen: do it.")
+    ] = False,
+    intent: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A corrected objective for a held session.")
+    ] = None,
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    ledger: LedgerOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Let held messages go on, with a fresh allowance. It is safe to repeat."""
+    if did and did_not:
+        raise UsageError("give --happened or --not-happened, not both")
+    happened = did if did or did_not else None
+    bus = Bus(url, ledger=ledger, config=config)
+    settled = once.resume(bus._project, id, happened)
+    if settled is not None:
+        decision = deciding.of_incidents("resumed", settled)
+    else:
+        act = partial(bus.resume, happened=happened, intent=intent)
+        decision = deciding.decide(bus, id, "resumed", act)
+    deciding.report(decision, as_json, happened)

@@ -1,0 +1,156 @@
+"""`fiamme run`: serve the agents in some files or modules."""
+
+import asyncio
+import io
+import logging
+import sys
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+from msgspec.structs import replace
+
+from fiamme.agents.agent import Agent
+from fiamme.agents.worker.runtime import Options
+from fiamme.bus.telemetry.export import Export
+from fiamme.bus.telemetry.logs import log_context
+from fiamme.cli import logs, stopping
+from fiamme.cli.common import ConfigOption, LedgerOption, UrlOption, seconds
+from fiamme.cli.input.loading import in_users_code, load_agents
+from fiamme.cli.render.terminal import complain
+from fiamme.cli.stopping import Stopper
+from fiamme.client import Bus
+from fiamme.protocols.errors import FiammeError
+
+log = logging.getLogger("fiamme")
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+
+
+class Level(StrEnum):
+    debug = "debug"
+    info = "info"
+    warning = "warning"
+    error = "error"
+
+
+def command(
+    targets: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="FILE_OR_MODULE[:name]...",
+            help="Every Agent at its top level runs, or only the one named.",
+        ),
+    ],
+    until_idle: Annotated[
+        bool,
+        typer.Option(
+            "--until-idle", help="Stop when nothing is running, waiting or due within a minute."
+        ),
+    ] = False,
+    max_messages: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Stop after this many handlings.")
+    ] = None,
+    max_runtime: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Stop after this long, such as 8h.")
+    ] = None,
+    grace: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", help="How long handlers may go on after a stop. Default: 30s."
+        ),
+    ] = None,
+    log_format: Annotated[
+        Format, typer.Option(case_sensitive=False, help="Of the records on stderr.")
+    ] = Format.text,
+    log_level: Annotated[
+        Level, typer.Option(case_sensitive=False, help="The least that is logged.")
+    ] = Level.info,
+    url: UrlOption = None,
+    ledger: LedgerOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Run agents until they are stopped.
+
+    Ctrl-C or SIGTERM takes no more messages, and lets handlers finish within the grace time.
+    A second one cancels them. Spans and metrics are exported if the OTEL_* variables say so.
+    """
+    _set_up_output(log_format, log_level)
+    export, loop, status = Export(), asyncio.new_event_loop(), 0
+    try:
+        limit = None if max_runtime is None else seconds(max_runtime, "--max-runtime")
+        agents = load_agents(targets)
+        bus = Bus(url, ledger=ledger, config=config)
+        if grace is not None:
+            _set_grace(bus, seconds(grace, "--grace"))
+        # After the lifespans, so that a provider which one of them sets is the one in force.
+        options = Options(max_messages=max_messages, before_start=export.start)
+        asyncio.set_event_loop(loop)
+        loop.run_until_complete(_serve(bus, agents, options, until_idle, limit))
+    except Exception as error:
+        explained = error if isinstance(error, FiammeError) else in_users_code(error)
+        if explained is None:
+            raise
+        (log.error if log_format is Format.json else complain)(str(explained))
+        status = 1
+    finally:
+        all_ended = stopping.end_tasks(loop)
+        export.finish()
+    if not all_ended:
+        stopping.leave(status)
+    stopping.outlast_threads(status)
+    raise typer.Exit(status)
+
+
+async def _serve(
+    bus: Bus, agents: list[Agent], options: Options, until_idle: bool, limit: float | None
+) -> None:
+    task = asyncio.current_task()
+    assert task
+    stopper = Stopper(task, bus._project.settings.worker.grace)
+    stopper.listen()
+    try:
+        async with bus, bus._worker(agents, options) as worker:
+            stopper.ready = True
+            log.info("ready: %s", "; ".join(map(_describe, agents)))
+            if limit is not None:
+                stopping.after(limit, lambda: stopper.stop("--max-runtime"))
+            finished = asyncio.create_task(worker.until_finished(or_idle=until_idle))
+            waits = [finished, asyncio.create_task(stopper.requested.wait())]
+            try:
+                done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for wait in waits:
+                    wait.cancel()
+            if finished in done:
+                finished.result()
+                if not worker.runtime.failure:
+                    used_up = worker.runtime.finished.is_set()
+                    log.info("stopping: %s", "--max-messages reached" if used_up else "idle")
+    except asyncio.CancelledError:
+        if not stopper.requested.is_set():
+            raise
+    log.info("stopped")
+
+
+def _describe(agent: Agent) -> str:
+    return f"{agent.name} on {', '.join(agent._handlers)}"
+
+
+def _set_grace(bus: Bus, grace: float) -> None:
+    settings = bus._project.settings
+    settings = replace(settings, worker=replace(settings.worker, grace=grace))
+    bus._project = replace(bus._project, settings=settings)
+
+
+def _set_up_output(log_format: Format, level: Level) -> None:
+    handler = logs.log_to_stderr(logs.Json() if log_format is Format.json else logs.Stamped())
+    handler.addFilter(log_context)
+    logging.getLogger().setLevel(level.upper())
+    logging.getLogger("fiamme").setLevel(logging.NOTSET)
+    logging.captureWarnings(True)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # or a handler's print waits in a pipe

@@ -1,0 +1,72 @@
+"""`fiamme ui`: the dashboard."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+import webbrowser
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fiamme.bus.config import load_project
+from fiamme.cli.common import ConfigOption, LedgerOption, UrlOption, open_bus
+from fiamme.cli.render.terminal import say
+from fiamme.protocols.errors import UsageError
+
+if TYPE_CHECKING:
+    from fiamme.client import Bus
+
+
+def command(
+    port: Annotated[
+        int,
+        typer.Option("--port", min=0, max=65535, metavar="PORT", help="0 is any free port."),
+    ] = 0,
+    no_open: Annotated[bool, typer.Option("--no-open", help="Only print the address.")] = False,
+    url: UrlOption = None,
+    ledger: LedgerOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Serve the dashboard on this machine, and open it in a browser."""
+    from fiamme.cli.reading import ledger_of, mind_other_ledgers
+
+    # Serving would make an empty ledger, which `status --check` would then take for a sound one.
+    if not ledger_of(project := load_project(url, ledger, config)):
+        mind_other_ledgers(project, found=False)
+        raise UsageError(
+            "there is no ledger here yet; start an agent with `fiamme run`, give --ledger, "
+            "or try `fiamme demo --ui`"
+        )
+
+    async def serve() -> None:
+        async with open_bus(url, ledger, config) as bus:
+            await show(bus, port, open_browser=not no_open)
+
+    asyncio.run(serve())
+
+
+async def show(bus: "Bus", port: int = 0, *, open_browser: bool = True) -> None:
+    """Print the dashboard's address, and serve it until interrupted."""
+    from fiamme.ui.server import dashboard
+
+    async with dashboard(bus, port) as address:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        say(
+            f"The dashboard is at {address}",
+            "Whoever has this address can resume and cancel work. Ctrl-C stops it.",
+        )
+        sys.stdout.flush()
+        if open_browser and _has_screen():
+            threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
+        await stop.wait()
+
+
+def _has_screen() -> bool:
+    """Without one, `webbrowser` would start a text browser in this terminal."""
+    return sys.platform != "linux" or any(
+        os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")
+    )

@@ -1,0 +1,46 @@
+"""Counts, times and ids as people read them."""
+
+import shlex
+from datetime import datetime
+
+from fiamme.protocols.calendar.durations import format_duration
+from fiamme.protocols.secrets import redact
+
+ID_DIGITS = 12
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def short(id: str) -> str:
+    return id[:ID_DIGITS]
+
+
+def clipped(text: str, length: int) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def moment(time: float) -> str:
+    """In this machine's time zone."""
+    return datetime.fromtimestamp(time).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
+def span(seconds: float) -> str:
+    """To two or three figures."""
+    seconds = max(seconds, 0.0)
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f}ms"
+    if seconds < 10:
+        return f"{seconds:.1f}s"
+    unit = 1 if seconds < 3600 else 60 if seconds < 86400 else 3600
+    return format_duration(round(seconds / unit) * unit)
+
+
+def repeated_options(url: str | None, ledger: str | None, config: str | None) -> str:
+    """What a suggested command needs in order to reach the same place as this one."""
+    given = {"--url": url, "--ledger": ledger, "--config": config}
+    return "".join(
+        f" {name} {shlex.quote(redact(value))}" for name, value in given.items() if value
+    )

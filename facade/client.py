@@ -1,0 +1,271 @@
+"""`Bus`: publishing, serving and deciding, behind one connection."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
+from os import PathLike
+from typing import Any, Literal, Self, TypeVar, overload
+
+from fiamme.agents.agent import Agent
+from fiamme.agents.errors import Duration
+from fiamme.agents.worker.runtime import Options
+from fiamme.agents.worker.worker import Worker, running, shielded
+from fiamme.bus import staging
+from fiamme.bus.admin import Admin
+from fiamme.bus.broker.answers import result_of
+from fiamme.bus.broker.broker import Broker
+from fiamme.bus.config import load_project
+from fiamme.bus.ledger.ledger import Ledger
+from fiamme.bus.ledger.migrations import location_of
+from fiamme.bus.meter import Embedder
+from fiamme.bus.publish import Tasks
+from fiamme.bus.reports.session import named_incidents
+from fiamme.bus.store import decisions, incidents
+from fiamme.bus.store.incidents import Incident
+from fiamme.bus.telemetry.logs import log_context
+from fiamme.bus.telemetry.metrics import Metrics
+from fiamme.bus.telemetry.tracing import Tracing
+from fiamme.protocols.calendar.durations import parse_duration
+from fiamme.protocols.codec.payloads import decoder_for, encode_payload
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.wire.envelope import MAX_INTENT_BYTES, check_text
+from fiamme.protocols.wire.outgoing import Receipt
+
+logging.getLogger("fiamme").addFilter(log_context)
+
+T = TypeVar("T")
+
+Period = Literal["hour", "day", "week"]
+
+MOST_INCIDENTS = 10_000
+
+
+class Bus:
+    """Use it with `async with`. With no URL here or in the settings, it runs a local broker.
+
+    `ledger` is a SQLite path or a PostgreSQL URL, opened only when needed. `config` is a settings
+    file, or the same settings as a mapping. `embed` measures drift for every agent served.
+    """
+
+    def __init__(
+        self,
+        url: str | Sequence[str] | None = None,
+        *,
+        ledger: str | PathLike[str] | None = None,
+        config: str | PathLike[str] | Mapping[str, Any] | None = None,
+        embed: Embedder | None = None,
+    ) -> None:
+        self._project = load_project(url, ledger, config)
+        self._embed = embed
+        self._tracing = Tracing(payloads=self._project.settings.telemetry.payloads)
+        self._parts: tuple[Broker, Tasks] | None = None
+        self._open_admin: Admin | None = None
+        self._opening = asyncio.Lock()
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        if self._parts:
+            raise UsageError("this Bus is open already; share it, or make another")
+        broker = Broker(self._project)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(broker.close)
+            await broker.open()
+            self._stack = stack.pop_all()
+        self._tracing.connected_to(broker.connection.url)
+        broker.publisher.metrics = Metrics.if_wanted()
+        self._parts = broker, Tasks(self._project.settings, broker, self._tracing)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._parts = self._open_admin = None
+        await shielded(self._stack.aclose)
+
+    async def publish(
+        self,
+        subject: str,
+        payload: object = None,
+        *,
+        key: str | int | None = None,
+        period: Period | None = None,
+        intent: str | None = None,
+        cause: str | None = None,
+        dedup: bool = True,
+    ) -> Receipt:
+        """Publish a task, and return once the broker has stored it.
+
+        The same content within the subject's dedup window is the same work. So is the same `key`
+        within retention, and the same key or content within one `period`. `intent` is the
+        session's objective. `cause` is a handler's `ctx.token`, whose chain this continues.
+        """
+        make = self._tasks.maker(subject, period=period, intent=intent, cause=cause, dedup=dedup)
+        return (await self._tasks.send([make(*encode_payload(payload), key)]))[0]
+
+    async def publish_many(
+        self,
+        subject: str,
+        payloads: Iterable[T],
+        *,
+        key: Callable[[T], str | int] | None = None,
+        period: Period | None = None,
+        intent: str | None = None,
+        cause: str | None = None,
+        dedup: bool = True,
+    ) -> list[Receipt]:
+        """`publish` for each payload, in order and pipelined. `key` is a function of a payload."""
+        if isinstance(payloads, str | bytes | dict):
+            raise UsageError("publish_many takes a list of payloads; use publish for a single one")
+        if key is not None and not callable(key):
+            raise UsageError("publish_many takes key= as a function, such as lambda task: task.id")
+        make = self._tasks.maker(subject, period=period, intent=intent, cause=cause, dedup=dedup)
+        tasks = (make(*encode_payload(each), key(each) if key else None) for each in payloads)
+        async with aclosing(self._tasks.stream(tasks)) as rounds:
+            return [receipt async for receipts in rounds for receipt in receipts]
+
+    @overload
+    async def request(
+        self,
+        subject: str,
+        payload: object = None,
+        *,
+        returns: type[T],
+        timeout: Duration | None = ...,
+        key: str | int | None = None,
+        period: Period | None = None,
+        intent: str | None = None,
+        cause: str | None = None,
+    ) -> T: ...
+    @overload
+    async def request(
+        self,
+        subject: str,
+        payload: object = None,
+        *,
+        returns: object = None,
+        timeout: Duration | None = ...,
+        key: str | int | None = None,
+        period: Period | None = None,
+        intent: str | None = None,
+        cause: str | None = None,
+    ) -> Any: ...
+    async def request(
+        self,
+        subject: str,
+        payload: object = None,
+        *,
+        returns: object = None,
+        timeout: Duration | None = "1m",
+        key: str | int | None = None,
+        period: Period | None = None,
+        intent: str | None = None,
+        cause: str | None = None,
+    ) -> Any:
+        """Publish a task, and return what its handler returned, decoded as `returns`.
+
+        Raises `TaskFailed` if it is held or skipped, and `NoAnswer` after `timeout`. Only `key`
+        and `period` deduplicate, and a duplicate gets the stored answer.
+        """
+        decode = decoder_for(Any if returns is None else returns)
+        seconds = None if timeout is None else parse_duration(timeout, "timeout")
+        make = self._tasks.maker(subject, period=period, intent=intent, cause=cause, reply=True)
+        answer = await self._tasks.ask(make(*encode_payload(payload), key), seconds)
+        return result_of(subject, answer, decode)
+
+    async def stage(
+        self,
+        connection: object,
+        subject: str,
+        payload: object = None,
+        *,
+        key: str | int | None = None,
+        period: Period | None = None,
+        intent: str | None = None,
+        cause: str | None = None,
+    ) -> Receipt:
+        """Publish if, and only if, your open transaction on the ledger's database commits.
+
+        Any serving process sends it. The broker has not seen it yet, so `duplicate` is False.
+        """
+        make = self._tasks.maker(subject, period=period, intent=intent, cause=cause)
+        task = make(*encode_payload(payload), key)
+        await staging.write(connection, self._project, task.message, self._admin)
+        return task.receipt()
+
+    async def serve(self, *agents: Agent, until_idle: bool = False) -> None:
+        """Run agents until cancelled, and then let their handlers finish.
+
+        With `until_idle`, return once nothing is running, waiting, unsent or due within a minute.
+        """
+        async with self._worker(agents, Options(embed=self._embed)) as worker:
+            await worker.until_finished(or_idle=until_idle)
+
+    @asynccontextmanager
+    async def running(self, *agents: Agent) -> AsyncIterator[Self]:
+        """Run agents inside an `async with`. It enters when they are ready, and drains on exit."""
+        async with self._worker(agents, Options(embed=self._embed)):
+            yield self
+
+    async def incidents(
+        self, id: str | None = None, *, include_settled: bool = False
+    ) -> list[Incident]:
+        """The open and observed incidents, newest first.
+
+        With an `id`: that incident, or that session's, in any state and with whole payloads.
+        """
+        admin = await self._admin()
+        if id is not None:
+            prefix = decisions.check_prefix(id)
+            return await admin.ledger.read(lambda tx: named_incidents(tx, prefix))
+        return await admin.ledger.read(
+            lambda tx: incidents.listing(tx, settled=include_settled, limit=MOST_INCIDENTS)
+        )
+
+    async def resume(
+        self, id: str, *, happened: bool | None = None, intent: str | None = None
+    ) -> list[Incident]:
+        """Let the messages of an incident, or a session, go on with a fresh allowance.
+
+        `happened` settles an effect that is in doubt. `intent` corrects a held session's
+        objective. Returns the incidents concerned, as they were before.
+        """
+        if intent is not None:
+            check_text(intent, "intent", MAX_INTENT_BYTES)
+        admin = await self._admin(caught_up=True)
+        target = await admin.find(id)
+        return await admin.decide(lambda tx: decisions.resume(tx, target, happened, intent))
+
+    async def cancel(self, id: str) -> list[Incident]:
+        """Skip the messages of an incident, or end a session. Returns as `resume` does."""
+        admin = await self._admin(caught_up=True)
+        target = await admin.find(id)
+        return await admin.decide(lambda tx: decisions.cancel(tx, target))
+
+    @property
+    def _broker(self) -> Broker:
+        return self._opened()[0]
+
+    @property
+    def _tasks(self) -> Tasks:
+        return self._opened()[1]
+
+    def _opened(self) -> tuple[Broker, Tasks]:
+        if self._parts is None:
+            raise UsageError("this Bus is not open; use it inside `async with Bus() as bus:`")
+        return self._parts
+
+    def _worker(
+        self, agents: Sequence[Agent], options: Options
+    ) -> AbstractAsyncContextManager[Worker]:
+        return running(agents, self._project, self._broker, self._tracing, options)
+
+    async def _admin(self, *, caught_up: bool = False) -> Admin:
+        async with self._opening:
+            if self._open_admin is None:
+                ledger = Ledger(location_of(self._project), self._project.settings.namespace)
+                admin = Admin(self._broker, ledger)
+                self._stack.push_async_callback(admin.close)
+                await ledger.open()
+                self._open_admin = admin
+        if caught_up:
+            await self._open_admin.catch_up()
+        return self._open_admin

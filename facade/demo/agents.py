@@ -1,0 +1,93 @@
+"""The demo's agents. They run in its folder, where two files stand in for the outside world."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import msgspec
+
+from fiamme.agents.agent import Agent
+from fiamme.agents.context.context import Context
+
+BLOG, BILL = "blog.txt", "model-bill.txt"
+DOOMED = "FIAMME_DEMO_DOOMED"
+CUE = "kill me now"
+
+
+class Article(msgspec.Struct):
+    title: str
+    text: str = ""
+
+
+@asynccontextmanager
+async def tied_to_the_demo() -> AsyncIterator[None]:
+    """The demo holds the other end of standard input, which closes however the demo ends."""
+    asyncio.get_running_loop().add_reader(0, os._exit, 1)
+    yield
+
+
+writer, reviewer, publisher, alice, bob = (
+    Agent(name, lifespan=tied_to_the_demo)
+    for name in ("writer", "reviewer", "publisher", "alice", "bob")
+)
+
+
+@writer.on("articles.draft")
+async def draft(article: Article, ctx: Context) -> None:
+    text = await ctx.step("write", ask_model, article.title)
+    await worst_moment()
+    ctx.publish("articles.review", Article(article.title, text))
+
+
+@reviewer.on("articles.review")
+async def review(article: Article, ctx: Context) -> None:
+    ctx.publish("articles.ready", article)
+
+
+@publisher.on("articles.ready")
+async def post(article: Article, ctx: Context) -> None:
+    await ctx.effect("post", post_to_blog, article, check=find_on_blog)
+
+
+@alice.on("chat.alice")
+async def thank_bob(message: str, ctx: Context) -> None:
+    ctx.publish("chat.bob", "Thank you, Bob!")
+
+
+@bob.on("chat.bob")
+async def thank_alice(message: str, ctx: Context) -> None:
+    ctx.publish("chat.alice", "No, thank you, Alice!")
+
+
+def ask_model(title: str) -> str:
+    _append(BILL, title)
+    return "Know when."
+
+
+async def post_to_blog(article: Article) -> str | None:
+    _append(BLOG, article.title)
+    await worst_moment()
+    return find_on_blog(article)
+
+
+def find_on_blog(article: Article) -> str | None:
+    titles = lines_of(Path(BLOG))
+    return f"/posts/{titles.index(article.title) + 1}" if article.title in titles else None
+
+
+async def worst_moment() -> None:
+    """A process that is to be killed waits here for it."""
+    if os.environ.get(DOOMED):
+        print(CUE, flush=True)
+        await asyncio.Event().wait()
+
+
+def lines_of(file: Path) -> list[str]:
+    return file.read_text("utf-8").splitlines() if file.exists() else []
+
+
+def _append(name: str, line: str) -> None:
+    with open(name, "a", encoding="utf-8") as file:
+        print(line, file=file)

@@ -1,0 +1,1 @@
+"""Durations, rates, periods and cron ticks."""

@@ -1,0 +1,117 @@
+"""The ticks of a cron expression, as Unix times.
+
+cronsim finds the clock readings that match; this module decides what they mean when the clocks
+change. An *interval* job, one that runs in every hour or whose minute field starts with `*`,
+ticks whenever the clock matches, so it keeps its spacing. Any other job has *fixed times*, each
+of which ticks once: a repeated time on its first pass, a skipped time as the clocks jump.
+"""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from math import floor
+
+from cronsim import CronSim, CronSimError
+
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.hints import quoted
+
+from .periods import time_zone
+
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+_EPOCH = datetime(1970, 1, 1)
+_DAY = 86400
+_HORIZON = 50 * 365 * _DAY
+_SOME_MOMENT = 1_800_000_000
+
+
+class Cron:
+    def __init__(self, expression: str, timezone: str) -> None:
+        self.expression = expression
+        self.timezone = timezone
+        self._zone = time_zone(timezone)
+        text = str(expression).strip()
+        self._fields = _NICKNAMES.get(text.lower(), text)
+        try:
+            hours = CronSim(self._fields, _EPOCH).hours
+        except (CronSimError, ValueError) as error:
+            raise UsageError(
+                f"schedule {quoted(expression)} is not a cron expression ({str(error).lower()}); "
+                'write minute, hour, day, month and weekday, as in "30 2 * * *", or "@daily"'
+            ) from None
+        self._is_interval = len(hours) == 24 or self._fields.split()[-5].startswith("*")
+        self.after(_SOME_MOMENT)  # refuses a schedule that never comes due
+
+    def after(self, moment: float) -> float:
+        """The first tick strictly after `moment`."""
+        search = self._next_interval if self._is_interval else self._next_fixed
+        tick = search(floor(moment))
+        if tick is None:
+            raise UsageError(f"schedule {quoted(self.expression)} never comes due; check its days")
+        return float(tick)
+
+    def latest(self, after: float, until: float) -> float | None:
+        """The last tick in (after, until], found by halving the span."""
+        tick, none_after = self.after(after), floor(until)
+        if tick > until:
+            return None
+        while tick < none_after:
+            middle = (int(tick) + none_after) // 2
+            if (later := self.after(middle)) <= until:
+                tick = later
+            else:
+                none_after = middle
+        return tick
+
+    def local(self, tick: float) -> datetime:
+        return datetime.fromtimestamp(tick, self._zone)
+
+    def _next_fixed(self, moment: int) -> int | None:
+        for reading in self._readings_after(moment + self._offset(moment)):
+            clock = (_EPOCH + timedelta(seconds=reading)).replace(tzinfo=self._zone)
+            tick = int(clock.timestamp())
+            if tick + self._offset(tick) != reading:
+                tick = self._clock_change(int(clock.replace(fold=1).timestamp()), tick)
+            if tick > moment:
+                return tick
+        return None
+
+    def _next_interval(self, moment: int) -> int | None:
+        earliest = moment + 1
+        while earliest < moment + _HORIZON:
+            offset = self._offset(earliest)
+            reading = next(self._readings_after(earliest - 1 + offset), None)
+            if reading is None:
+                break
+            tick = reading - offset
+            ahead = min(tick, earliest + _DAY)
+            if self._offset(ahead) != offset:
+                earliest = self._clock_change(earliest, ahead)
+            elif ahead == tick:
+                return tick
+            else:
+                earliest = max(ahead, tick - _DAY)
+        return None
+
+    def _readings_after(self, reading: int) -> Iterator[int]:
+        """Matching clock readings, as seconds since the clock read 1970-01-01."""
+        for match in CronSim(self._fields, _EPOCH + timedelta(seconds=reading)):
+            yield int((match - _EPOCH).total_seconds())
+
+    def _offset(self, moment: int) -> int:
+        return int((self.local(moment).utcoffset() or timedelta()).total_seconds())
+
+    def _clock_change(self, before: int, after: int) -> int:
+        """The first second in (before, after] with the new offset."""
+        old = self._offset(before)
+        while after - before > 1:
+            middle = (before + after) // 2
+            before, after = (middle, after) if self._offset(middle) == old else (before, middle)
+        return after

@@ -1,0 +1,179 @@
+"""A Python value as JSON, or an error that names the part that JSON cannot hold."""
+
+import dataclasses
+from collections.abc import Iterable
+from contextlib import suppress
+from enum import Enum
+from math import isfinite
+from typing import Any
+
+import msgspec
+
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.hints import one_line, quoted
+
+from .content import MAX_NESTING, TOO_DEEP, too_deep
+
+_PLAIN = frozenset({str, int, bool, type(None)})
+_PLACES_SHOWN = 8
+_MASKED_SECRET = b'"**********"'
+
+
+def _is_model(value: object) -> bool:
+    return hasattr(type(value), "__pydantic_serializer__") and hasattr(value, "model_dump")
+
+
+def _simplify(value: Any) -> Any:
+    if _is_model(value):
+        return value.model_dump(mode="json", by_alias=True, round_trip=True)
+    if isinstance(value, str):
+        return str.__str__(value)
+    for plain in (float, int):
+        if isinstance(value, plain):
+            return plain(value)
+    raise TypeError(f"JSON cannot hold a value of type {type(value).__name__}")
+
+
+def _simplify_in_order(value: Any) -> Any:
+    plain = _simplify(value)
+    if _is_model(value):
+        return _sets_sorted(plain, value.model_dump(by_alias=True, round_trip=True))
+    return plain
+
+
+def _sets_sorted(plain: Any, original: Any) -> Any:
+    """A model's JSON form has lists where it had sets. Its Python form says which those are."""
+    if isinstance(plain, list) and isinstance(original, set | frozenset):
+        return sorted(plain, key=_encode)
+    if (
+        isinstance(plain, list)
+        and isinstance(original, list | tuple)
+        and len(plain) == len(original)
+    ):
+        return list(map(_sets_sorted, plain, original))
+    if isinstance(plain, dict) and isinstance(original, dict) and len(plain) == len(original):
+        return dict(zip(plain, map(_sets_sorted, plain.values(), original.values()), strict=True))
+    return plain
+
+
+_encode = msgspec.json.Encoder(enc_hook=_simplify).encode
+_encode_in_order = msgspec.json.Encoder(enc_hook=_simplify_in_order, order="deterministic").encode
+
+
+def write_json(value: object, what: str) -> bytes:
+    try:
+        data = _encode(value)
+    except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
+        _locate(value, [what], [])
+        raise UsageError(f"{what} cannot be written as JSON: {one_line(error)}") from None
+    if too_deep(data):
+        _locate(value, [what], [])
+        raise UsageError(f"{what} is {TOO_DEEP}; flatten it")
+    if _MASKED_SECRET in data:
+        _refuse_secrets(value, [what])
+    # NaN is written as null, and a set of strings in an order that differs between processes,
+    # which would change the fingerprint. Look for them only if the output could hide one.
+    if (b"null" in data or b'["' in data) and _has_nan_or_set(value):
+        _locate(value, [what], [])
+        with suppress(TypeError):  # members or keys that cannot be sorted
+            return _encode_in_order(value)
+    return data
+
+
+def _refuse_secrets(value: object, path: list[object]) -> None:
+    if hasattr(value, "get_secret_value"):
+        raise _refusal(path, "is a secret, which would arrive as asterisks; send a reference to it")
+    for name, part in _parts(value) or ():
+        _refuse_secrets(part, [*path, name])
+
+
+def _has_nan_or_set(value: object) -> bool:
+    waiting: list[Any] = [value]
+    for item in waiting:
+        kind = type(item)
+        if kind in _PLAIN:
+            continue
+        if kind is dict:
+            waiting += item.values()
+        elif kind is list:
+            waiting += item
+        elif isinstance(item, float):
+            if not isfinite(item):
+                return True
+        elif isinstance(item, msgspec.Struct):
+            waiting += msgspec.structs.astuple(item)
+        elif isinstance(item, (set, frozenset)):
+            return True
+        else:
+            waiting += [part for _, part in _parts(item) or ()]
+    return False
+
+
+def _parts(value: Any) -> Iterable[tuple[object, object]] | None:
+    """What a container holds, by key, index or field name. None for anything else."""
+    if isinstance(value, dict):
+        return value.items()
+    if isinstance(value, (list, tuple, set, frozenset)):
+        return enumerate(value)
+    if isinstance(value, Enum):
+        return [("value", value.value)]
+    if _is_model(value):
+        fields = type(value).model_fields
+        return [pair for pair in value if pair[0] not in fields or not fields[pair[0]].exclude]
+    if isinstance(value, msgspec.Struct):
+        names = list(value.__struct_fields__)
+    elif dataclasses.is_dataclass(type(value)):
+        names = [field.name for field in dataclasses.fields(value)]
+    elif hasattr(type(value), "__attrs_attrs__"):
+        names = [field.name for field in value.__attrs_attrs__]
+    else:
+        return None
+    return [(name, getattr(value, name, None)) for name in names]
+
+
+def _locate(value: object, path: list[object], above: list[object]) -> None:
+    """Raise UsageError for the first part of `value` that JSON cannot hold."""
+    if isinstance(value, float) and not isfinite(value):
+        name = "NaN" if value != value else "infinite"
+        raise _refusal(path, f"is {name}, which JSON cannot hold; use None or a string")
+    parts = _parts(value)
+    if parts is None:
+        # A Pydantic model has its own ways to write the types that it holds.
+        if isinstance(value, str) or not any(map(_is_model, above)):
+            _check_leaf(value, path)
+        return
+    if any(value is outer for outer in above):
+        raise _refusal(path, "contains itself; break the cycle")
+    if len(above) >= MAX_NESTING:
+        raise _refusal(path, f"is {TOO_DEEP}; flatten it")
+    for key, part in parts:
+        if isinstance(value, dict) and not any(map(_is_model, above)):
+            try:
+                _encode({key: None})
+            except (TypeError, ValueError):
+                raise _refusal(path, f"has the key {quoted(key)}; use plain text as keys") from None
+        _locate(part, [*path, key], [*above, value])
+
+
+def _check_leaf(value: object, path: list[object]) -> None:
+    try:
+        if value is not msgspec.UNSET:
+            _encode(value)
+    except UnicodeEncodeError:
+        raise _refusal(path, "has a lone surrogate; remove it") from None
+    except TypeError:
+        raise _refusal(
+            path,
+            f"is of type {type(value).__name__}, which JSON cannot hold; "
+            "use a dict, a Struct, a dataclass or a Pydantic model",
+        ) from None
+    except ValueError as error:
+        raise _refusal(path, f"cannot be written as JSON: {one_line(error)}") from None
+
+
+def _refusal(path: list[object], problem: str) -> UsageError:
+    place = str(path[0])
+    for step in path[1:_PLACES_SHOWN]:
+        is_name = isinstance(step, str) and step.isidentifier() and len(step) < 60
+        place += f".{step}" if is_name else f"[{quoted(step)}]"
+    return UsageError(f"{place}{'...' if len(path) > _PLACES_SHOWN else ''} {problem}")

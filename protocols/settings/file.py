@@ -1,0 +1,238 @@
+"""The layout of fiamme.toml: which keys go in which table, and how they add up to Settings."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import time
+from typing import Any
+
+from fiamme.protocols.calendar.durations import format_duration
+from fiamme.protocols.calendar.periods import time_zone
+from fiamme.protocols.calendar.units import Rate, Seconds
+from fiamme.protocols.drift.settings import DriftSettings
+from fiamme.protocols.errors import SettingsError, UsageError
+from fiamme.protocols.hints import closest, one_line, quoted
+from fiamme.protocols.loops.limits import LoopLimits
+from fiamme.protocols.subjects import by_specificity, check_pattern, covers, overlaps, specificity
+
+from .addresses import broker_urls, ledger_address
+from .model import BrokerSettings, Settings, TelemetrySettings, WorkerSettings
+from .rules import Rule, Rules
+from .toml_text import read_toml
+from .values import annotations_of, read_value
+
+Table = Mapping[str, Any]
+
+SHORTEST_WINDOW = 0.1  # the broker's own limit, for retention too
+MAX_REPLICAS = 5
+
+_SECTIONS: dict[str, type] = {
+    "loops": LoopLimits,
+    "drift": DriftSettings,
+    "broker": BrokerSettings,
+    "worker": WorkerSettings,
+    "telemetry": TelemetrySettings,
+}
+_TABLES = ("defaults", "subjects", "agents", *_SECTIONS)
+_TOP: Table = {"url": Any, "ledger": Any, "namespace": str, "timezone": str, "day_starts": time}
+_RULE: Table = {"dedup_window": Seconds | None, "retention": Seconds}
+_LIMITS: Table = annotations_of(LoopLimits)
+_SUBJECT: Table = {**_RULE, "hold_above": Rate | None, **_LIMITS}
+_HOMES: dict[str, Table] = {
+    "at the top of the file, above every [table]": _TOP,
+    "under [defaults]": _RULE,
+    **{f"under [{name}]": annotations_of(struct) for name, struct in _SECTIONS.items()},
+    'under [subjects."PATTERN"]': _SUBJECT,
+}
+_PUBLIC_KEYS = {key for keys in _HOMES.values() for key in keys}.difference(
+    ("url", "ledger", "trace_url", "token", "user", "password", "nkey_file", "creds_file")
+)
+
+
+def parse_settings(data: bytes, source: str) -> Settings:
+    """The settings in a TOML file, where a duration needs its unit. `source` names the file."""
+    with _errors_from(source):
+        return _Reader(numbers_are_seconds=False).settings(read_toml(data, _PUBLIC_KEYS))
+
+
+def settings_from(table: Mapping[str, Any], source: str) -> Settings:
+    """The settings in a mapping laid out like the file. A number is seconds; None is unset."""
+    with _errors_from(source):
+        return _Reader(numbers_are_seconds=True).settings(table)
+
+
+@contextmanager
+def _errors_from(source: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise SettingsError(f"{source}: {one_line(error, 500)}") from None
+
+
+class _Reader:
+    def __init__(self, numbers_are_seconds: bool) -> None:
+        self._numbers_are_seconds = numbers_are_seconds
+
+    def settings(self, given: Table) -> Settings:
+        top = self._values("", given, _TOP, inner_tables=_TABLES)
+        if "url" in top:
+            top["urls"] = broker_urls(top.pop("url"), "url")
+        if "ledger" in top:
+            top["ledger"] = ledger_address(top["ledger"], "ledger")
+        for name, struct in _SECTIONS.items():
+            top[name] = struct(**self._values(name, given.get(name), annotations_of(struct)))
+
+        subjects = self._named_tables("subjects", given.get("subjects"), _SUBJECT)
+        for pattern in subjects:
+            check_pattern(pattern)
+        settings = Settings(
+            **top,
+            rules=_rules(self._values("defaults", given.get("defaults"), _RULE), subjects),
+            hold_above=_rates(subjects),
+            subject_loops=_only(_LIMITS, subjects),
+            agent_loops=_only(_LIMITS, self._named_tables("agents", given.get("agents"), _LIMITS)),
+        )
+        _check(settings)
+        return settings
+
+    def _values(
+        self, header: str, given: object, known: Table, inner_tables: tuple[str, ...] = ()
+    ) -> dict[str, Any]:
+        values = {}
+        for key, value in _table(header, given).items():
+            if key in inner_tables:
+                continue
+            try:
+                if key not in known:
+                    raise UsageError(_unknown(str(key), [*known, *inner_tables]))
+                if value is not None:
+                    values[key] = read_value(
+                        key, value, known[key], numbers_are_seconds=self._numbers_are_seconds
+                    )
+            except UsageError as error:
+                raise UsageError(f"[{header}] {error}" if header else str(error)) from None
+        return values
+
+    def _named_tables(self, group: str, given: object, known: Table) -> dict[str, Table]:
+        """Each subject's or agent's values, with those of its `.loops` table among them."""
+        tables: dict[str, Table] = {}
+        for name, table in _table(group, given).items():
+            header = f'{group}."{name}"'
+            if name in known and not isinstance(table, Mapping):
+                raise UsageError(f'[{group}] {name} needs a name; put it under [{group}."NAME"]')
+            _refuse_unquoted_dots(group, name, _table(header, table), known)
+            direct = self._values(header, table, known, inner_tables=("loops",))
+            limits = self._values(f"{header}.loops", _table(header, table).get("loops"), _LIMITS)
+            if twice := direct.keys() & limits.keys():
+                raise UsageError(f"[{header}] sets {min(twice)} in .loops too; keep one of them")
+            tables[name] = direct | limits
+        return tables
+
+
+def _table(header: str, given: object) -> Table:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise UsageError(f"{header} must be a table; write [{header}], with its keys below it")
+    return given
+
+
+def _refuse_unquoted_dots(group: str, name: str, table: Table, known: Table) -> None:
+    """TOML reads [subjects.a.b] as a table inside a table."""
+    for key, inner in table.items():
+        if not isinstance(inner, Mapping) or key in known:
+            continue
+        if key == "loops" and not inner.keys() & (known.keys() - _LIMITS.keys()):
+            continue
+        if key != "loops" and closest(str(key), ["loops"], cutoff=0.8):
+            continue  # reported as a misspelling
+        _refuse_unquoted_dots(group, f"{name}.{key}", inner, known)
+        raise UsageError(f'a name with dots needs quotes; write [{group}."{name}.{key}"]')
+
+
+def _unknown(key: str, here: list[str]) -> str:
+    homes = {name: home for home, names in reversed(_HOMES.items()) for name in names}
+    if key in homes:
+        return f"{key} does not belong here; put it {homes[key]}"
+    if key in _TABLES:
+        return f"{key} does not belong here; write it as its own table, [{key}]"
+    parts_of = [name for name in here if key.lower() in name.split("_")]
+    if guess := closest(key, here, cutoff=0.75) or next(iter(parts_of), None):
+        cure = f"did you mean {guess}?"
+    elif guess := closest(key, homes, cutoff=0.75):
+        cure = f"did you mean {guess}, {homes[guess]}?"
+    else:
+        cure = f"use one of {', '.join(here)}"
+    return f"{quoted(key)} is not a setting; {cure}"
+
+
+def _only(keys: Table, tables: dict[str, Table]) -> dict[str, dict[str, Any]]:
+    return {
+        name: kept
+        for name, table in tables.items()
+        if (kept := {key: value for key, value in table.items() if key in keys})
+    }
+
+
+def _rules(defaults: Table, subjects: dict[str, Table]) -> Rules:
+    own = _only(_RULE, subjects)
+    merged: dict[str, Table] = {}
+    for pattern in reversed(by_specificity(own)):
+        wider = [other for other in merged if covers(other, pattern)]
+        inherited = merged[max(wider, key=specificity)] if wider else defaults
+        merged[pattern] = {**inherited, **own[pattern]}
+    return Rules(
+        default=_rule(None, defaults),
+        subjects=tuple(_rule(pattern, merged[pattern]) for pattern in own),
+    )
+
+
+def _rule(pattern: str | None, values: Table) -> Rule:
+    header = f'[subjects."{pattern}"]' if pattern else "[defaults]"
+    for key, seconds in values.items():
+        if seconds is not None and seconds < SHORTEST_WINDOW:
+            raise UsageError(f'{header} {key} is too short for the broker; give "100ms" or more')
+    retention = values.get("retention", Rule().retention)
+    window = values.get("dedup_window", min(Rule().dedup_window, retention)) or 0.0
+    if window > retention:
+        raise UsageError(
+            f"{header} dedup_window ({format_duration(window)}) is longer than retention "
+            f"({format_duration(retention)}); shorten it, or write "
+            f'retention = "{format_duration(window)}"'
+        )
+    return Rule(pattern=pattern, dedup_window=window, retention=retention)
+
+
+def _rates(subjects: dict[str, Table]) -> dict[str, Rate]:
+    given = {name: table["hold_above"] for name, table in subjects.items() if "hold_above" in table}
+    rates = {pattern: rate for pattern, rate in given.items() if rate is not None}
+    for pattern in given.keys() - rates.keys():
+        for wider in rates:
+            if overlaps(wider, pattern) and specificity(wider) < specificity(pattern):
+                raise UsageError(
+                    f'[subjects."{pattern}"] hold_above cannot be "off" while "{wider}" has a '
+                    "rate; give it a higher rate instead"
+                )
+    return rates
+
+
+def _check(settings: Settings) -> None:
+    time_zone(settings.timezone)
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,32}", settings.namespace):
+        raise UsageError(
+            f"namespace {quoted(settings.namespace)} cannot name a stream; "
+            "use up to 32 letters, digits, - and _"
+        )
+    if settings.broker.replicas > MAX_REPLICAS:
+        raise UsageError(f"[broker] replicas is over the broker's limit; use 1 to {MAX_REPLICAS}")
+    if settings.worker.first_retry > settings.worker.longest_retry:
+        raise UsageError(
+            f"[worker] first_retry ({format_duration(settings.worker.first_retry)}) is longer than "
+            f"longest_retry ({format_duration(settings.worker.longest_retry)}); set both"
+        )
+    link = settings.telemetry.trace_url
+    if link and not (link.startswith(("http://", "https://")) and "{trace_id}" in link):
+        raise UsageError(
+            "[telemetry] trace_url must be an http(s) link that holds {trace_id}; "
+            'write it like "http://localhost:16686/trace/{trace_id}"'
+        )

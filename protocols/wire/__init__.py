@@ -1,0 +1,1 @@
+"""What travels between processes: envelopes, headers, ids, notices and verdicts."""

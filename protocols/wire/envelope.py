@@ -1,0 +1,115 @@
+"""What travels with a message's body. `headers.py` puts it on the wire."""
+
+from datetime import date
+from enum import IntEnum
+from uuid import UUID
+
+from msgspec import Struct
+
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.loops.trail import Trail
+
+MAX_KEY_BYTES = 1024
+MAX_INTENT_BYTES = 4096
+MAX_CALL_DEPTH = 12
+
+CLIENT_SOURCE = "/fiamme/client"
+AGENT_SOURCE = "/fiamme/agents/"
+
+
+class Spared(IntEnum):
+    """How a message descends from a handling that ended its session."""
+
+    NO = 0
+    DESCENDANT = 1
+    CHILD = 2
+
+
+class Chain(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """The `Fiamme-Chain` header. Readers ignore fields that they do not know."""
+
+    v: int
+    started: float
+    """When the session's first message was published. A reused key starts the session anew."""
+    hop: int = 0
+    trail: Trail = Trail()
+    generation: int = 0
+    """The latest resume that this chain has taken into account."""
+    base_hop: int = 0
+    """The hop at that resume, from which `max_hops` counts."""
+    scopes: tuple[str, ...] = ()
+    """The sub-tasks that this message belongs to, outermost first."""
+    holds: tuple[str, ...] = ()
+    """Digests of the serial keys held by callers that wait for this message."""
+    spared: Spared = Spared.NO
+    notice: bool = False
+    """Descends from an incident's notice, so its own incidents send none."""
+    paced: bool = False
+    progress: str | bool | None = None
+    branch: int = 0
+    """Which of its parent's messages this is, from 1 to 255, or 0 if that is unknown."""
+
+
+class Envelope(Struct, kw_only=True, gc=False):
+    id: str
+    session: str
+    subject: str
+    time: float
+    """Seconds since 1970, to the microsecond: when it was published or, if delayed, is due."""
+    chain: Chain
+    source: str = CLIENT_SOURCE
+    parent: str | None = None
+    dedup_key: str = ""
+    content_type: str | None = None
+    traceparent: str | None = None
+    tracestate: str | None = None
+    key: str | None = None
+    period: str | None = None
+    period_ends: float | None = None
+    """Set only where the period is part of the message's identity, not on its descendants."""
+    intent: str | None = None
+    goal: str | None = None
+    plan: str | None = None
+    drift: str | None = None
+    reply: str | None = None
+    """Where the answer goes: the last token of the answer's subject."""
+
+    @property
+    def sender(self) -> str:
+        """An agent's name, or another client's CloudEvents source."""
+        if self.source == CLIENT_SOURCE:
+            return "client"
+        return self.source.removeprefix(AGENT_SOURCE)
+
+    @property
+    def trace_id(self) -> str:
+        return self.traceparent[3:35] if self.traceparent else self.session
+
+    @property
+    def named(self) -> bool:
+        """Whether publishing it again gives the same id."""
+        return self.key is not None or self.period_ends is not None
+
+
+def check_text(value: object, what: str, limit: int) -> str:
+    if not isinstance(value, str) or not value:
+        raise UsageError(f"{what} must be text that is not empty, not {value!r:.40}")
+    try:
+        size = len(value.encode())
+    except UnicodeEncodeError:
+        raise UsageError(f"{what} is not valid Unicode; remove the lone surrogate") from None
+    if size > limit:
+        raise UsageError(
+            f"{what} is {size:,} bytes, over the limit of {limit:,}; "
+            "shorten it, and put the detail in the payload"
+        )
+    return value
+
+
+def check_key(key: object) -> str | None:
+    """Keys are text. A whole number, a UUID or a date is taken as it is written."""
+    if key is None:
+        return None
+    if type(key) is int or isinstance(key, UUID | date):
+        key = str(key)
+    return check_text(key, "key", MAX_KEY_BYTES)

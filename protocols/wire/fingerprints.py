@@ -1,0 +1,57 @@
+"""Ids, sessions and dedup keys: 128 bits in hex, the same on every machine."""
+
+import os
+import re
+from hashlib import sha256
+
+from fiamme.protocols.calendar.periods import Period
+from fiamme.protocols.codec.canonical import canonical
+
+FINGERPRINT = re.compile("[0-9a-f]{32}")
+
+
+def fingerprint(*parts: str | bytes) -> str:
+    """The first half of SHA-256 over the parts, each written as `<length>:<bytes>`."""
+    text = ""
+    for part in parts:
+        if isinstance(part, bytes) or not part.isascii():
+            encoded = [part if isinstance(part, bytes) else part.encode() for part in parts]
+            return sha256(b"".join([b"%d:%b" % (len(p), p) for p in encoded])).hexdigest()[:32]
+        text += f"{len(part)}:{part}"
+    return sha256(text.encode()).hexdigest()[:32]
+
+
+def of_content(subject: str, body: bytes, content_type: str | None, intent: str | None) -> str:
+    return fingerprint("content", subject, canonical(body, content_type), intent or "")
+
+
+def of_key(subject: str, key: str) -> str:
+    return fingerprint("key", subject, key)
+
+
+def of_period(
+    subject: str, period: Period, key: str | None, body: bytes, content_type: str | None
+) -> str:
+    if key is None:
+        return fingerprint("period-content", subject, period.label, canonical(body, content_type))
+    return fingerprint("period-key", subject, period.label, key)
+
+
+def of_descendant(parent_id: str, parent_time: float, *place: str | bytes) -> str:
+    """The parent's time is part of it, so that a reused key is new work all the way down."""
+    return dated(parent_time, fingerprint("child", parent_id, f"{parent_time:.6f}", *place))
+
+
+def unique(time: float) -> str:
+    return dated(time, os.urandom(16).hex())
+
+
+def dated(time: float, digest: str) -> str:
+    """Start an id with a coarse clock, so that ids made together share pages of an index."""
+    return f"{int(time * 16) & 0xFFFF:04x}{digest[4:]}"
+
+
+def slug(name: str) -> str:
+    """A name that the broker accepts, for one that it may not."""
+    readable = "-".join(re.findall("[a-z0-9]+", name.lower()))[:40].strip("-")
+    return f"{readable or 'x'}-{fingerprint(name)[:8]}"

@@ -1,0 +1,80 @@
+"""Stamping a message that a plain NATS or CloudEvents client published."""
+
+from base64 import b64decode
+from urllib.parse import quote, unquote
+
+import msgspec
+
+from fiamme.protocols.text import printable
+
+from . import headers
+from .envelope import MAX_INTENT_BYTES, MAX_KEY_BYTES, Chain, Envelope
+from .fingerprints import dated, fingerprint, of_key
+
+_STRUCTURED = "application/cloudevents"
+
+
+class _Event(msgspec.Struct):
+    specversion: str
+    id: str
+    source: str
+    time: str = ""
+    datacontenttype: str = "application/json"
+    traceparent: str = ""
+    data: msgspec.Raw = msgspec.Raw(b"null")
+    data_base64: str | None = None
+
+
+def stamp(
+    subject: str, block: bytes, body: bytes, stream: str, sequence: int, stored_ns: int
+) -> tuple[Envelope, bytes, bytes]:
+    """The envelope, headers and body to handle. Every delivery of a message gets the same."""
+    fields = headers.split(block)
+    if fields.get("content-type", "").lower().startswith(_STRUCTURED):
+        body = _unwrap(body, fields)
+    stored = round(stored_ns / 1e9, 6)
+    time = min(headers.parse_time(unquote(fields.get("ce-time", ""))) or stored, stored)
+    chain = Chain(v=headers.CHAIN_VERSION, started=stored)
+    envelope = Envelope(id="", session="", subject=subject, time=time, chain=chain)
+    headers.read_optional(fields, envelope)
+    name = envelope.key or fields.get("nats-msg-id")
+    if name:
+        envelope.id = of_key(subject, name)
+    elif fields.get("ce-id") and fields.get("ce-source"):
+        name = unquote(fields["ce-id"])
+        envelope.id = fingerprint("cloudevent", subject, unquote(fields["ce-source"]), name)
+    else:
+        envelope.id = dated(stored, fingerprint("stored", stream, str(stored_ns), str(sequence)))
+    envelope.session = envelope.dedup_key = envelope.id
+    envelope.key = _cut(name, MAX_KEY_BYTES)
+    envelope.intent = _cut(envelope.intent, MAX_INTENT_BYTES)
+    envelope.goal = envelope.plan = envelope.drift = envelope.period = envelope.period_ends = None
+    # The sender's own headers stay, for middleware to read. Ours come later, and so win.
+    theirs = [
+        f"{printable(field)}: {printable(value, headers.MAX_HEADER_BYTES)}\r\n"
+        for field, value in fields.items()
+        if not field.startswith(("fiamme-", "ce-causationid"))
+    ]
+    first, _, ours = headers.render(envelope).partition(b"\r\n")
+    return envelope, first + b"\r\n" + "".join(theirs).encode() + ours, body
+
+
+def _unwrap(body: bytes, fields: dict[str, str]) -> bytes:
+    """Turn a structured-mode CloudEvent into a binary-mode one. Anything else stays as it is."""
+    try:
+        event = msgspec.json.decode(body, type=_Event)
+        data = bytes(event.data)
+        if event.data_base64 is not None:
+            data = b64decode(event.data_base64)
+        elif "json" not in event.datacontenttype and data.startswith(b'"'):
+            data = msgspec.json.decode(data, type=str).encode()
+    except (ValueError, RecursionError):
+        return body
+    for name in ("id", "source", "time", "datacontenttype"):
+        fields[f"ce-{name}"] = quote(getattr(event, name))
+    fields.setdefault("traceparent", event.traceparent)
+    return data
+
+
+def _cut(text: str | None, limit: int) -> str | None:
+    return text.encode()[:limit].decode(errors="ignore") if text else None

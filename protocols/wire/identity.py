@@ -1,0 +1,99 @@
+"""Making a message's envelope: which earlier work counts as the same, and what it inherits."""
+
+import zlib
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+
+from fiamme.protocols.calendar.periods import Period
+from fiamme.protocols.codec.canonical import canonical
+from fiamme.protocols.errors import UsageError
+
+from . import fingerprints, headers
+from .envelope import Chain, Envelope
+
+_TOKEN_PREFIX = "f1."
+
+
+def task(
+    subject: str,
+    body: bytes,
+    content_type: str,
+    time: float,
+    *,
+    key: str | None = None,
+    period: Period | None = None,
+    intent: str | None = None,
+    cause: Envelope | None = None,
+    by_content: bool = True,
+) -> Envelope:
+    """A message from outside a handler. `cause` is what `from_token` gave."""
+    dedup_key = None
+    if period:
+        id = fingerprints.of_period(subject, period, key, body, content_type)
+    elif key:
+        id = fingerprints.of_key(subject, key)
+    elif cause and by_content:
+        content = canonical(body, content_type)
+        id = fingerprints.of_descendant(cause.id, cause.time, "cause", subject, content)
+    else:
+        id = fingerprints.unique(time)
+        if by_content:
+            dedup_key = fingerprints.of_content(subject, body, content_type, intent)
+    if cause:
+        if intent and cause.intent and intent != cause.intent:
+            raise UsageError("a session's intent cannot change; leave out intent=, or cause=")
+        envelope = descendant(cause, id, subject, content_type, time)
+    else:
+        chain = Chain(v=headers.CHAIN_VERSION, started=time)
+        envelope = Envelope(
+            id=id, session=id, subject=subject, time=time, chain=chain, content_type=content_type
+        )
+    envelope.dedup_key, envelope.key = dedup_key or id, key
+    envelope.intent = envelope.intent or intent
+    if period:
+        envelope.period, envelope.period_ends = period.label, period.ends
+    return envelope
+
+
+def descendant(
+    legacy: Envelope, id: str, subject: str, content_type: str | None, time: float
+) -> Envelope:
+    """`legacy` is the parent's envelope, with the chain and context that its children get."""
+    return Envelope(
+        id=id,
+        dedup_key=id,
+        session=legacy.session,
+        parent=legacy.id,
+        subject=subject,
+        time=time,
+        content_type=content_type,
+        chain=legacy.chain,
+        traceparent=legacy.traceparent,
+        tracestate=legacy.tracestate,
+        period=legacy.period,
+        intent=legacy.intent,
+        goal=legacy.goal,
+        plan=legacy.plan,
+        drift=legacy.drift,
+    )
+
+
+def past_the_window(envelope: Envelope) -> str:
+    """A dedup key for this one publish: safe to retry, and never another's duplicate."""
+    return fingerprints.fingerprint("publish", envelope.id, f"{envelope.time:.6f}")
+
+
+def to_token(legacy: Envelope) -> str:
+    packed = zlib.compress(legacy.subject.encode() + b"\n" + headers.render(legacy))
+    return _TOKEN_PREFIX + urlsafe_b64encode(packed).decode().rstrip("=")
+
+
+def from_token(token: str) -> Envelope:
+    try:
+        packed = urlsafe_b64decode(token.strip().removeprefix(_TOKEN_PREFIX) + "==")
+        unpacker = zlib.decompressobj()
+        subject, _, block = unpacker.decompress(packed, 2**17).partition(b"\n")
+        if unpacker.eof:
+            return headers.read(subject.decode(), block)
+    except (ValueError, AttributeError, TypeError, zlib.error):
+        pass
+    raise UsageError("cause is not a token; pass the whole of a handler's ctx.token, unchanged")
