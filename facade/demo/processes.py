@@ -51,7 +51,7 @@ class Stage:
                 stderr=log,
                 start_new_session=True,  # Ctrl-C is the demo's to act on
             )
-        self._living[process] = " and ".join(agents)
+        self._living[process] = " and ".join(names)
         return process
 
     async def kill_at_its_cue(self, process: Process) -> None:
