@@ -56,7 +56,7 @@ def _report_duplicate(runtime: Runtime, duplicate: Duplicate) -> None:
         copy.subject,
         extra={"session": copy.session, "agent": duplicate.agent, "trace_id": trace_id},
     )
-    runtime.tracing.duplicate(duplicate)
+    runtime.tracing.duplicate(duplicate.copy, duplicate.layer, duplicate.agent)
     if runtime.metrics:
         rule = _pattern_of(runtime, copy.rule)
         labels = {"fiamme.duplicate.layer": duplicate.layer, "fiamme.rule": rule}

@@ -2,12 +2,21 @@
 
 import logging
 from contextvars import ContextVar
+from typing import Protocol
 
 from opentelemetry import trace
 
-from fiamme.bus.store.work import Claim
+from fiamme.protocols.wire.envelope import Envelope
 
-current_claim: ContextVar[Claim | None] = ContextVar("fiamme_claim", default=None)
+
+class Claimed(Protocol):
+    seq: int
+    fence: int
+    agent: str
+    envelope: Envelope
+
+
+current_claim: ContextVar[Claimed | None] = ContextVar("fiamme_claim", default=None)
 
 
 def log_context(record: logging.LogRecord) -> bool:

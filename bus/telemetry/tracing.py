@@ -9,10 +9,10 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanContext, SpanKind, StatusCode, TraceFlags, Tracer
 
-from fiamme.bus.store.duplicates import Duplicate
 from fiamme.protocols.text import describe_error, printable
 from fiamme.protocols.wire.envelope import Envelope
 from fiamme.protocols.wire.headers import TRACEPARENT, stand_in
+from fiamme.protocols.wire.notices import DuplicateNotice
 from fiamme.protocols.wire.outgoing import Receipt
 
 PAYLOAD_BYTES = 4096
@@ -78,21 +78,20 @@ class Tracing:
             f"process {pattern}", _within(sender), SpanKind.CONSUMER, attributes, [Link(sender)]
         )
 
-    def duplicate(self, duplicate: Duplicate) -> None:
+    def duplicate(self, copy: DuplicateNotice, layer: str, agent: str | None) -> None:
         """A span in the original's trace, linked to the copy's sender."""
         if not self.tracer:
             return
-        copy = duplicate.copy
         attributes: dict[str, Any] = self._common | {
             "messaging.destination.name": copy.subject,
             "messaging.message.id": copy.id,
             "messaging.message.conversation_id": copy.session,
             "fiamme.outcome": "duplicate",
             "fiamme.duplicate": True,
-            "fiamme.duplicate.layer": duplicate.layer,
+            "fiamme.duplicate.layer": layer,
         }
-        if duplicate.agent:
-            attributes["messaging.consumer.group.name"] = duplicate.agent
+        if agent:
+            attributes["messaging.consumer.group.name"] = agent
         sender, original = (
             self._remote(text, None, copy.session)
             if text and TRACEPARENT.fullmatch(text)
