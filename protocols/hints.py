@@ -3,18 +3,12 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-_LONGEST_QUOTE = 60
+from fiamme.protocols.text import shorten
 
 
 def quoted(value: object) -> str:
-    """A short, single-line spelling of `value` with no control characters."""
-    text = repr(value)
-    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
-
-
-def one_line(text: object, limit: int = 300) -> str:
-    line = "".join(c if c.isprintable() else "?" for c in " ".join(str(text)[: limit * 4].split()))
-    return line if len(line) <= limit else line[:limit] + "..."
+    """Return a short `repr` of `value`."""
+    return shorten(repr(value), 60)
 
 
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:

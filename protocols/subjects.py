@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from .errors import UsageError
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.text import shorten
 
 # A protocol line of about 4 KB makes the broker close the connection.
 MAX_SUBJECT_BYTES = 1024
@@ -36,7 +37,7 @@ def _check(text: str, what: str) -> None:
     tokens = text.split(".")
     if len(text.encode(errors="replace")) > MAX_SUBJECT_BYTES or len(tokens) > MAX_TOKENS:
         raise UsageError(
-            f"{what} {text[:40]!r}... is over the limit of {MAX_SUBJECT_BYTES} bytes and "
+            f"{what} {shorten(text, 40)!r} is over the limit of {MAX_SUBJECT_BYTES} bytes and "
             f"{MAX_TOKENS} tokens; move the detail into the payload"
         )
     if " " in text or not text.isprintable():

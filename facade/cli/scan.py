@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TextIO
 
 from fiamme.cli.input.conversations import read_conversations
-from fiamme.protocols.hints import one_line
 from fiamme.protocols.loops.limits import LoopLimits
 from fiamme.protocols.loops.replay import SCORE_HEADING, Score, Stop, replay, simple_rules
+from fiamme.protocols.text import one_line
 
 
 def scan(file: Path, *, as_json: bool, limits: LoopLimits) -> None:

@@ -10,7 +10,7 @@ import msgspec
 import msgspec.inspect
 
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.hints import one_line
+from fiamme.protocols.text import one_line
 
 from .json_writing import write_json
 

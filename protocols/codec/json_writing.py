@@ -10,7 +10,8 @@ from typing import Any
 import msgspec
 
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.hints import one_line, quoted
+from fiamme.protocols.hints import quoted
+from fiamme.protocols.text import one_line
 
 from .content import MAX_NESTING, TOO_DEEP, too_deep
 

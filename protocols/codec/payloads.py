@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from fiamme.protocols.errors import InvalidPayload, UsageError
-from fiamme.protocols.hints import one_line
+from fiamme.protocols.text import one_line
 
 from .content import BINARY, JSON, TEXT, TOO_DEEP, kind_of, too_deep
 from .json_reading import complaint, is_adapter, json_reader, type_name

@@ -11,9 +11,10 @@ from fiamme.protocols.calendar.periods import time_zone
 from fiamme.protocols.calendar.units import Rate, Seconds
 from fiamme.protocols.drift.settings import DriftSettings
 from fiamme.protocols.errors import SettingsError, UsageError
-from fiamme.protocols.hints import closest, one_line, quoted
+from fiamme.protocols.hints import closest, quoted
 from fiamme.protocols.loops.limits import LoopLimits
 from fiamme.protocols.subjects import by_specificity, check_pattern, covers, overlaps, specificity
+from fiamme.protocols.text import one_line
 
 from .addresses import broker_urls, ledger_address
 from .model import BrokerSettings, Settings, TelemetrySettings, WorkerSettings

@@ -7,7 +7,7 @@ from collections.abc import Container
 from typing import Any
 
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.hints import one_line
+from fiamme.protocols.text import one_line
 
 MAX_FILE_BYTES = 1 << 20
 

@@ -12,7 +12,8 @@ import msgspec
 from fiamme.protocols.calendar.durations import parse_duration, parse_rate
 from fiamme.protocols.calendar.units import Rate
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.hints import closest, one_line, quoted
+from fiamme.protocols.hints import closest, quoted
+from fiamme.protocols.text import one_line
 
 _LARGEST = 2**53
 _ZERO_IS_OFF = frozenset({"patience"})

@@ -10,8 +10,8 @@ import msgspec
 
 from fiamme.protocols.codec.payloads import encode_payload
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.hints import one_line
 from fiamme.protocols.loops.replay import Turn
+from fiamme.protocols.text import one_line
 
 from .task_file import Task, read_tasks
 

@@ -199,7 +199,7 @@ def test_a_result_that_would_change_in_storage_is_refused(value, annotation):
 
 def test_pydantic_is_not_imported_for_other_types():
     code = (
-        "import sys; from fiamme.protocols.payloads import *;"
+        "import sys; from fiamme.protocols.codec.payloads import *;"
         "decoder_for(list[int | None])(*encode_payload([None])); print('pydantic' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
