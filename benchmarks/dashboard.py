@@ -17,6 +17,7 @@ from statistics import median
 import httpx
 
 from fiamme import Agent, Bus
+from fiamme.client import core_of
 from fiamme.ui.server import dashboard
 from tests.support import NatsServer, PostgresServer
 
@@ -109,7 +110,7 @@ async def measure(kind: str, rows: int, url: str, location: str) -> None:
     }
     async with Bus(url, ledger=location, config={}) as bus:
         await bus.serve(*map(agent, range(4)), until_idle=True)
-        ledger = (await bus._admin()).ledger
+        ledger = (await core_of(bus).admin()).ledger
         script = ledger.translate(f"{SETUP[kind]}; {fill_sql(kind, rows)}")
         if kind == "postgres":
             script += "ANALYZE"

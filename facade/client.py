@@ -1,38 +1,27 @@
 """`Bus`: publishing, serving and deciding, behind one connection."""
 
-import asyncio
-import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from os import PathLike
 from typing import Any, Literal, Self, TypeVar, overload
 
 from fiamme.agents.agent import Agent
 from fiamme.agents.errors import Duration
 from fiamme.agents.worker.runtime import Options
-from fiamme.agents.worker.worker import Worker, running, shielded
 from fiamme.bus import staging
-from fiamme.bus.admin import Admin
 from fiamme.bus.broker.answers import result_of
-from fiamme.bus.broker.broker import Broker
 from fiamme.bus.config import load_project
-from fiamme.bus.ledger.ledger import Ledger
-from fiamme.bus.ledger.migrations import location_of
 from fiamme.bus.meter import Embedder
-from fiamme.bus.publish import Tasks
 from fiamme.bus.reports.session import named_incidents
 from fiamme.bus.store import decisions, incidents
 from fiamme.bus.store.incidents import Incident
-from fiamme.bus.telemetry.logs import log_context
-from fiamme.bus.telemetry.metrics import Metrics
-from fiamme.bus.telemetry.tracing import Tracing
 from fiamme.protocols.calendar.durations import parse_duration
 from fiamme.protocols.codec.payloads import decoder_for, encode_payload
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.wire.envelope import MAX_INTENT_BYTES, check_text
 from fiamme.protocols.wire.outgoing import Receipt
 
-logging.getLogger("fiamme").addFilter(log_context)
+from .core import Core
 
 T = TypeVar("T")
 
@@ -56,30 +45,15 @@ class Bus:
         config: str | PathLike[str] | Mapping[str, Any] | None = None,
         embed: Embedder | None = None,
     ) -> None:
-        self._project = load_project(url, ledger, config)
+        self._core = Core(load_project(url, ledger, config))
         self._embed = embed
-        self._tracing = Tracing(payloads=self._project.settings.telemetry.payloads)
-        self._parts: tuple[Broker, Tasks] | None = None
-        self._open_admin: Admin | None = None
-        self._opening = asyncio.Lock()
-        self._stack = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
-        if self._parts:
-            raise UsageError("this Bus is open already; share it, or make another")
-        broker = Broker(self._project)
-        async with AsyncExitStack() as stack:
-            stack.push_async_callback(broker.close)
-            await broker.open()
-            self._stack = stack.pop_all()
-        self._tracing.connected_to(broker.connection.url)
-        broker.publisher.metrics = Metrics.if_wanted()
-        self._parts = broker, Tasks(self._project.settings, broker, self._tracing)
+        await self._core.__aenter__()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._parts = self._open_admin = None
-        await shielded(self._stack.aclose)
+        await self._core.__aexit__()
 
     async def publish(
         self,
@@ -98,8 +72,10 @@ class Bus:
         within retention, and the same key or content within one `period`. `intent` is the
         session's objective. `cause` is a handler's `ctx.token`, whose chain this continues.
         """
-        make = self._tasks.maker(subject, period=period, intent=intent, cause=cause, dedup=dedup)
-        return (await self._tasks.send([make(*encode_payload(payload), key)]))[0]
+        make = self._core.tasks.maker(
+            subject, period=period, intent=intent, cause=cause, dedup=dedup
+        )
+        return (await self._core.tasks.send([make(*encode_payload(payload), key)]))[0]
 
     async def publish_many(
         self,
@@ -117,9 +93,11 @@ class Bus:
             raise UsageError("publish_many takes a list of payloads; use publish for a single one")
         if key is not None and not callable(key):
             raise UsageError("publish_many takes key= as a function, such as lambda task: task.id")
-        make = self._tasks.maker(subject, period=period, intent=intent, cause=cause, dedup=dedup)
+        make = self._core.tasks.maker(
+            subject, period=period, intent=intent, cause=cause, dedup=dedup
+        )
         tasks = (make(*encode_payload(each), key(each) if key else None) for each in payloads)
-        async with aclosing(self._tasks.stream(tasks)) as rounds:
+        async with aclosing(self._core.tasks.stream(tasks)) as rounds:
             return [receipt async for receipts in rounds for receipt in receipts]
 
     @overload
@@ -167,8 +145,10 @@ class Bus:
         """
         decode = decoder_for(Any if returns is None else returns)
         seconds = None if timeout is None else parse_duration(timeout, "timeout")
-        make = self._tasks.maker(subject, period=period, intent=intent, cause=cause, reply=True)
-        answer = await self._tasks.ask(make(*encode_payload(payload), key), seconds)
+        make = self._core.tasks.maker(
+            subject, period=period, intent=intent, cause=cause, reply=True
+        )
+        answer = await self._core.tasks.ask(make(*encode_payload(payload), key), seconds)
         return result_of(subject, answer, decode)
 
     async def stage(
@@ -186,9 +166,9 @@ class Bus:
 
         Any serving process sends it. The broker has not seen it yet, so `duplicate` is False.
         """
-        make = self._tasks.maker(subject, period=period, intent=intent, cause=cause)
+        make = self._core.tasks.maker(subject, period=period, intent=intent, cause=cause)
         task = make(*encode_payload(payload), key)
-        await staging.write(connection, self._project, task.message, self._admin)
+        await staging.write(connection, self._core.project, task.message, self._core.admin)
         return task.receipt()
 
     async def serve(self, *agents: Agent, until_idle: bool = False) -> None:
@@ -196,13 +176,13 @@ class Bus:
 
         With `until_idle`, return once nothing is running, waiting, unsent or due within a minute.
         """
-        async with self._worker(agents, Options(embed=self._embed)) as worker:
+        async with self._core.worker(agents, Options(embed=self._embed)) as worker:
             await worker.until_finished(or_idle=until_idle)
 
     @asynccontextmanager
     async def running(self, *agents: Agent) -> AsyncIterator[Self]:
         """Run agents inside an `async with`. It enters when they are ready, and drains on exit."""
-        async with self._worker(agents, Options(embed=self._embed)):
+        async with self._core.worker(agents, Options(embed=self._embed)):
             yield self
 
     async def incidents(
@@ -212,7 +192,7 @@ class Bus:
 
         With an `id`: that incident, or that session's, in any state and with whole payloads.
         """
-        admin = await self._admin()
+        admin = await self._core.admin()
         if id is not None:
             prefix = decisions.check_prefix(id)
             return await admin.ledger.read(lambda tx: named_incidents(tx, prefix))
@@ -230,42 +210,17 @@ class Bus:
         """
         if intent is not None:
             check_text(intent, "intent", MAX_INTENT_BYTES)
-        admin = await self._admin(caught_up=True)
+        admin = await self._core.admin(caught_up=True)
         target = await admin.find(id)
         return await admin.decide(lambda tx: decisions.resume(tx, target, happened, intent))
 
     async def cancel(self, id: str) -> list[Incident]:
         """Skip the messages of an incident, or end a session. Returns as `resume` does."""
-        admin = await self._admin(caught_up=True)
+        admin = await self._core.admin(caught_up=True)
         target = await admin.find(id)
         return await admin.decide(lambda tx: decisions.cancel(tx, target))
 
-    @property
-    def _broker(self) -> Broker:
-        return self._opened()[0]
 
-    @property
-    def _tasks(self) -> Tasks:
-        return self._opened()[1]
-
-    def _opened(self) -> tuple[Broker, Tasks]:
-        if self._parts is None:
-            raise UsageError("this Bus is not open; use it inside `async with Bus() as bus:`")
-        return self._parts
-
-    def _worker(
-        self, agents: Sequence[Agent], options: Options
-    ) -> AbstractAsyncContextManager[Worker]:
-        return running(agents, self._project, self._broker, self._tracing, options)
-
-    async def _admin(self, *, caught_up: bool = False) -> Admin:
-        async with self._opening:
-            if self._open_admin is None:
-                ledger = Ledger(location_of(self._project), self._project.settings.namespace)
-                admin = Admin(self._broker, ledger)
-                self._stack.push_async_callback(admin.close)
-                await ledger.open()
-                self._open_admin = admin
-        if caught_up:
-            await self._open_admin.catch_up()
-        return self._open_admin
+def core_of(bus: Bus) -> Core:
+    """The internal API behind a `Bus`. It is not public."""
+    return bus._core

@@ -14,7 +14,7 @@ from fiamme.bus.publish import Maker, Task
 from fiamme.cli.input.pipes import as_they_come
 from fiamme.cli.render.terminal import say
 from fiamme.cli.render.words import count
-from fiamme.client import Bus
+from fiamme.core import Core
 from fiamme.protocols.codec.content import JSON
 from fiamme.protocols.codec.payloads import encode_payload
 from fiamme.protocols.errors import FiammeError, UsageError
@@ -58,7 +58,7 @@ def opened(path: str) -> Iterator[Source]:
 
 
 async def load(
-    bus: Bus, subject: str, source: Source, key_field: str | None, as_json: bool, make: Maker
+    core: Core, subject: str, source: Source, key_field: str | None, as_json: bool, make: Maker
 ) -> None:
     """Whatever stops it, what was stored until then is reported."""
     tally, floor = Tally(), "at least "  # a round that is cut short may be stored in part
@@ -66,7 +66,7 @@ async def load(
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, loading.cancel)
     try:
         with _progress(source.stream) as show:
-            async with aclosing(_rounds(bus, source, key_field, make)) as rounds:
+            async with aclosing(_rounds(core, source, key_field, make)) as rounds:
                 async for receipts in rounds:
                     duplicates = sum(receipt.duplicate for receipt in receipts)
                     tally.stored += len(receipts) - duplicates
@@ -91,12 +91,12 @@ async def load(
 
 
 async def _rounds(
-    bus: Bus, source: Source, key_field: str | None, make: Maker
+    core: Core, source: Source, key_field: str | None, make: Maker
 ) -> AsyncGenerator[list[Receipt], None]:
     tasks = task_file.read_tasks(source.stream, source.name, key_field)
     async with aclosing(as_they_come(tasks, may_wait=not source.stream.seekable())) as bursts:
         async for burst in bursts:
-            async with aclosing(bus._tasks.stream(_made(burst, source, make))) as rounds:
+            async with aclosing(core.tasks.stream(_made(burst, source, make))) as rounds:
                 async for receipts in rounds:
                     yield receipts
 

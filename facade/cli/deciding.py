@@ -11,7 +11,7 @@ from fiamme.bus.store import decisions, verdicts
 from fiamme.bus.store.incidents import Incident
 from fiamme.cli.render.terminal import say
 from fiamme.cli.render.words import count, short
-from fiamme.client import Bus
+from fiamme.client import Bus, core_of
 from fiamme.protocols.errors import UsageError
 
 from .common import has_broker, print_json
@@ -39,7 +39,7 @@ def decide(
 ) -> Decision:
     async def carry_out() -> Decision:
         async with bus:
-            admin = await bus._admin(caught_up=True)
+            admin = await core_of(bus).admin(caught_up=True)
             target = await admin.find(id)
             before = await admin.ledger.read(lambda tx: verdicts.current(tx, target.id))
             decision = of_incidents(action, await act(target.id))
@@ -48,7 +48,7 @@ def decide(
                 decision.session, decision.changed = target.id, decision.changed or after != before
             return decision
 
-    _require_state(bus._project, decisions.check_prefix(id))
+    _require_state(core_of(bus).project, decisions.check_prefix(id))
     return asyncio.run(carry_out())
 
 

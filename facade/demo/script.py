@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fiamme.bus.reports.session import SessionReport, session_report
 from fiamme.cli.commands.trace import describe
 from fiamme.cli.render.terminal import Line, say
-from fiamme.client import Bus
+from fiamme.client import Bus, core_of
 
 from .figures import TRIGGERS, Figure, figures
 from .processes import Stage
@@ -65,7 +65,10 @@ class Script:
         return await self._session(receipt.session, "the thanks to stop")
 
     async def _session(self, session: str, what: str) -> SessionReport:
-        ledger, settings = (await self._bus._admin()).ledger, self._bus._project.settings
+        ledger, settings = (
+            (await core_of(self._bus).admin()).ledger,
+            core_of(self._bus).project.settings,
+        )
 
         async def look() -> SessionReport | None:
             report = await ledger.read(lambda tx: session_report(tx, session, settings))

@@ -26,7 +26,7 @@ from fiamme.bus.local.broker import LocalBroker
 from fiamme.bus.meter import Embedder
 from fiamme.bus.store import claims
 from fiamme.bus.store.incidents import Incident
-from fiamme.client import Bus
+from fiamme.client import Bus, core_of
 from fiamme.protocols.calendar.durations import format_duration, parse_duration
 from fiamme.protocols.calendar.periods import time_zone
 from fiamme.protocols.calendar.ticks import Cron
@@ -87,7 +87,7 @@ class Harness:
             await self._stop_schedules(bus)
             crasher = self._crasher
             options = Options(embed=self._embed, boundary=crasher.reach if crasher else None)
-            serving = stack.enter_async_context(bus._worker(self._agents, options))
+            serving = stack.enter_async_context(core_of(bus).worker(self._agents, options))
             worker = await (crasher.watcher.around(serving, stack) if crasher else serving)
             self._parts, self._stack = (bus, worker), stack.pop_all()
         return self
@@ -118,7 +118,7 @@ class Harness:
                     await clock.advance(gap)
         finally:
             answer.cancel()
-        await self._messages.collect(bus._broker)
+        await self._messages.collect(core_of(bus).broker)
         self._is_settled = not self._crasher  # a crash report needs the whole cascade
         return answer.result()
 
@@ -168,7 +168,7 @@ class Harness:
                     f"{await clock.unfinished()}. Give a slow handler a longer timeout=, "
                     'or stop work that repeats for ever with advance=, such as advance="1h"'
                 )
-        await self._messages.collect(bus._broker)
+        await self._messages.collect(core_of(bus).broker)
         self._is_settled = True
 
     @overload
@@ -211,7 +211,7 @@ class Harness:
         if config is None or isinstance(config, Mapping):
             config = {**(config or {}), "url": url, "ledger": ledger}
         bus = Bus(url, ledger=ledger, config=config)
-        settings = bus._project.settings
+        settings = core_of(bus).project.settings
         settings = replace(
             settings,
             urls=(self._shared_url,) if self._shared_url else (),
@@ -219,7 +219,7 @@ class Harness:
             broker=BrokerSettings(fetch=settings.broker.fetch),
             worker=replace(settings.worker, first_retry=0.0, settle=0.0, grace=1.0),
         )
-        bus._project = Project(settings, None, folder, has_rules=True)
+        core_of(bus).project = Project(settings, None, folder, has_rules=True)
         return bus
 
     async def _stop_schedules(self, bus: Bus) -> None:
@@ -236,7 +236,7 @@ class Harness:
                 tx.run("record_tick", agent=agent, name=name, tick=tx.now + _FAR_AHEAD)
 
         if names:
-            await (await bus._admin()).ledger.write(record)
+            await (await core_of(bus).admin()).ledger.write(record)
 
     def _scheduled(self, schedule: Agent | Callable[..., Any]) -> Lane:
         lanes = [

@@ -16,7 +16,7 @@ from fiamme.bus.admin import Admin
 from fiamme.bus.reports.rule_counts import rule_counts
 from fiamme.bus.reports.search import search
 from fiamme.bus.store.decisions import check_prefix
-from fiamme.client import Bus
+from fiamme.client import Bus, core_of
 from fiamme.protocols.errors import FiammeError, UsageError
 from fiamme.protocols.settings.addresses import is_postgres
 from fiamme.protocols.text import printable
@@ -96,7 +96,7 @@ class _Api:
             unfolded=frozenset(query.get("unfolded", "").split(",")),
             only_trouble=query.get("only_trouble") == "true",
         )
-        settings = self._bus._project.settings
+        settings = core_of(self._bus).project.settings
         return await self._read(lambda tx: pages.session(tx, prefix, settings, view))
 
     async def rules(self, _: Request) -> object:

@@ -6,7 +6,7 @@ import secrets
 import socket
 from collections.abc import AsyncIterator, Iterator
 
-from fiamme.client import Bus
+from fiamme.client import Bus, core_of
 from fiamme.protocols.errors import SettingsError, UsageError
 
 from .status_poller import StatusPoller
@@ -27,7 +27,7 @@ except ModuleNotFoundError as error:
 async def dashboard(bus: Bus, port: int = 0) -> AsyncIterator[str]:
     """Gives the address to open, with its token. Port 0 is any free one."""
     with _listen(port) as listener:
-        admin = await bus._admin()
+        admin = await core_of(bus).admin()
         lookout = StatusPoller(admin)
         await lookout.look()
         token = secrets.token_urlsafe(24)

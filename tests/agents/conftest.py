@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from fiamme import Agent, Bus
+from fiamme.client import core_of
 
 QUICK = {"first_retry": "10ms", "longest_retry": "40ms", "settle": "200ms", "grace": "5s"}
 
@@ -22,12 +23,12 @@ class Rig:
 
     @staticmethod
     async def rows(bus, sql, **params):
-        admin = await bus._admin(caught_up=True)
+        admin = await core_of(bus).admin(caught_up=True)
         return await admin.ledger.read(lambda tx: tx.database.run_sql(sql, params))
 
     @staticmethod
     async def execute(bus, sql, **params):
-        await (await bus._admin()).ledger.write(lambda tx: tx.database.run_sql(sql, params))
+        await (await core_of(bus).admin()).ledger.write(lambda tx: tx.database.run_sql(sql, params))
 
     async def outcomes(self, bus):
         sql = "SELECT outcome, count(*) FROM fiamme.inbox GROUP BY outcome"

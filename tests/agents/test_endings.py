@@ -9,6 +9,7 @@ import pytest
 from fiamme import Agent, Reject
 from fiamme.bus.store import pruning
 from fiamme.bus.store.pruning import prune
+from fiamme.client import core_of
 from fiamme.protocols.settings.rules import Rule, Rules
 from fiamme.protocols.wire import headers, identity
 from tests.support import eventually
@@ -121,7 +122,7 @@ async def test_pruning_keeps_incidents_open_periods_and_effect_keys(rig):
     await bus.publish("in", "weekly", period="week")
     await bus.serve(agent, until_idle=True)
     await rig.outlast(1)
-    await prune((await bus._admin()).ledger, Rules(default=Rule(retention=0.1)))
+    await prune((await core_of(bus).admin()).ledger, Rules(default=Rule(retention=0.1)))
 
     async def count(table):
         return (await rig.rows(bus, f"SELECT count(*) FROM fiamme.{table}"))[0][0]
@@ -131,7 +132,7 @@ async def test_pruning_keeps_incidents_open_periods_and_effect_keys(rig):
 
     # An outbox row from long ago could be a message that the inbox has forgotten.
     old = identity.task("in", b"old", "text/plain", round(before, 6))
-    await bus._broker.publisher.send([bus._broker.prepare(old, b"old")])
+    await core_of(bus).broker.publisher.send([core_of(bus).broker.prepare(old, b"old")])
     await bus.serve(agent, until_idle=True)
     stale, failed = await bus.incidents()
     assert (stale.kind, failed.kind, "old" in seen) == ("stale", "failed", False)
@@ -147,7 +148,7 @@ async def test_pruning_does_not_rest_while_the_inbox_grows(rig, monkeypatch):
     monkeypatch.setattr(pruning, "BURST_ROWS", 6)
     monkeypatch.setattr(pruning, "REST_PER_SECOND_OF_WORK", 1e9)
     bus, (agent, seen) = await rig.bus(), rig.listener("in")
-    ledger = (await bus._admin()).ledger
+    ledger = (await core_of(bus).admin()).ledger
 
     async def handle(count):
         await bus.publish_many("in", range(len(seen), len(seen) + count))

@@ -4,13 +4,14 @@ import pytest
 
 from fiamme import Agent, FiammeError
 from fiamme.agents.worker import registration as enrolment
+from fiamme.client import core_of
 from tests.support import eventually
 
 ORDERS = {"orders.>": {"dedup_window": "100ms"}, "orders.refund": {"dedup_window": "24h"}}
 
 
 async def stream_config(bus, subject):
-    broker = bus._broker
+    broker = core_of(bus).broker
     await broker.streams.load()
     name = broker.names.stream(broker.streams.route(subject)[0].name)
     return (await broker.jetstream.stream_info(name))["config"]
@@ -47,10 +48,10 @@ async def test_a_running_agent_and_publisher_follow_a_new_rule(lite):
     agent, seen = lite.listener("orders.*")
     async with old.running(agent):
         new = await lite.bus(subjects=ORDERS)
-        await new._broker.streams.apply()
+        await core_of(new).broker.streams.apply()
         await new.publish("orders.refund", "new")
         await eventually(lambda: seen == ["new"])
-        await eventually(lambda: old._broker.streams.rules.subjects)
+        await eventually(lambda: core_of(old).broker.streams.rules.subjects)
         assert (await old.publish("orders.refund", "new")).duplicate
 
 
@@ -68,7 +69,7 @@ async def test_only_apply_shortens_retention(lite, caplog):
     config = await stream_config(bus, "a")
     assert (config["max_age"], config["duplicate_window"]) == (7 * 86_400 * 10**9, 5 * 10**9)
     assert "subjects --apply" in caplog.text
-    await bus._broker.streams.apply(shorten=True)
+    await core_of(bus).broker.streams.apply(shorten=True)
     assert (await stream_config(bus, "a"))["max_age"] == 3600 * 10**9
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fiamme import Bus
 from fiamme.bus.ledger.queries import TABLE, schema_name
+from fiamme.client import core_of
 from fiamme.protocols.settings.addresses import is_postgres
 from tests.support import eventually
 
@@ -75,11 +76,11 @@ class Site:
 
     @property
     def jetstream(self):
-        return self.bus._broker.jetstream
+        return core_of(self.bus).broker.jetstream
 
     @property
     def stream(self):
-        return self.bus._broker.names.stream("default")
+        return core_of(self.bus).broker.names.stream("default")
 
     async def freeze(self, worker):
         """SIGSTOP between two writes. One frozen with SQLite's write lock stops the others too."""

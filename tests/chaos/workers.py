@@ -14,6 +14,7 @@ from pathlib import Path
 
 from fiamme import Bus, FiammeError
 from fiamme.agents.worker.runtime import Options
+from fiamme.client import core_of
 from tests.support import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -116,6 +117,6 @@ async def _serve(agents, bus_options, die_at):
     loop.add_reader(multiprocessing.parent_process().sentinel, os._exit, 1)  # leave no orphans
     options = Options(boundary=boundary if die_at else None)
     with contextlib.suppress(asyncio.CancelledError):
-        async with Bus(**bus_options) as bus, bus._worker(agents, options) as worker:
+        async with Bus(**bus_options) as bus, core_of(bus).worker(agents, options) as worker:
             Path("ready").touch()
             await worker.until_finished()

@@ -7,7 +7,7 @@ import typer
 from fiamme.bus import once
 from fiamme.cli import deciding
 from fiamme.cli.common import ConfigOption, JsonOption, LedgerOption, UrlOption
-from fiamme.client import Bus
+from fiamme.client import Bus, core_of
 
 
 def command(
@@ -21,7 +21,7 @@ def command(
 ) -> None:
     """Skip an incident's messages, or end a session for every agent. It is safe to repeat."""
     bus = Bus(url, ledger=ledger, config=config)
-    settled = once.cancel(bus._project, id)
+    settled = once.cancel(core_of(bus).project, id)
     if settled is not None:
         decision = deciding.of_incidents("cancelled", settled)
     else:

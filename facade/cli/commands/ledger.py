@@ -21,11 +21,10 @@ from fiamme.cli.common import (
     UrlOption,
     existing_ledger,
     has_broker,
-    open_bus,
     open_ledger,
 )
 from fiamme.cli.render.terminal import say, warn
-from fiamme.client import Bus
+from fiamme.core import Core
 from fiamme.protocols.calendar.durations import parse_duration
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.hints import quoted
@@ -65,14 +64,14 @@ def move(
     With no AGENT it moves all of this ledger's agents, and its `once` keys. It is safe to run
     again after an interruption. Tables that agents made for themselves are not copied.
     """
-    bus, target = _bus(url, ledger, config), ledger_address(to, "--to")
-    if not existing_ledger(bus._project):
+    core, target = _core(url, ledger, config), ledger_address(to, "--to")
+    if not existing_ledger(core.project):
         raise UsageError("there is no ledger here to move from; name it with --ledger")
     target = target if is_postgres(target) else os.path.abspath(os.path.expanduser(target))
 
     async def run() -> moving.Moved:
-        async with bus, open_ledger(target, bus._project.settings.namespace) as new:
-            return await moving.move(await bus._admin(), new, agents or [])
+        async with core, open_ledger(target, core.project.settings.namespace) as new:
+            return await moving.move(await core.admin(), new, agents or [])
 
     moved = asyncio.run(run())
     say(
@@ -108,14 +107,14 @@ def recover(
     Unfinished messages lived only in the ledger, so the broker delivers again what it still has.
     Work that this ledger does not remember is done again.
     """
-    bus = _bus(url, ledger, config)
-    start = _moment(since, bus._project)
+    core = _core(url, ledger, config)
+    start = _moment(since, core.project)
 
     async def run() -> None:
-        async with bus:
-            records = await records_of(bus._broker, agents)
+        async with core:
+            records = await records_of(core.broker, agents)
             again: Counter[str | None] = Counter()
-            for rewind in await recovery.plan_rewinds(bus._broker, records, start):
+            for rewind in await recovery.plan_rewinds(core.broker, records, start):
                 again[rewind.consumer.agent] += rewind.messages
             for record in records:
                 say(
@@ -123,14 +122,14 @@ def recover(
                     f"up to {again[record.name]} message(s) are delivered again"
                 )
             say(
-                f"The ledger from now on: {redact(location_of(bus._project))}",
+                f"The ledger from now on: {redact(location_of(core.project))}",
                 "May repeat: each of those that this ledger does not remember, with its steps, its "
                 "effects and what it publishes; and work whose key or period it has forgotten.",
                 "Lost, unless this ledger has them: staged rows, agents' tables, and unfinished "
                 + ("messages from earlier." if start else "messages past retention."),
             )
             _need(yes)
-            await recovery.recover(bus._broker, (await bus._admin()).ledger, records, start)
+            await recovery.recover(core.broker, (await core.admin()).ledger, records, start)
             say(f"recovered; {', '.join(agents)} can start on this ledger")
 
     asyncio.run(run())
@@ -149,14 +148,14 @@ def retire(
     With no AGENT it removes only the consumers of patterns that no agent has any more. It
     deletes no message and no history.
     """
-    bus, names = _bus(url, ledger, config), agents or []
+    core, names = _core(url, ledger, config), agents or []
 
     async def run() -> None:
-        async with bus:
-            await records_of(bus._broker, names)
-            if names and existing_ledger(bus._project):
-                await refuse_live((await bus._admin()).ledger, names)
-            found = await recovery.to_retire(bus._broker, names)
+        async with core:
+            await records_of(core.broker, names)
+            if names and existing_ledger(core.project):
+                await refuse_live((await core.admin()).ledger, names)
+            found = await recovery.to_retire(core.broker, names)
             for consumer in found:
                 whose = consumer.agent or f"leftover {consumer.info['name']}"
                 say(f"{whose}: a consumer of {consumer.pattern}, with {consumer.waiting} waiting")
@@ -166,16 +165,16 @@ def retire(
             if names:
                 say("An agent that comes back is new: on another ledger it would repeat its work.")
             _need(yes)
-            await recovery.retire(bus._broker, names)
+            await recovery.retire(core.broker, names)
             say(f"removed {len(found)} consumer(s) and {len(names)} agent(s)")
 
     asyncio.run(run())
 
 
-def _bus(url: str | None, ledger: str | None, config: str | None) -> Bus:
-    if not has_broker(load_project(url, ledger, config)):
+def _core(url: str | None, ledger: str | None, config: str | None) -> Core:
+    if not has_broker(project := load_project(url, ledger, config)):
         raise UsageError("no agent has run here; go to the project's folder, or give --url")
-    return open_bus(url, ledger, config)
+    return Core(project)
 
 
 def _need(yes: bool) -> None:

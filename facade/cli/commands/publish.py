@@ -13,12 +13,13 @@ from typing import Annotated
 import msgspec
 import typer
 
+from fiamme.bus.config import load_project
 from fiamme.bus.publish import Maker
 from fiamme.bus.telemetry.export import Export
 from fiamme.cli import bulk
 from fiamme.cli.common import ConfigOption, JsonOption, LedgerOption, UrlOption, print_json, seconds
 from fiamme.cli.render.terminal import Line, say, warn
-from fiamme.client import Bus
+from fiamme.core import Core
 from fiamme.protocols.calendar.durations import format_duration
 from fiamme.protocols.calendar.periods import period_at
 from fiamme.protocols.codec.canonical import check_json
@@ -89,19 +90,19 @@ def command(
             "--no-dedup contradicts a key or a period; leave one out",
         ),
     )
-    bus = Bus(url, ledger=ledger, config=config)
+    core = Core(load_project(url, ledger, config))
     # Before a broker is started for nothing.
     check_key(key)
     if period is not None:
-        period_at(period, time.time(), "UTC", bus._project.settings.day_starts)
+        period_at(period, time.time(), "UTC", core.project.settings.day_starts)
 
     async def publish(work: Callable[[Maker], Awaitable[None]]) -> None:
-        async with bus:
-            make = bus._tasks.maker(
+        async with core:
+            make = core.tasks.maker(
                 subject, period=period, intent=intent, cause=cause, dedup=not no_dedup, reply=wait
             )
             if file is not None:
-                await _warn_if_unheard(bus, subject)
+                await _warn_if_unheard(core, subject)
             await work(make)
 
     export = Export()
@@ -109,11 +110,11 @@ def command(
     try:
         if file is not None:
             with bulk.opened(file) as source:
-                asyncio.run(publish(partial(bulk.load, bus, subject, source, key_field, as_json)))
+                asyncio.run(publish(partial(bulk.load, core, subject, source, key_field, as_json)))
         else:
             content = _content(payload, text)
             patience = seconds(timeout or "1m", "--timeout") if wait else None
-            asyncio.run(publish(partial(_publish_one, bus, content, key, patience, as_json)))
+            asyncio.run(publish(partial(_publish_one, core, content, key, patience, as_json)))
     except asyncio.CancelledError:
         raise typer.Exit(128 + signal.SIGTERM) from None
     finally:
@@ -150,8 +151,8 @@ def _content(payload: str | None, text: bool) -> tuple[bytes, str]:
     return bulk.as_from_python(body)
 
 
-async def _warn_if_unheard(bus: Bus, subject: str) -> None:
-    streams = bus._broker.streams
+async def _warn_if_unheard(core: Core, subject: str) -> None:
+    streams = core.broker.streams
     patterns = [pattern for agent in await streams.registry.agents() for pattern in agent.patterns]
     if not any(matches(pattern, subject) for pattern in patterns):
         retention = format_duration(streams.route(subject)[0].retention)
@@ -161,7 +162,7 @@ async def _warn_if_unheard(bus: Bus, subject: str) -> None:
 
 
 async def _publish_one(
-    bus: Bus,
+    core: Core,
     content: tuple[bytes, str],
     key: str | None,
     patience: float | None,
@@ -169,7 +170,7 @@ async def _publish_one(
     make: Maker,
 ) -> None:
     task = make(*content, key)
-    await _warn_if_unheard(bus, task.envelope.subject)
+    await _warn_if_unheard(core, task.envelope.subject)
     receipts: list[Receipt] = []
 
     def stored(receipt: Receipt) -> None:
@@ -178,11 +179,11 @@ async def _publish_one(
             say(_describe(receipt, task.envelope.subject), stderr=patience is not None)
 
     if patience is None:
-        stored((await bus._tasks.send([task]))[0])
+        stored((await core.tasks.send([task]))[0])
         if as_json:
             print_json(receipts[0])
         return
-    answer = await bus._tasks.ask(task, patience, stored)
+    answer = await core.tasks.ask(task, patience, stored)
     if as_json:
         print_json(msgspec.structs.asdict(receipts[0]) | {"result": _result(answer)})
     else:

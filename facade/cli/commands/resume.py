@@ -8,7 +8,7 @@ import typer
 from fiamme.bus import once
 from fiamme.cli import deciding
 from fiamme.cli.common import ConfigOption, JsonOption, LedgerOption, UrlOption
-from fiamme.client import Bus
+from fiamme.client import Bus, core_of
 from fiamme.protocols.errors import UsageError
 
 
@@ -35,7 +35,7 @@ def command(
         raise UsageError("give --happened or --not-happened, not both")
     happened = did if did or did_not else None
     bus = Bus(url, ledger=ledger, config=config)
-    settled = once.resume(bus._project, id, happened)
+    settled = once.resume(core_of(bus).project, id, happened)
     if settled is not None:
         decision = deciding.of_incidents("resumed", settled)
     else:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from fiamme.agents.agent import Agent
 from fiamme.agents.worker.runtime import Options
+from fiamme.bus.config import load_project
 from fiamme.bus.telemetry.export import Export
 from fiamme.bus.telemetry.logs import log_context
 from fiamme.cli import logs, stopping
@@ -19,7 +20,7 @@ from fiamme.cli.common import ConfigOption, LedgerOption, UrlOption, seconds
 from fiamme.cli.input.loading import in_users_code, load_agents
 from fiamme.cli.render.terminal import complain
 from fiamme.cli.stopping import Stopper
-from fiamme.client import Bus
+from fiamme.core import Core
 from fiamme.protocols.errors import FiammeError
 
 log = logging.getLogger("fiamme")
@@ -83,13 +84,13 @@ def command(
     try:
         limit = None if max_runtime is None else seconds(max_runtime, "--max-runtime")
         agents = load_agents(targets)
-        bus = Bus(url, ledger=ledger, config=config)
+        core = Core(load_project(url, ledger, config))
         if grace is not None:
-            _set_grace(bus, seconds(grace, "--grace"))
+            _set_grace(core, seconds(grace, "--grace"))
         # After the lifespans, so that a provider which one of them sets is the one in force.
         options = Options(max_messages=max_messages, before_start=export.start)
         asyncio.set_event_loop(loop)
-        loop.run_until_complete(_serve(bus, agents, options, until_idle, limit))
+        loop.run_until_complete(_serve(core, agents, options, until_idle, limit))
     except Exception as error:
         explained = error if isinstance(error, FiammeError) else in_users_code(error)
         if explained is None:
@@ -106,14 +107,14 @@ def command(
 
 
 async def _serve(
-    bus: Bus, agents: list[Agent], options: Options, until_idle: bool, limit: float | None
+    core: Core, agents: list[Agent], options: Options, until_idle: bool, limit: float | None
 ) -> None:
     task = asyncio.current_task()
     assert task
-    stopper = Stopper(task, bus._project.settings.worker.grace)
+    stopper = Stopper(task, core.project.settings.worker.grace)
     stopper.listen()
     try:
-        async with bus, bus._worker(agents, options) as worker:
+        async with core, core.worker(agents, options) as worker:
             stopper.ready = True
             log.info("ready: %s", "; ".join(map(_describe, agents)))
             if limit is not None:
@@ -140,10 +141,10 @@ def _describe(agent: Agent) -> str:
     return f"{agent.name} on {', '.join(agent._handlers)}"
 
 
-def _set_grace(bus: Bus, grace: float) -> None:
-    settings = bus._project.settings
+def _set_grace(core: Core, grace: float) -> None:
+    settings = core.project.settings
     settings = replace(settings, worker=replace(settings.worker, grace=grace))
-    bus._project = replace(bus._project, settings=settings)
+    core.project = replace(core.project, settings=settings)
 
 
 def _set_up_output(log_format: Format, level: Level) -> None:

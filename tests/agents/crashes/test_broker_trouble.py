@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from fiamme.client import core_of
 from tests.chaos.patches import frequent_pings
 from tests.support import eventually
 
@@ -40,8 +41,8 @@ async def test_work_commits_through_an_outage_and_goes_on_after_it(own_nats, ope
 @pytest.mark.parametrize("action", ["PURGE", "DELETE"])
 async def test_old_messages_are_known_after_the_stream_has_lost_them(nats, open_site, action):
     site = await open_site(nats.url, defaults={"dedup_window": "100ms"})
-    jobs = site.bus._broker.names.subject("default", "jobs")
-    send = site.bus._broker.connection.request
+    jobs = core_of(site.bus).broker.names.subject("default", "jobs")
+    send = core_of(site.bus).broker.connection.request
     await site.start(clerk, archivist).ready()
     await send([(jobs, None, b"0")])
     await site.bus.publish("jobs", 1)

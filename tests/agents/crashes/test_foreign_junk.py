@@ -4,6 +4,7 @@ import json
 import socket
 
 from fiamme import Agent
+from fiamme.client import core_of
 from tests.chaos.site import RESULTS, record
 
 NESTED = b"[" * 100_000
@@ -77,7 +78,7 @@ def reader(world):
 
 
 async def test_junk_stops_nothing(nats, site):
-    names = site.bus._broker.names
+    names = core_of(site.bus).broker.names
     prefix = names.subject("default", "in.").encode()
     odd = [(prefix + s, h, b'{"n": %d}' % n) for n, (s, h) in enumerate(ODD_WRAPPINGS)]
     bad = [(prefix + b"a", b"", body) for body in BAD_BODIES]

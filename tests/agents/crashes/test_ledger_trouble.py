@@ -15,6 +15,7 @@ import pytest
 from fiamme import Agent
 from fiamme.bus.ledger import sqlite
 from fiamme.bus.ledger.queries import schema_name
+from fiamme.client import core_of
 from tests.chaos.patches import replace, short_ack_wait
 from tests.support import eventually
 
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.once_only
 
 async def deliveries(site):
     """How many times the clerk has been sent a job, and how many jobs it has not acknowledged."""
-    consumer = site.bus._broker.names.consumer("clerk", "jobs")
+    consumer = core_of(site.bus).broker.names.consumer("clerk", "jobs")
     info = await site.jetstream.consumer_info(site.stream, consumer)
     return info["delivered"]["consumer_seq"], info["num_ack_pending"] + info["num_pending"]
 

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from fiamme.client import core_of
 from tests.chaos.patches import without_fence, without_inbox_check, without_outbox, without_takeover
 from tests.support import eventually
 
@@ -25,7 +26,9 @@ async def outbox_row_sent_again_after_the_window(site, patches):
     await outwait_dedup_window(site)
     await site.start(clerk).ready()
     await site.settled()
-    copies = site.jetstream.walk(site.stream, site.bus._broker.names.subject("default", "done"))
+    copies = site.jetstream.walk(
+        site.stream, core_of(site.bus).broker.names.subject("default", "done")
+    )
     assert len([copy async for copy in copies]) == 2
 
 

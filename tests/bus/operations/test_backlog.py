@@ -4,6 +4,7 @@ import pytest
 
 from fiamme import Agent, Bus
 from fiamme.bus.reports.backlog import backlogs
+from fiamme.client import core_of
 from tests.support import eventually
 
 
@@ -25,12 +26,16 @@ async def bus(nats, namespace):
 
 
 async def report(bus):
-    return {b.agent: b for b in await backlogs(bus._broker, (await bus._admin()).ledger)}
+    return {
+        b.agent: b for b in await backlogs(core_of(bus).broker, (await core_of(bus).admin()).ledger)
+    }
 
 
 async def all_expire(bus):
     async def empty():
-        info = await bus._broker.jetstream.stream_info(bus._broker.names.stream("default"))
+        info = await core_of(bus).broker.jetstream.stream_info(
+            core_of(bus).broker.names.stream("default")
+        )
         return not info["state"]["messages"]
 
     await eventually(empty)

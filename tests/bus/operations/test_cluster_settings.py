@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fiamme import Agent, Bus
+from fiamme.client import core_of
 from tests.support import NatsCluster, eventually, free_port
 
 from .commands import doctor
@@ -31,12 +32,12 @@ async def test_every_stream_gets_three_replicas_and_a_dead_url_is_passed_over(
         Path("fiamme.toml").write_text(f"url = {urls}\n{rule}\n[broker]\nreplicas = 3\n")
         async with Bus() as bus, bus.running(agent):
             assert await bus.request("orders.refund", {"n": 1}) == {"n": 1}
-            jetstream = bus._broker.jetstream
+            jetstream = core_of(bus).broker.jetstream
             names = (await jetstream.call("STREAM.NAMES"))["streams"]
             streams = [await jetstream.stream_info(name) for name in names]
             assert [stream["config"]["num_replicas"] for stream in streams] == [3] * 4
             await eventually(lambda: replicas_finding("none"))
 
-            connected = cluster.urls.index(bus._broker.connection.url)
+            connected = cluster.urls.index(core_of(bus).broker.connection.url)
             cluster.servers[connected].stop()
             assert await bus.request("orders.new", {"n": 2}) == {"n": 2}

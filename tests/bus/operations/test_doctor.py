@@ -9,6 +9,7 @@ import pytest
 from fiamme import Agent, Bus, Retry
 from fiamme.bus.operations import broker_checks
 from fiamme.bus.operations.doctor import has_wal_reset_fault
+from fiamme.client import core_of
 from fiamme.protocols.errors import UsageError
 from tests.support import NatsServer, eventually, free_port
 
@@ -80,7 +81,7 @@ async def test_strays_are_found_and_retired(project):
 
 async def test_streams_that_differ_from_the_rules(project):
     async with Bus() as bus:
-        jetstream, names = bus._broker.jetstream, bus._broker.names
+        jetstream, names = core_of(bus).broker.jetstream, core_of(bus).broker.names
         config = (await jetstream.stream_info(names.stream("default")))["config"]
         edited = config | {"duplicate_window": 10**9, "max_msgs": 5}
         await jetstream.call(f"STREAM.UPDATE.{config['name']}", edited)

@@ -10,6 +10,7 @@ import fiamme
 from fiamme import Agent, Bus, Reject
 from fiamme.bus.ledger.queries import migrations
 from fiamme.bus.operations import history
+from fiamme.client import core_of
 from fiamme.protocols.errors import SettingsError, UsageError
 from tests.support import eventually
 
@@ -51,7 +52,9 @@ class Shop:
 
 async def rows(ledger, sql):
     async with Bus(ledger=ledger) as bus:
-        return await (await bus._admin()).ledger.read(lambda tx: tx.database.run_sql(sql, {}))
+        return await (await core_of(bus).admin()).ledger.read(
+            lambda tx: tx.database.run_sql(sql, {})
+        )
 
 
 async def test_history_goes_with_the_agent_into_a_used_ledger(ledger, monkeypatch):
@@ -68,7 +71,9 @@ async def test_history_goes_with_the_agent_into_a_used_ledger(ledger, monkeypatc
     async with Bus() as bus:
         for table in ("horizons", "schedules"):
             sql = write.format(table)
-            await (await bus._admin()).ledger.write(lambda tx, s=sql: tx.database.run_sql(s, {}))
+            await (await core_of(bus).admin()).ledger.write(
+                lambda tx, s=sql: tx.database.run_sql(s, {})
+            )
 
     said = await ledger_command("move", "--to", ledger)
 

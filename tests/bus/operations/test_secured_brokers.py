@@ -13,6 +13,7 @@ import trustme
 
 from fiamme import Agent, Bus, FiammeError
 from fiamme.bus.reports.backlog import backlogs
+from fiamme.client import core_of
 from tests.support import NatsServer, OtlpReceiver, eventually
 
 from .commands import doctor, doctor_text, ledger_command
@@ -48,7 +49,9 @@ def echo(name="echo"):
 async def works(url, **broker):
     async with Bus(url, config={"broker": broker}) as bus, bus.running(echo()):
         assert await bus.request("ping", {"n": 1}) == {"by": "echo", "n": 1}
-        assert "s3cret" not in repr([bus, bus._project, bus._project.settings.broker])
+        assert "s3cret" not in repr(
+            [bus, core_of(bus).project, core_of(bus).project.settings.broker]
+        )
 
 
 async def fails(reason, url, **broker):
@@ -159,8 +162,8 @@ async def test_the_documented_permissions_are_enough(server):
                 first, second = await publisher.publish_many("ping", [{}, {}])
                 assert (first.duplicate, second.duplicate) == (False, True)
                 await bus.cancel(first.session)
-            assert not bus._broker.streams.rules.retired
-            assert len(await backlogs(bus._broker, None)) == 1
+            assert not core_of(bus).broker.streams.rules.retired
+            assert len(await backlogs(core_of(bus).broker, None)) == 1
         assert "violation" not in nats.log.read_text().lower()
 
         async with Bus(as_publisher) as publisher:

@@ -11,6 +11,7 @@ import pytest
 
 from fiamme import Bus
 from fiamme.bus.reports.session import session_report
+from fiamme.client import core_of
 from tests.support import wait_until
 
 COMMAND = [sys.executable, "-m", "fiamme"]
@@ -18,8 +19,8 @@ NEWSROOM = Path(__file__).with_name("newsroom.py")
 
 
 async def report_on(bus, session):
-    ledger = (await bus._admin(caught_up=True)).ledger
-    return await ledger.read(lambda tx: session_report(tx, session, bus._project.settings))
+    ledger = (await core_of(bus).admin(caught_up=True)).ledger
+    return await ledger.read(lambda tx: session_report(tx, session, core_of(bus).project.settings))
 
 
 class Background:

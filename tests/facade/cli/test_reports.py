@@ -11,6 +11,7 @@ from fiamme import Agent, Bus
 from fiamme.bus.reports.outputs import outputs
 from fiamme.bus.reports.status import status_report
 from fiamme.cli.commands.trace import describe
+from fiamme.client import core_of
 from tests.support import eventually
 
 from .conftest import report_on
@@ -26,7 +27,7 @@ async def bus(project, ledger):
 
 
 async def status_of(bus):
-    admin = await bus._admin(caught_up=True)
+    admin = await core_of(bus).admin(caught_up=True)
     return await status_report(admin.broker, admin.ledger)
 
 
@@ -60,7 +61,7 @@ async def test_a_session_tells_all_that_happened(bus):
     for words in ("writer → publisher", "attempt 1 failed", "not measured", "2 duplicates from"):
         assert words in text
 
-    ledger = (await bus._admin()).ledger
+    ledger = (await core_of(bus).admin()).ledger
     for filters, count in [
         ({"session": receipt.session[:12], "agent": "publisher", "name": "post", "key": "A"}, 1),
         ({"since": report.started, "until": time.time()}, 1),

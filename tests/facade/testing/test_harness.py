@@ -12,6 +12,7 @@ import pytest
 
 from fiamme import Agent, FiammeError, Retry, TaskFailed
 from fiamme.bus.local.broker import LocalBroker
+from fiamme.client import core_of
 from fiamme.testing import Harness, Unsettled
 from tests.support import free_port
 
@@ -45,7 +46,7 @@ async def test_it_ignores_the_users_setup_and_leaves_nothing(
         monkeypatch.setenv(f"FIAMME_{name}", value)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     async with Harness(shop(), config="fiamme.toml" if from_file else None) as kit:
-        server = LocalBroker.running(kit.bus._project.state).pid
+        server = LocalBroker.running(core_of(kit.bus).project.state).pid
         await kit.publish("orders.new", Order(1))
         await kit.settle()
     assert kit.published("sold") == [{"number": 1}]

@@ -1,0 +1,90 @@
+"""`Core`: the internal API that `Bus`, the command line, the dashboard and the test kit share."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import Self
+
+from fiamme.agents.agent import Agent
+from fiamme.agents.worker.runtime import Options
+from fiamme.agents.worker.worker import Worker, running, shielded
+from fiamme.bus.admin import Admin
+from fiamme.bus.broker.broker import Broker
+from fiamme.bus.config import Project
+from fiamme.bus.ledger.ledger import Ledger
+from fiamme.bus.ledger.migrations import location_of
+from fiamme.bus.publish import Tasks
+from fiamme.bus.telemetry.logs import log_context
+from fiamme.bus.telemetry.metrics import Metrics
+from fiamme.bus.telemetry.tracing import Tracing
+from fiamme.protocols.errors import UsageError
+
+logging.getLogger("fiamme").addFilter(log_context)
+
+
+class Core:
+    """One project's broker connection and ledger. Use it with `async with`.
+
+    `project` may be replaced until the core is opened.
+    """
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.tracing = Tracing(payloads=project.settings.telemetry.payloads)
+        self._parts: tuple[Broker, Tasks] | None = None
+        self._admin: Admin | None = None
+        self._opening_admin = asyncio.Lock()
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        if self._parts:
+            raise UsageError("this Bus is open already; share it, or make another")
+        broker = Broker(self.project)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(broker.close)
+            await broker.open()
+            self._stack = stack.pop_all()
+        self.tracing.connected_to(broker.connection.url)
+        broker.publisher.metrics = Metrics.if_wanted()
+        self._parts = broker, Tasks(self.project.settings, broker, self.tracing)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._parts = self._admin = None
+        await shielded(self._stack.aclose)
+
+    @property
+    def broker(self) -> Broker:
+        return self._opened()[0]
+
+    @property
+    def tasks(self) -> Tasks:
+        return self._opened()[1]
+
+    def worker(
+        self, agents: Sequence[Agent], options: Options
+    ) -> AbstractAsyncContextManager[Worker]:
+        """Run the agents for the length of an `async with`."""
+        return running(agents, self.project, self.broker, self.tracing, options)
+
+    async def admin(self, *, caught_up: bool = False) -> Admin:
+        """The first call opens the ledger.
+
+        With `caught_up`, the notices that wait in the broker are first copied into the ledger.
+        """
+        async with self._opening_admin:
+            if self._admin is None:
+                ledger = Ledger(location_of(self.project), self.project.settings.namespace)
+                admin = Admin(self.broker, ledger)
+                self._stack.push_async_callback(admin.close)
+                await ledger.open()
+                self._admin = admin
+        if caught_up:
+            await self._admin.catch_up()
+        return self._admin
+
+    def _opened(self) -> tuple[Broker, Tasks]:
+        if self._parts is None:
+            raise UsageError("this Bus is not open; use it inside `async with Bus() as bus:`")
+        return self._parts
