@@ -25,7 +25,7 @@ from fiamme.protocols.wire.outgoing import Outgoing, Receipt
 ROUND_MESSAGES = 256
 
 
-class Task(Struct):
+class PreparedTask(Struct):
     envelope: Envelope
     message: Outgoing
     span: Span | None
@@ -36,11 +36,11 @@ class Task(Struct):
         return original or Receipt(self.envelope.id, self.envelope.session)
 
 
-Maker = Callable[[bytes, str, object], Task]
+Maker = Callable[[bytes, str, object], PreparedTask]
 """Makes a task of a body, its content type and its key."""
 
 
-class Tasks:
+class TaskPublisher:
     def __init__(self, settings: Settings, broker: Broker, tracing: Tracing) -> None:
         self._settings, self._broker, self._tracing = settings, broker, tracing
         self._latest = 0.0
@@ -69,7 +69,7 @@ class Tasks:
         handled = current_claim.get()
         after_notice = handled is not None and handled.envelope.chain.notice
 
-        def make(body: bytes, content_type: str, key: object) -> Task:
+        def make(body: bytes, content_type: str, key: object) -> PreparedTask:
             if not dedup and (key is not None or within):
                 raise UsageError("dedup=False contradicts key= and period=; leave one out")
             # Two publishes never share a time, which is what tells a copy from a retry.
@@ -90,11 +90,11 @@ class Tasks:
             if after_notice:
                 envelope.chain = replace(envelope.chain, notice=True)
             span = tracing.send(envelope, body)
-            return Task(envelope, broker.prepare(envelope, body), span)
+            return PreparedTask(envelope, broker.prepare(envelope, body), span)
 
         return make
 
-    async def send(self, tasks: list[Task]) -> list[Receipt]:
+    async def send(self, tasks: list[PreparedTask]) -> list[Receipt]:
         results = await self._broker.publisher.send([task.message for task in tasks])
         receipts, error = [], None
         for task, result in zip(tasks, results, strict=True):
@@ -109,7 +109,7 @@ class Tasks:
             raise error
         return receipts
 
-    async def stream(self, tasks: Iterable[Task]) -> AsyncGenerator[list[Receipt], None]:
+    async def stream(self, tasks: Iterable[PreparedTask]) -> AsyncGenerator[list[Receipt], None]:
         """Send in order, making the next round while the broker stores this one.
 
         If making a task fails, those before it are sent and reported first.
@@ -119,7 +119,7 @@ class Tasks:
         error: Exception | None = None
         try:
             while True:
-                round: list[Task] = []
+                round: list[PreparedTask] = []
                 size = 0
                 try:
                     while not error and len(round) < ROUND_MESSAGES and size < ROUND_BYTES:
@@ -140,7 +140,10 @@ class Tasks:
             raise error
 
     async def ask(
-        self, task: Task, timeout: float | None, on_receipt: Callable[[Receipt], Any] | None = None
+        self,
+        task: PreparedTask,
+        timeout: float | None,
+        on_receipt: Callable[[Receipt], Any] | None = None,
     ) -> Answer:
         envelope, broker = task.envelope, self._broker
         retention = broker.streams.route(envelope.subject)[0].retention

@@ -28,7 +28,7 @@ class Intake:
             stream=broker.names.stream(rule.name),
             consumer=broker.names.consumer(self._agent.name, pattern),
             filter=broker.names.subject(rule.name, pattern),
-            room=lambda: 0 if lane.backlog else lane.room(),
+            credit=lambda: 0 if lane.backlog else lane.room(),
             receive=self._receive,
             since=lane.member.since,
         )

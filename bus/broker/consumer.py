@@ -1,4 +1,4 @@
-"""Pulling from one durable consumer, as much as the receiver has room for."""
+"""Pulling from one durable consumer, as much as the receiver has credit for."""
 
 import asyncio
 import logging
@@ -45,13 +45,13 @@ class PullConsumer:
         stream: str,
         consumer: str,
         filter: str,
-        room: Callable[[], int],
+        credit: Callable[[], int],
         receive: Callable[[Delivery], None],
         since: float | None = None,
     ) -> None:
         self.stream, self.consumer, self.filter = stream, consumer, filter
         self._jetstream, self._connection, self._streams = jetstream, jetstream.connection, streams
-        self._room, self._receive, self._since = room, receive, since
+        self._credit, self._receive, self._since = credit, receive, since
         self._inbox = self._connection.new_inbox()
         self._subscription = 0
         self._pulls = 0
@@ -82,7 +82,7 @@ class PullConsumer:
 
     def pull(self) -> None:
         """One request at a time, so that what may yet arrive is always known."""
-        if self._expected or not self._pulling or self._mending or (count := self._room()) <= 0:
+        if self._expected or not self._pulling or self._mending or (count := self._credit()) <= 0:
             return
         self._expected = count
         self._pulls += 1

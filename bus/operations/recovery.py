@@ -52,7 +52,7 @@ async def recover(
             stream=info["stream_name"],
             consumer=info["name"],
             filter=info["config"]["filter_subject"],
-            room=lambda: 0,
+            credit=lambda: 0,
             receive=lambda _: None,
             since=rewind.since,
         ).ensure()

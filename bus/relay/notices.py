@@ -30,7 +30,7 @@ class Notices:
             stream=broker.names.control_stream,
             consumer=broker.names.notice_consumer(ledger.id),
             filter=f"{broker.names.internal}notice.>",
-            room=lambda: BATCH - self._unrecorded if self._unrecorded < BATCH // 2 else 0,
+            credit=lambda: BATCH - self._unrecorded if self._unrecorded < BATCH // 2 else 0,
             receive=self._record,
         )
 

@@ -56,7 +56,7 @@ class Copies(msgspec.Struct):
     last: float
 
 
-class Message(msgspec.Struct, kw_only=True):
+class TracedMessage(msgspec.Struct, kw_only=True):
     """One message and one recipient, so a message that two agents got is there twice.
 
     With no `agent` it is in the outbox (`unsent`, `delayed`), or a `duplicate` of a message in the
@@ -89,10 +89,10 @@ class Message(msgspec.Struct, kw_only=True):
     effects: list[Output] = []
 
 
-def read_messages(tx: Transaction, session: str) -> tuple[list[Message], str | None]:
+def read_messages(tx: Transaction, session: str) -> tuple[list[TracedMessage], str | None]:
     """The messages, and their trace id unless that is the session itself."""
-    handlings: dict[int, Message] = {}
-    published: list[tuple[Message, str]] = []
+    handlings: dict[int, TracedMessage] = {}
+    published: list[tuple[TracedMessage, str]] = []
     traces: dict[int, str] = {}
     for row in tx.run("report_finished", session=session):
         message = handlings[row[0]] = _handling(row, row[10])
@@ -113,8 +113,8 @@ def read_messages(tx: Transaction, session: str) -> tuple[list[Message], str | N
     return _in_tree_order(messages), traces[min(traces)] if traces else None
 
 
-def on_its_way(envelope: Envelope, body: bytes, state: State) -> Message:
-    return Message(
+def on_its_way(envelope: Envelope, body: bytes, state: State) -> TracedMessage:
+    return TracedMessage(
         id=envelope.id,
         parent=envelope.parent,
         hop=envelope.chain.hop,
@@ -133,9 +133,9 @@ def _preview(body: bytes | None) -> str:
     return text.rstrip("\ufffd") + "…" if len(body) >= PREVIEW_BYTES else text
 
 
-def _handling(row: tuple[Any, ...], state: State) -> Message:
+def _handling(row: tuple[Any, ...], state: State) -> TracedMessage:
     _, id, parent, subject, sender, agent, hop, key, time, body, _, reason, attempts = row[:13]
-    return Message(
+    return TracedMessage(
         id=id,
         parent=parent,
         hop=hop,
@@ -159,7 +159,7 @@ def _state_of_work(state: str, later: bool) -> State:
     return "delayed" if later else "waiting"
 
 
-def _add_history(tx: Transaction, session: str, handlings: dict[int, Message]) -> None:
+def _add_history(tx: Transaction, session: str, handlings: dict[int, TracedMessage]) -> None:
     numbers = [(seq,) for seq in handlings]
     for seq, kind, name, started, finished in tx.batch("report_steps", numbers):
         if kind == "step":
@@ -175,16 +175,19 @@ def _add_history(tx: Transaction, session: str, handlings: dict[int, Message]) -
 
 
 def _not_received(
-    tx: Transaction, session: str, received: list[Message], published: list[tuple[Message, str]]
-) -> list[Message]:
+    tx: Transaction,
+    session: str,
+    received: list[TracedMessage],
+    published: list[tuple[TracedMessage, str]],
+) -> list[TracedMessage]:
     """What handlers published, and no agent of this ledger has taken from them."""
     arrived = {(message.id, message.parent, message.sender) for message in received}
-    found: dict[tuple[str, str | None, str], Message] = {}
+    found: dict[tuple[str, str | None, str], TracedMessage] = {}
     for cause, sent in published:
         sender, time = cause.agent or "", cause.finished or cause.time
         for id, subject in msgspec.json.decode(sent):
             if (id, cause.id, sender) not in arrived:
-                found[id, cause.id, sender] = Message(
+                found[id, cause.id, sender] = TracedMessage(
                     id=id,
                     parent=cause.id,
                     hop=cause.hop + 1,
@@ -201,7 +204,7 @@ def _not_received(
     return list(found.values())
 
 
-def _add_copies(tx: Transaction, session: str, messages: list[Message]) -> None:
+def _add_copies(tx: Transaction, session: str, messages: list[TracedMessage]) -> None:
     """A copy is shown where it was published, if that was here, and else on its original."""
     stranded = {(m.id, m.parent, m.sender): m for m in messages if m.state == "sent"}
     by_agent = {(m.id, m.agent): m for m in messages}
@@ -217,7 +220,7 @@ def _add_copies(tx: Transaction, session: str, messages: list[Message]) -> None:
             original.duplicates.append(copies)
 
 
-def _in_tree_order(messages: list[Message]) -> list[Message]:
+def _in_tree_order(messages: list[TracedMessage]) -> list[TracedMessage]:
     """Without recursion, since a chain can be any length."""
     by_sender = {(m.id, m.agent): index for index, m in enumerate(messages)}
     by_id = {m.id: index for index, m in reversed(list(enumerate(messages)))}
@@ -225,7 +228,7 @@ def _in_tree_order(messages: list[Message]) -> list[Message]:
     for index, m in sorted(enumerate(messages), key=lambda entry: entry[1].time):
         cause = by_sender.get((m.parent, m.sender), by_id.get(m.parent)) if m.parent else None
         children[cause].append(index)
-    ordered: dict[int, Message] = {}
+    ordered: dict[int, TracedMessage] = {}
     # A reused key can make a message its own ancestor, and so leave it without a root.
     for root in (*children[None], *range(len(messages))):
         stack = [(root, 0)]

@@ -11,7 +11,7 @@ from fiamme.protocols.loops.limits import LoopLimits
 from fiamme.protocols.settings.model import Settings
 from fiamme.protocols.wire import headers
 
-from .messages import Message, read_messages
+from .messages import TracedMessage, read_messages
 
 State = Literal["waiting", "running", "held", "done", "ended", "cancelled"]
 
@@ -59,7 +59,7 @@ class SessionReport(msgspec.Struct, kw_only=True):
     """The latest score. None: not measured."""
     duplicates: Duplicates
     incidents: list[Incident] = []
-    messages: list[Message]
+    messages: list[TracedMessage]
     """Flat, in the order of the tree, so that a long chain is no deep JSON."""
 
 
@@ -101,7 +101,7 @@ def named_incidents(tx: Transaction, prefix: str) -> list[Incident]:
 
 
 def summary(
-    session: str, messages: list[Message], trace_id: str | None, settings: Settings
+    session: str, messages: list[TracedMessage], trace_id: str | None, settings: Settings
 ) -> SessionReport:
     """All that the messages themselves tell."""
     first = messages[0] if messages else None
@@ -134,7 +134,7 @@ def summary(
     )
 
 
-def _state(messages: list[Message]) -> State:
+def _state(messages: list[TracedMessage]) -> State:
     states = {message.state for message in messages}
     if "running" in states:
         return "running"

@@ -139,7 +139,7 @@ def wrong_ledger(agents: list[AgentStatus]) -> str | None:
     )
 
 
-def place(agent: AgentStatus, record: AgentRecord, ledger_id: str | None) -> None:
+def mark_if_elsewhere(agent: AgentStatus, record: AgentRecord, ledger_id: str | None) -> None:
     if agent.state == "stopped" and ledger_id != record.ledger_id:
         agent.state, agent.ledger = "elsewhere", record.ledger
 
@@ -253,7 +253,7 @@ async def _add_broker(status: Status, broker: Broker, ledger: Ledger | None) -> 
     for record in await broker.streams.registry.agents():
         agent = agents.setdefault(record.name, AgentStatus(name=record.name))
         agent.patterns, agent.in_broker = list(record.patterns), 0
-        place(agent, record, ledger.id if ledger else None)
+        mark_if_elsewhere(agent, record, ledger.id if ledger else None)
     status.agents = [agents[name] for name in sorted(agents)]
     if problem := wrong_ledger(status.agents):
         status.problems.append(problem)

@@ -10,7 +10,7 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from fiamme.bus.publish import Maker, Task
+from fiamme.bus.publish import Maker, PreparedTask
 from fiamme.cli.input.pipes import as_they_come
 from fiamme.cli.render.terminal import say
 from fiamme.cli.render.words import count
@@ -101,7 +101,7 @@ async def _rounds(
                     yield receipts
 
 
-def _made(tasks: Iterable[task_file.Task], source: Source, make: Maker) -> Iterator[Task]:
+def _made(tasks: Iterable[task_file.Task], source: Source, make: Maker) -> Iterator[PreparedTask]:
     for task in tasks:
         try:
             made = make(*as_from_python(task.body), task.key)

@@ -15,7 +15,7 @@ from fiamme.bus.config import Project
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.migrations import connect
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.reports.status import AgentStatus, other_ledgers, place, wrong_ledger
+from fiamme.bus.reports.status import AgentStatus, mark_if_elsewhere, other_ledgers, wrong_ledger
 from fiamme.cli.render.terminal import warn
 from fiamme.protocols.errors import BrokerError, FiammeError, UsageError
 from fiamme.protocols.secrets import redact
@@ -128,7 +128,7 @@ async def _registered_agents(project: Project) -> list[AgentStatus]:
             ledger_id = ledger.id
     agents = [AgentStatus(name=record.name) for record in records]
     for agent, record in zip(agents, records, strict=True):
-        place(agent, record, ledger_id)
+        mark_if_elsewhere(agent, record, ledger_id)
     return agents
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.reports.messages import Message
+from fiamme.bus.reports.messages import TracedMessage
 from fiamme.bus.reports.search import Summary, summaries
 from fiamme.bus.reports.session import SessionReport, session_report
 from fiamme.bus.reports.status import Status, ledger_status
@@ -104,7 +104,7 @@ def session(tx: Transaction, prefix: str, settings: Settings, view: SessionView)
     )
 
 
-def _drift(messages: list[Message]) -> list[DriftPoint]:
+def _drift(messages: list[TracedMessage]) -> list[DriftPoint]:
     points: list[DriftPoint] = []
     unmeasured: list[float] = []
     for message in messages:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct, structs
 
-from fiamme.bus.reports.messages import Message
+from fiamme.bus.reports.messages import TracedMessage
 from fiamme.protocols.text import printable
 
 PAGE = 100
@@ -20,7 +20,7 @@ LATEST_PARTS = 50
 class MessageLine(Struct, tag="message"):
     key: str
     indent: int
-    message: Message
+    message: TracedMessage
     left_out: int
     """Its earlier steps, calls, effects and events, beyond LATEST_PARTS of each."""
 
@@ -50,7 +50,7 @@ class Waterfall(Struct):
 class _Branch:
     """A message. `troubled`, `size` and `end` cover all that it caused too."""
 
-    message: Message
+    message: TracedMessage
     troubled: bool
     end: float
     size: int = 1
@@ -64,7 +64,11 @@ class _Fold:
 
 
 def waterfall(
-    messages: list[Message], now: float, page: int, unfolded: Collection[str], only_trouble: bool
+    messages: list[TracedMessage],
+    now: float,
+    page: int,
+    unfolded: Collection[str],
+    only_trouble: bool,
 ) -> Waterfall:
     """`messages` are in the order of their tree. `unfolded` has the keys of folds to open."""
     roots = _tree(messages, now)
@@ -84,18 +88,18 @@ def waterfall(
     )
 
 
-def _is_troubled(message: Message) -> bool:
+def _is_troubled(message: TracedMessage) -> bool:
     return message.state not in ("done", "sent", "duplicate") or message.attempts > 1
 
 
-def _end(message: Message, now: float) -> float:
+def _end(message: TracedMessage, now: float) -> float:
     """A held message's bar does not grow, or a night's wait would squeeze all else to nothing."""
     if message.state in ("running", "waiting"):
         return now
     return message.finished or (message.events[-1].time if message.events else message.time)
 
 
-def _tree(messages: list[Message], now: float) -> list[_Branch]:
+def _tree(messages: list[TracedMessage], now: float) -> list[_Branch]:
     """From the last message to the first, so that children are finished before their parent."""
     orphans: dict[int, list[_Branch]] = defaultdict(list)
     for message in reversed(messages):
@@ -148,7 +152,7 @@ def _fold(siblings: list[_Branch], parent: str) -> list[_Branch | _Fold]:
     return entries
 
 
-def _key(message: Message) -> str:
+def _key(message: TracedMessage) -> str:
     return f"{message.id[:16]}/{message.agent or message.parent}"
 
 
@@ -170,7 +174,7 @@ def _line(entry: _Branch | _Fold, indent: int, unfolded: Collection[str]) -> Mes
     )
 
 
-def _message_line(message: Message, indent: int) -> MessageLine:
+def _message_line(message: TracedMessage, indent: int) -> MessageLine:
     parts = {name: getattr(message, name) for name in ("steps", "calls", "effects", "events")}
     shown = structs.replace(
         message,

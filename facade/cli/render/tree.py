@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
-from fiamme.bus.reports.messages import Event, Message
+from fiamme.bus.reports.messages import Event, TracedMessage
 from fiamme.bus.reports.session import SessionReport
 
 from .terminal import Line, Style
@@ -52,7 +52,7 @@ def tree(report: SessionReport, *, fold: bool) -> Iterator[Line]:
             stack.append((child, margin + branch, (margin + rest)[-DEEPEST_MARGIN:]))
 
 
-def _shape(messages: list[Message]) -> tuple[dict[int, list[int]], list[bool]]:
+def _shape(messages: list[TracedMessage]) -> tuple[dict[int, list[int]], list[bool]]:
     """Children by index, with the roots under -1; and whether each subtree is unremarkable."""
     children: dict[int, list[int]] = {-1: []}
     path = [-1]
@@ -68,7 +68,9 @@ def _shape(messages: list[Message]) -> tuple[dict[int, list[int]], list[bool]]:
     return children, plain
 
 
-def _folded(siblings: list[int], messages: list[Message], plain: list[bool]) -> list[int | str]:
+def _folded(
+    siblings: list[int], messages: list[TracedMessage], plain: list[bool]
+) -> list[int | str]:
     shown: list[int | str] = []
     seen: Counter[tuple[str | None, str]] = Counter()
     for index in siblings:
@@ -83,7 +85,7 @@ def _folded(siblings: list[int], messages: list[Message], plain: list[bool]) -> 
     return shown
 
 
-def _headline(message: Message) -> Line:
+def _headline(message: TracedMessage) -> Line:
     line = Line(message.sender)
     if message.agent:
         line += " → " + Line(message.agent, "bold")
@@ -94,7 +96,7 @@ def _headline(message: Message) -> Line:
     return line
 
 
-def _outcome(message: Message) -> str:
+def _outcome(message: TracedMessage) -> str:
     text = ""
     if message.started and message.finished:
         text = f" in {span(message.finished - message.started)}"
@@ -115,7 +117,7 @@ def _outcome(message: Message) -> str:
     return text
 
 
-def _details(message: Message) -> list[Line]:
+def _details(message: TracedMessage) -> list[Line]:
     timed = [(event.time, _event(event)) for event in message.events]
     for step in message.steps:
         timed.append(

@@ -132,7 +132,8 @@ async def test_pages_answer_while_the_broker_is_down(open_site, own_nats):
 
 
 async def test_no_query_reads_the_whole_inbox_of_sqlite(tmp_path):
-    text = files("fiamme.bus.reports").joinpath("dashboard.sql").read_text()
+    modules = ("dashboard", "rule_counts", "search", "traffic")
+    text = "".join(files("fiamme.bus.reports").joinpath(f"{m}.sql").read_text() for m in modules)
     ledger = Ledger(str(tmp_path / "ledger.db"), "fiamme")
     await ledger.open()
 

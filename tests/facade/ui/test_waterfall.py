@@ -1,9 +1,9 @@
-from fiamme.bus.reports.messages import Message, Step
+from fiamme.bus.reports.messages import Step, TracedMessage
 from fiamme.ui.waterfall import DEEPEST, LATEST_PARTS, PAGE, FoldLine, waterfall
 
 
 def message(n, depth, state="done", **fields):
-    return Message(
+    return TracedMessage(
         id=f"{n:016x}{0:016x}",
         parent=None,
         depth=depth,
