@@ -114,7 +114,7 @@ def _invoke(name: str, arguments: list[str]) -> int:
     with _no_collection():
         import typer
 
-        from .logs import log_to_stderr
+        from fiamme.cli.render.logs import log_to_stderr
 
         module = import_module(f"{__package__}.commands.{name}")
         app = getattr(module, "app", None)

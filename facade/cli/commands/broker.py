@@ -1,7 +1,6 @@
 """`fiamme broker`: the local broker's address, for other clients."""
 
 import asyncio
-import signal
 from typing import Annotated
 
 import msgspec
@@ -9,7 +8,9 @@ import typer
 
 from fiamme.bus.config import Project, load_project
 from fiamme.bus.local.broker import LocalBroker
-from fiamme.cli.common import ConfigOption, JsonOption, UrlOption, open_bus, print_json
+from fiamme.cli.options import ConfigOption, JsonOption, UrlOption
+from fiamme.cli.process.shutdown import stop_event
+from fiamme.cli.render.json_output import print_json
 from fiamme.cli.render.terminal import say
 from fiamme.protocols.errors import BrokerError, UsageError
 from fiamme.protocols.secrets import redact
@@ -45,11 +46,11 @@ def command(
     if project.settings.urls:
         raise UsageError("--keep is for the local broker, and a URL is set; leave one out")
 
+    from fiamme.core import Core  # slow to import, and only --keep needs it
+
     async def keep_up() -> None:
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        async with open_bus(None, None, config):
+        stop = stop_event()
+        async with Core(project):
             _show(_address(project), as_json, show_token)
             say("It stays up until Ctrl-C.", stderr=True)
             await stop.wait()

@@ -4,10 +4,9 @@ from typing import Annotated
 
 import typer
 
-from fiamme.bus import once
-from fiamme.cli import deciding
-from fiamme.cli.common import ConfigOption, JsonOption, LedgerOption, UrlOption
-from fiamme.client import Bus, core_of
+from fiamme.cli.actions import resolve
+from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
+from fiamme.client import Bus
 
 
 def command(
@@ -21,9 +20,4 @@ def command(
 ) -> None:
     """Skip an incident's messages, or end a session for every agent. It is safe to repeat."""
     bus = Bus(url, ledger=ledger, config=config)
-    settled = once.cancel(core_of(bus).project, id)
-    if settled is not None:
-        decision = deciding.of_incidents("cancelled", settled)
-    else:
-        decision = deciding.decide(bus, id, "cancelled", bus.cancel)
-    deciding.report(decision, as_json)
+    resolve.report(resolve.cancel(bus, id), as_json)

@@ -7,17 +7,18 @@ import shlex
 import signal
 import tempfile
 from collections.abc import Coroutine, Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fiamme.bus.config import SETTINGS_FILE, STATE_FOLDER
+from fiamme.cli.actions.demo_script import Script, settings
 from fiamme.cli.render.terminal import Line, say, table
 from fiamme.client import Bus
 from fiamme.demo.figures import Figure
 from fiamme.demo.processes import Stage
-from fiamme.demo.script import Script, settings
 from fiamme.protocols.errors import FiammeError, UsageError
 
 from .ui import show
@@ -38,7 +39,7 @@ def command(
     It uses a broker and a ledger of its own, and exits non-zero if a promise is not kept.
     """
     if ui:
-        pass
+        import_module("fiamme.ui.server")  # without the `ui` extra, fail before the demo starts
     for name in list(os.environ):
         if name.startswith(("FIAMME_", "OTEL_")) and name not in _KEPT_VARIABLES:
             del os.environ[name]

@@ -10,11 +10,13 @@ from fiamme.bus.config import Project, load_project
 from fiamme.bus.reports.session import named_incidents
 from fiamme.bus.store import decisions, incidents
 from fiamme.bus.store.incidents import Incident
-from fiamme.cli.common import ConfigOption, JsonOption, LedgerOption, UrlOption, print_json
-from fiamme.cli.reading import mind_other_ledgers, read_ledgers
-from fiamme.cli.render.terminal import Line, say, table, warn
-from fiamme.cli.render.words import clipped, count, moment, repeated_options, short, span
+from fiamme.cli.actions.project import mind_other_ledgers, newest, read_ledgers
+from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
+from fiamme.cli.render.json_output import print_json
+from fiamme.cli.render.terminal import Line, say, table
+from fiamme.cli.render.words import count, moment, repeated_options, short, span
 from fiamme.protocols.errors import UsageError
+from fiamme.protocols.text import one_line
 
 
 def command(
@@ -51,18 +53,14 @@ def command(
         say(f"No {'' if everything else 'open '}incidents{' in this ledger' if partial else ''}.")
 
 
-def _listing(project: Project, settled: bool, limit: int) -> list[Incident]:
-    each = read_ledgers(project, lambda tx: incidents.listing(tx, settled=settled, limit=limit + 1))
-    found = sorted((one for some in each for one in some), key=lambda one: -one.opened)
-    if len(found) > limit:
-        warn(f"these are only the newest {limit:,}; raise --limit for more")
-    return found[:limit]
+def _listing(project: Project, closed: bool, limit: int) -> list[Incident]:
+    found = read_ledgers(project, lambda tx: incidents.listing(tx, settled=closed, limit=limit + 1))
+    return newest(found, lambda one: one.opened, limit)
 
 
 def _named(project: Project, id: str) -> list[Incident]:
     prefix = decisions.check_prefix(id)
-    each = read_ledgers(project, lambda tx: named_incidents(tx, prefix))
-    if found := [one for some in each for one in some]:
+    if found := read_ledgers(project, lambda tx: named_incidents(tx, prefix)):
         return sorted(found, key=lambda one: -one.opened)
     mind_other_ledgers(project, found=False)
     raise UsageError(f"no incident starts with {prefix}; `fiamme incidents --all` lists them")
@@ -76,7 +74,7 @@ def _row(incident: Incident) -> list[Line | str]:
         span(time.time() - incident.opened),
         f"{incident.held:,}",
         incident.agent or "",
-        clipped(incident.reason, 120),
+        one_line(incident.reason, 120),
     ]
 
 
@@ -90,7 +88,7 @@ def describe(incident: Incident, options: str = "") -> Iterator[Line | str]:
     yield from table((), _facts(incident))
     evidence = incident.evidence
     repeated = [
-        (each["from"], each["subject"], clipped(each["preview"], 100))
+        (each["from"], each["subject"], one_line(each["preview"], 100))
         for each in evidence.get("repeated", ())
     ]
     yield from _section("The latest messages, oldest first", table((), repeated))
@@ -98,7 +96,7 @@ def describe(incident: Incident, options: str = "") -> Iterator[Line | str]:
     held = table(
         (),
         [
-            (short(m.session), m.agent, m.subject, clipped(m.preview, 100))
+            (short(m.session), m.agent, m.subject, one_line(m.preview, 100))
             for m in incident.messages
         ],
     )

@@ -15,14 +15,8 @@ from fiamme.bus.config import Project, load_project
 from fiamme.bus.ledger.migrations import location_of
 from fiamme.bus.operations import moving, recovery
 from fiamme.bus.operations.replicas import records_of, refuse_live
-from fiamme.cli.common import (
-    ConfigOption,
-    LedgerOption,
-    UrlOption,
-    existing_ledger,
-    has_broker,
-    open_ledger,
-)
+from fiamme.cli.actions.project import existing_ledger, has_broker, open_ledger
+from fiamme.cli.options import ConfigOption, LedgerOption, UrlOption
 from fiamme.cli.render.terminal import say, warn
 from fiamme.core import Core
 from fiamme.protocols.calendar.durations import parse_duration

@@ -13,8 +13,8 @@ from fiamme.bus.config import load_project
 from fiamme.bus.once import SyncLedger, open_sync_ledger, resume_command
 from fiamme.bus.store.incidents import Incident
 from fiamme.bus.store.runs import Standing, describe
-from fiamme.cli import child
-from fiamme.cli.common import ConfigOption
+from fiamme.cli.options import ConfigOption
+from fiamme.cli.process import child
 from fiamme.protocols.calendar.periods import time_zone
 from fiamme.protocols.errors import LedgerError
 from fiamme.protocols.text import printable

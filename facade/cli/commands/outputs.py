@@ -11,15 +11,17 @@ import typer
 from fiamme.bus.config import load_project
 from fiamme.bus.reports.outputs import Output, outputs
 from fiamme.bus.store.decisions import check_prefix
-from fiamme.cli.common import ConfigOption, JsonOption, LedgerOption, UrlOption, print_json
-from fiamme.cli.reading import mind_other_ledgers, read_ledgers
-from fiamme.cli.render.terminal import Line, say, table, warn
-from fiamme.cli.render.words import clipped, moment, short
+from fiamme.cli.actions.project import mind_other_ledgers, newest, read_ledgers
+from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
+from fiamme.cli.render.json_output import print_json
+from fiamme.cli.render.terminal import Line, say, table
+from fiamme.cli.render.words import moment, short
 from fiamme.protocols.calendar.durations import parse_duration
 from fiamme.protocols.calendar.periods import period_at, time_zone
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.hints import quoted
 from fiamme.protocols.settings.model import Settings
+from fiamme.protocols.text import one_line
 
 
 def command(
@@ -56,7 +58,7 @@ def command(
     start, end = (None, None) if day is None else _day(day, project.settings)
     if since is not None:
         start = _since(since, project.settings)
-    each = read_ledgers(
+    found = read_ledgers(
         project,
         lambda tx: outputs(
             tx,
@@ -69,11 +71,8 @@ def command(
             until=end,
         ),
     )
-    found = sorted((one for some in each for one in some), key=lambda one: -one.started)
     mind_other_ledgers(project, found=bool(found))
-    if len(found) > limit:
-        warn(f"these are only the newest {limit:,}; raise --limit for more")
-        del found[limit:]
+    found = newest(found, lambda one: one.started, limit)
     if as_json:
         print_json(found)
     elif found:
@@ -95,10 +94,10 @@ def _row(output: Output) -> list[Line | str]:
         moment(output.started),
         output.agent,
         output.name,
-        clipped(output.key or "-", 60),
+        one_line(output.key or "-", 60),
         short(output.session or "-"),
         Line(output.state, "red" if output.state == "unknown" else "plain"),
-        clipped(result, 100),
+        one_line(result, 100),
     ]
 
 

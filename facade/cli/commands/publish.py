@@ -1,7 +1,6 @@
 """`fiamme publish`: one task, or a file of them."""
 
 import asyncio
-import json
 import os
 import signal
 import sys
@@ -16,8 +15,9 @@ import typer
 from fiamme.bus.config import load_project
 from fiamme.bus.publish import Maker
 from fiamme.bus.telemetry.export import Export
-from fiamme.cli import bulk
-from fiamme.cli.common import ConfigOption, JsonOption, LedgerOption, UrlOption, print_json, seconds
+from fiamme.cli.actions import bulk_publish
+from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption, seconds
+from fiamme.cli.render.json_output import print_json
 from fiamme.cli.render.terminal import Line, say, warn
 from fiamme.core import Core
 from fiamme.protocols.calendar.durations import format_duration
@@ -28,7 +28,7 @@ from fiamme.protocols.codec.payloads import encode_payload
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.hints import closest
 from fiamme.protocols.subjects import check_subject, matches
-from fiamme.protocols.text import printable
+from fiamme.protocols.text import decode_text, printable
 from fiamme.protocols.wire.envelope import check_key
 from fiamme.protocols.wire.notices import Answer
 from fiamme.protocols.wire.outgoing import Receipt
@@ -109,8 +109,10 @@ def command(
     export.start()
     try:
         if file is not None:
-            with bulk.opened(file) as source:
-                asyncio.run(publish(partial(bulk.load, core, subject, source, key_field, as_json)))
+            with bulk_publish.opened(file) as source:
+                asyncio.run(
+                    publish(partial(bulk_publish.load, core, subject, source, key_field, as_json))
+                )
         else:
             content = _content(payload, text)
             patience = seconds(timeout or "1m", "--timeout") if wait else None
@@ -134,7 +136,7 @@ def _content(payload: str | None, text: bool) -> tuple[bytes, str]:
     if len(data) > LONGEST_INPUT:
         raise UsageError("the payload is over 64 MB; for a file of many tasks, use --file")
     try:
-        written = data.decode(json.detect_encoding(data))
+        written = decode_text(data)
     except UnicodeError:
         raise UsageError(
             "the payload is not UTF-8; convert it, or publish bytes from Python"
@@ -148,7 +150,7 @@ def _content(payload: str | None, text: bool) -> tuple[bytes, str]:
         if body.startswith((b"{", b"[")):
             raise
         raise UsageError(f"{error}; for plain text, add --text") from None
-    return bulk.as_from_python(body)
+    return bulk_publish.as_from_python(body)
 
 
 async def _warn_if_unheard(core: Core, subject: str) -> None:

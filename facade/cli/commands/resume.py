@@ -1,14 +1,12 @@
 """`fiamme resume`."""
 
-from functools import partial
 from typing import Annotated
 
 import typer
 
-from fiamme.bus import once
-from fiamme.cli import deciding
-from fiamme.cli.common import ConfigOption, JsonOption, LedgerOption, UrlOption
-from fiamme.client import Bus, core_of
+from fiamme.cli.actions import resolve
+from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
+from fiamme.client import Bus
 from fiamme.protocols.errors import UsageError
 
 
@@ -35,10 +33,4 @@ def command(
         raise UsageError("give --happened or --not-happened, not both")
     happened = did if did or did_not else None
     bus = Bus(url, ledger=ledger, config=config)
-    settled = once.resume(core_of(bus).project, id, happened)
-    if settled is not None:
-        decision = deciding.of_incidents("resumed", settled)
-    else:
-        act = partial(bus.resume, happened=happened, intent=intent)
-        decision = deciding.decide(bus, id, "resumed", act)
-    deciding.report(decision, as_json, happened)
+    resolve.report(resolve.resume(bus, id, happened, intent), as_json, happened)

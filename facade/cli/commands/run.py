@@ -15,11 +15,12 @@ from fiamme.agents.worker.runtime import Options
 from fiamme.bus.config import load_project
 from fiamme.bus.telemetry.export import Export
 from fiamme.bus.telemetry.logs import log_context
-from fiamme.cli import logs, stopping
-from fiamme.cli.common import ConfigOption, LedgerOption, UrlOption, seconds
 from fiamme.cli.input.loading import in_users_code, load_agents
+from fiamme.cli.options import ConfigOption, LedgerOption, UrlOption, seconds
+from fiamme.cli.process import shutdown
+from fiamme.cli.process.shutdown import Stopper
+from fiamme.cli.render import logs
 from fiamme.cli.render.terminal import complain
-from fiamme.cli.stopping import Stopper
 from fiamme.core import Core
 from fiamme.protocols.errors import FiammeError
 
@@ -98,11 +99,11 @@ def command(
         (log.error if log_format is Format.json else complain)(str(explained))
         status = 1
     finally:
-        all_ended = stopping.end_tasks(loop)
+        all_ended = shutdown.end_tasks(loop)
         export.finish()
     if not all_ended:
-        stopping.leave(status)
-    stopping.outlast_threads(status)
+        shutdown.leave(status)
+    shutdown.outlast_threads(status)
     raise typer.Exit(status)
 
 
@@ -118,7 +119,7 @@ async def _serve(
             stopper.ready = True
             log.info("ready: %s", "; ".join(map(_describe, agents)))
             if limit is not None:
-                stopping.after(limit, lambda: stopper.stop("--max-runtime"))
+                shutdown.after(limit, lambda: stopper.stop("--max-runtime"))
             finished = asyncio.create_task(worker.until_finished(or_idle=until_idle))
             waits = [finished, asyncio.create_task(stopper.requested.wait())]
             try:

@@ -7,7 +7,7 @@ import typer
 from msgspec.structs import replace
 
 from fiamme.bus.config import load_project
-from fiamme.cli.common import ConfigOption
+from fiamme.cli.options import ConfigOption
 from fiamme.cli.scan import scan
 
 

@@ -8,8 +8,9 @@ import typer
 
 from fiamme.bus.config import Project, load_project
 from fiamme.bus.reports.status import AgentStatus, Status, other_ledgers, status_report
-from fiamme.cli.common import ConfigOption, JsonOption, LedgerOption, UrlOption, print_json
-from fiamme.cli.reading import view_of
+from fiamme.cli.actions.project import view_of
+from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
+from fiamme.cli.render.json_output import print_json
 from fiamme.cli.render.terminal import Line, Style, complain, say, table
 from fiamme.cli.render.words import count, span
 

@@ -11,8 +11,9 @@ from fiamme.bus.broker.broker import Broker
 from fiamme.bus.broker.names import Names
 from fiamme.bus.config import SETTINGS_FILE, Project, load_project
 from fiamme.bus.reports.rules import RuleReport, rule_reports, window_text
-from fiamme.cli.common import ConfigOption, JsonOption, LedgerOption, UrlOption, print_json
-from fiamme.cli.reading import broker_of
+from fiamme.cli.actions.project import broker_of
+from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
+from fiamme.cli.render.json_output import print_json
 from fiamme.cli.render.terminal import Line, say, table
 from fiamme.protocols.calendar.durations import format_duration, format_rate
 from fiamme.protocols.errors import UsageError

@@ -1,7 +1,6 @@
 """`fiamme trace`: one session, as a tree of who sent what to whom."""
 
 import asyncio
-from collections.abc import Iterator
 from typing import Annotated
 
 import typer
@@ -11,11 +10,12 @@ from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.reports.session import SessionReport, session_report
 from fiamme.bus.reports.waiting import waiting_session
 from fiamme.bus.store import decisions, incidents
-from fiamme.cli.common import ConfigOption, JsonOption, LedgerOption, UrlOption, print_json
-from fiamme.cli.reading import view_of
-from fiamme.cli.render.terminal import Line, say, table, warn
-from fiamme.cli.render.tree import STYLES, tree
-from fiamme.cli.render.words import count, moment, repeated_options, short, span
+from fiamme.cli.actions.project import view_of
+from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
+from fiamme.cli.render.json_output import print_json
+from fiamme.cli.render.session import describe_session
+from fiamme.cli.render.terminal import say, warn
+from fiamme.cli.render.words import repeated_options
 from fiamme.protocols.errors import UsageError
 
 
@@ -37,7 +37,8 @@ def command(
     if as_json:
         print_json(report)
     else:
-        say(*describe(report, fold=not everything, options=repeated_options(url, ledger, config)))
+        options = repeated_options(url, ledger, config)
+        say(*describe_session(report, fold=not everything, options=options))
 
 
 async def _read(project: Project, prefix: str) -> SessionReport:
@@ -61,71 +62,3 @@ async def _read(project: Project, prefix: str) -> SessionReport:
     if view.unreachable:
         warn(f"this is only what the ledger has recorded: {view.unreachable}")
     return report
-
-
-def describe(
-    report: SessionReport, *, fold: bool = True, options: str = ""
-) -> Iterator[Line | str]:
-    """`options` are added to the commands that it suggests."""
-    state = Line(report.state, STYLES.get(report.state, "plain"))
-    if report.finished and report.started:
-        state += f"{' in' if report.state == 'done' else ' after'} "
-        state += span(report.finished - report.started)
-    yield "Session " + Line(report.session, "bold") + "  " + state
-    yield from table((), _facts(report))
-    yield ""
-    if report.messages:
-        yield from tree(report, fold=fold)
-    else:
-        yield "No message of this session has reached this ledger."
-    if report.incidents:
-        yield ""
-    for incident in report.incidents:
-        style = STYLES["held"] if incident.state == "open" else "plain"
-        line = (
-            Line(f"{incident.kind} incident {short(incident.id)}", style) + f" ({incident.state})"
-        )
-        if incident.closed is None:
-            line += f": see `fiamme incidents {short(incident.id)}{options}`"
-        yield line
-
-
-def _facts(report: SessionReport) -> Iterator[tuple[str, str]]:
-    if report.started:
-        yield "Started", moment(report.started)
-    if report.key:
-        yield "Key", report.key
-    if report.intent:
-        yield "Intent", report.intent
-    if report.corrected_intent:
-        yield "Corrected to", report.corrected_intent
-    if report.intent or report.corrected_intent or report.drift is not None:
-        yield "Drift", "not measured" if report.drift is None else f"{report.drift:.2f} at last"
-    if verdict := report.verdict:
-        reason = f": {verdict.reason}" if verdict.reason else ""
-        yield "Verdict", f"{verdict.state} at {moment(verdict.time)}{reason}"
-    yield "Used", _used(report)
-    if stopped := report.duplicates.broker + report.duplicates.inbox:
-        layers = (
-            f"{report.duplicates.broker:,} by the broker, {report.duplicates.inbox:,} by the inbox"
-        )
-        yield "Duplicates", f"{stopped:,} stopped: {layers}"
-    yield "Trace id", report.trace_id
-    if report.trace_url:
-        yield "Trace", report.trace_url
-
-
-def _used(report: SessionReport) -> str:
-    budget, limits = report.budget, report.limits
-    parts = [count(budget.messages, "handling"), f"{budget.hops:,} of {limits.max_hops:,} hops"]
-    if budget.reentries:
-        parts.append(f"{budget.reentries:,} of {limits.max_reentries:,} re-entries")
-    if limits.max_tokens:
-        parts.append(f"{budget.tokens:,} of {limits.max_tokens:,} tokens")
-    elif budget.tokens:
-        parts.append(count(budget.tokens, "token"))
-    if budget.cost or limits.max_cost:
-        parts.append(
-            f"cost {budget.cost:g}" + (f" of {limits.max_cost:g}" if limits.max_cost else "")
-        )
-    return ", ".join(parts)

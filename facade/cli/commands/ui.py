@@ -2,21 +2,20 @@
 
 import asyncio
 import os
-import signal
 import sys
 import threading
 import webbrowser
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from fiamme.bus.config import load_project
-from fiamme.cli.common import ConfigOption, LedgerOption, UrlOption, open_bus
+from fiamme.cli.actions.project import ledger_of, mind_other_ledgers
+from fiamme.cli.options import ConfigOption, LedgerOption, UrlOption
+from fiamme.cli.process.shutdown import stop_event
 from fiamme.cli.render.terminal import say
+from fiamme.client import Bus
 from fiamme.protocols.errors import UsageError
-
-if TYPE_CHECKING:
-    from fiamme.client import Bus
 
 
 def command(
@@ -30,8 +29,6 @@ def command(
     config: ConfigOption = None,
 ) -> None:
     """Serve the dashboard on this machine, and open it in a browser."""
-    from fiamme.cli.reading import ledger_of, mind_other_ledgers
-
     # Serving would make an empty ledger, which `status --check` would then take for a sound one.
     if not ledger_of(project := load_project(url, ledger, config)):
         mind_other_ledgers(project, found=False)
@@ -41,20 +38,18 @@ def command(
         )
 
     async def serve() -> None:
-        async with open_bus(url, ledger, config) as bus:
+        async with Bus(url, ledger=ledger, config=config) as bus:
             await show(bus, port, open_browser=not no_open)
 
     asyncio.run(serve())
 
 
-async def show(bus: "Bus", port: int = 0, *, open_browser: bool = True) -> None:
+async def show(bus: Bus, port: int = 0, *, open_browser: bool = True) -> None:
     """Print the dashboard's address, and serve it until interrupted."""
-    from fiamme.ui.server import dashboard
+    from fiamme.ui.server import dashboard  # needs the `ui` extra
 
     async with dashboard(bus, port) as address:
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        stop = stop_event()
         say(
             f"The dashboard is at {address}",
             "Whoever has this address can resume and cancel work. Ctrl-C stops it.",

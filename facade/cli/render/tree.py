@@ -7,9 +7,10 @@ from itertools import groupby
 
 from fiamme.bus.reports.messages import Event, TracedMessage
 from fiamme.bus.reports.session import SessionReport
+from fiamme.protocols.text import one_line
 
 from .terminal import Line, Style
-from .words import clipped, count, moment, short, span
+from .words import count, moment, short, span
 
 STYLES: dict[str, Style] = {
     "done": "green",
@@ -92,7 +93,7 @@ def _headline(message: TracedMessage) -> Line:
     line += "  " + Line(message.subject, "cyan") + "  "
     line += Line(message.state, STYLES.get(message.state, "plain")) + _outcome(message)
     if message.preview and message.preview != "null":
-        line += "  " + Line(clipped(message.preview, PREVIEW_LENGTH), "dim")
+        line += "  " + Line(one_line(message.preview, PREVIEW_LENGTH), "dim")
     return line
 
 
@@ -134,7 +135,7 @@ def _details(message: TracedMessage) -> list[Line]:
             effect.state.replace("_", " "), "red" if effect.state == "unknown" else "plain"
         )
         if effect.result is not None:
-            line += f", gave {clipped(json.dumps(effect.result, ensure_ascii=False), 80)}"
+            line += f", gave {one_line(json.dumps(effect.result, ensure_ascii=False), 80)}"
         timed.append((effect.finished or effect.started, line))
     for copies in message.duplicates:
         text = f"{count(copies.count, 'duplicate')} from {copies.sender} stopped"

@@ -17,11 +17,6 @@ def short(id: str) -> str:
     return id[:ID_DIGITS]
 
 
-def clipped(text: str, length: int) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= length else text[: length - 1] + "…"
-
-
 def moment(time: float) -> str:
     """In this machine's time zone."""
     return datetime.fromtimestamp(time).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")

@@ -26,7 +26,7 @@ def invoke(capsys, *arguments):
 
 @pytest.fixture(autouse=True)
 def leave_this_process_alone(monkeypatch, tmp_path):
-    monkeypatch.setattr("fiamme.cli.logs.log_to_stderr", lambda: None)
+    monkeypatch.setattr("fiamme.cli.render.logs.log_to_stderr", lambda: None)
     monkeypatch.setattr("gc.freeze", lambda: None)
     monkeypatch.setenv("HOME", str(tmp_path))
 

@@ -1,6 +1,7 @@
 """Opening a project for a report. Nothing is created where there is nothing."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
@@ -15,14 +16,13 @@ from fiamme.bus.config import Project
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.migrations import connect
 from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.local.broker import FOLDER
 from fiamme.bus.reports.status import AgentStatus, mark_if_elsewhere, other_ledgers, wrong_ledger
 from fiamme.cli.render.terminal import warn
 from fiamme.protocols.errors import BrokerError, FiammeError, UsageError
 from fiamme.protocols.secrets import redact
 from fiamme.protocols.settings.addresses import is_postgres
 from fiamme.protocols.settings.rules import Rules
-
-from .common import existing_ledger, has_broker, open_ledger
 
 R = TypeVar("R")
 
@@ -38,6 +38,28 @@ class View:
     ledger: Ledger | None = None
     broker: Broker | None = None
     unreachable: BrokerError | None = None
+
+
+def existing_ledger(project: Project) -> str | None:
+    """Where the project's ledger is, or None if it is a file that nothing has made yet."""
+    location = project.settings.ledger or str(project.state / "ledger.db")
+    return location if is_postgres(location) or os.path.exists(location) else None
+
+
+def has_broker(project: Project) -> bool:
+    """False if connecting would make a local broker, and its state folder, from nothing."""
+    return bool(project.settings.urls) or (project.state / FOLDER).is_dir()
+
+
+@asynccontextmanager
+async def open_ledger(location: str, namespace: str) -> AsyncIterator[Ledger]:
+    """A ledger alone, with no broker."""
+    ledger = Ledger(location, namespace)
+    try:
+        await ledger.open()
+        yield ledger
+    finally:
+        await ledger.close()
 
 
 @asynccontextmanager
@@ -132,14 +154,21 @@ async def _registered_agents(project: Project) -> list[AgentStatus]:
     return agents
 
 
-def read_ledgers(project: Project, logic: Callable[[Transaction], R]) -> list[R]:
+def read_ledgers(project: Project, query: Callable[[Transaction], list[R]]) -> list[R]:
     """From the project's ledger and from that of `fiamme once`, where they exist."""
 
-    async def read(location: str) -> R:
+    async def read(location: str) -> list[R]:
         async with open_ledger(location, project.settings.namespace) as ledger:
-            return await ledger.read(logic)
+            return await ledger.read(query)
 
     locations = [*filter(None, dict.fromkeys([ledger_of(project), once.separate_ledger(project)]))]
     if locations:
         once.review(project)
-    return [asyncio.run(read(location)) for location in locations]
+    return [row for location in locations for row in asyncio.run(read(location))]
+
+
+def newest(rows: list[R], time: Callable[[R], float], limit: int) -> list[R]:
+    """The newest `limit` rows, with a warning if there are more."""
+    if len(rows) > limit:
+        warn(f"these are only the newest {limit:,}; raise --limit for more")
+    return sorted(rows, key=time, reverse=True)[:limit]

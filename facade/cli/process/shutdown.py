@@ -62,6 +62,14 @@ class Stopper:
             self._task.get_loop().call_soon_threadsafe(callback)
 
 
+def stop_event() -> asyncio.Event:
+    """An event that SIGINT or SIGTERM sets."""
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
 def after(seconds: float, callback: Callable[[], object]) -> None:
     timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), callback)
     timer.daemon = True

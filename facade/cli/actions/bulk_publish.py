@@ -11,7 +11,9 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 
 from fiamme.bus.publish import Maker, PreparedTask
+from fiamme.cli.input import task_file
 from fiamme.cli.input.pipes import as_they_come
+from fiamme.cli.render.json_output import print_json
 from fiamme.cli.render.terminal import say
 from fiamme.cli.render.words import count
 from fiamme.core import Core
@@ -19,9 +21,6 @@ from fiamme.protocols.codec.content import JSON
 from fiamme.protocols.codec.payloads import encode_payload
 from fiamme.protocols.errors import FiammeError, UsageError
 from fiamme.protocols.wire.outgoing import Receipt
-
-from .common import print_json
-from .input import task_file
 
 
 class Source(NamedTuple):

@@ -6,12 +6,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from fiamme.bus.reports.session import SessionReport, session_report
-from fiamme.cli.commands.trace import describe
+from fiamme.cli.render.session import describe_session
 from fiamme.cli.render.terminal import Line, say
 from fiamme.client import Bus, core_of
-
-from .figures import TRIGGERS, Figure, figures
-from .processes import Stage
+from fiamme.demo.figures import TRIGGERS, Figure, figures
+from fiamme.demo.processes import Stage
 
 
 def settings() -> str:
@@ -38,7 +37,7 @@ class Script:
     def _trace(self, report: SessionReport) -> None:
         if not self._options:  # suggest no command about data that is about to be deleted
             report = replace(report, incidents=[])
-        say("", *describe(report, options=self._options))
+        say("", *describe_session(report, options=self._options))
 
     async def _night_shift(self) -> SessionReport:
         stage = self._stage

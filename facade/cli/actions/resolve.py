@@ -2,20 +2,22 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Literal
 
 import msgspec
 
-from fiamme.bus.config import Project
+from fiamme.bus import once
 from fiamme.bus.store import decisions, verdicts
 from fiamme.bus.store.incidents import Incident
+from fiamme.cli.actions.project import has_broker
+from fiamme.cli.render.json_output import print_json
 from fiamme.cli.render.terminal import say
 from fiamme.cli.render.words import count, short
 from fiamme.client import Bus, core_of
 from fiamme.protocols.errors import UsageError
 
-from .common import has_broker, print_json
-from .reading import ledger_of
+from .project import ledger_of
 
 Action = Literal["resumed", "cancelled"]
 
@@ -29,35 +31,42 @@ class Decision(msgspec.Struct, kw_only=True):
     """As they were before."""
 
 
-def of_incidents(action: Action, concerned: list[Incident]) -> Decision:
-    changed = any(incident.closed is None for incident in concerned)
-    return Decision(action=action, changed=changed, incidents=concerned)
+def resume(bus: Bus, id: str, happened: bool | None, intent: str | None) -> Decision:
+    if (incidents := once.resume(core_of(bus).project, id, happened)) is not None:
+        return _decision("resumed", incidents)
+    apply = partial(bus.resume, happened=happened, intent=intent)
+    return asyncio.run(_decide(bus, id, "resumed", apply))
 
 
-def decide(
-    bus: Bus, id: str, action: Action, act: Callable[[str], Awaitable[list[Incident]]]
+def cancel(bus: Bus, id: str) -> Decision:
+    if (incidents := once.cancel(core_of(bus).project, id)) is not None:
+        return _decision("cancelled", incidents)
+    return asyncio.run(_decide(bus, id, "cancelled", bus.cancel))
+
+
+def _decision(action: Action, incidents: list[Incident]) -> Decision:
+    changed = any(incident.closed is None for incident in incidents)
+    return Decision(action=action, changed=changed, incidents=incidents)
+
+
+async def _decide(
+    bus: Bus, id: str, action: Action, apply: Callable[[str], Awaitable[list[Incident]]]
 ) -> Decision:
-    async def carry_out() -> Decision:
-        async with bus:
-            admin = await core_of(bus).admin(caught_up=True)
-            target = await admin.find(id)
-            before = await admin.ledger.read(lambda tx: verdicts.current(tx, target.id))
-            decision = of_incidents(action, await act(target.id))
-            if target.kind == "session":
-                after = await admin.ledger.read(lambda tx: verdicts.current(tx, target.id))
-                decision.session, decision.changed = target.id, decision.changed or after != before
-            return decision
-
-    _require_state(core_of(bus).project, decisions.check_prefix(id))
-    return asyncio.run(carry_out())
-
-
-def _require_state(project: Project, prefix: str) -> None:
-    if not (ledger_of(project) or has_broker(project)):
+    core, prefix = core_of(bus), decisions.check_prefix(id)
+    if not (ledger_of(core.project) or has_broker(core.project)):
         raise UsageError(
             f"no incident or session starts with {prefix}, since nothing has run here; "
             "change to the project's folder, or give --config"
         )
+    async with bus:
+        admin = await core.admin(caught_up=True)
+        target = await admin.find(id)
+        before = await admin.ledger.read(lambda tx: verdicts.current(tx, target.id))
+        decision = _decision(action, await apply(target.id))
+        if target.kind == "session":
+            after = await admin.ledger.read(lambda tx: verdicts.current(tx, target.id))
+            decision.session, decision.changed = target.id, decision.changed or after != before
+        return decision
 
 
 def report(decision: Decision, as_json: bool, happened: bool | None = None) -> None:

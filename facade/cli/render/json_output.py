@@ -1,0 +1,12 @@
+"""The output of `--json`."""
+
+import json
+import sys
+
+import msgspec
+
+
+def print_json(value: object) -> None:
+    """Indented for a terminal, one line otherwise. ASCII, so that it holds no escape codes."""
+    indent = 2 if sys.stdout.isatty() else None
+    print(json.dumps(msgspec.to_builtins(value), indent=indent), flush=True)
