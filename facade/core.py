@@ -14,7 +14,7 @@ from fiamme.bus.broker.broker import Broker
 from fiamme.bus.config import Project
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.migrations import location_of
-from fiamme.bus.publish import Tasks
+from fiamme.bus.publish import TaskPublisher
 from fiamme.bus.telemetry.logs import log_context
 from fiamme.bus.telemetry.metrics import Metrics
 from fiamme.bus.telemetry.tracing import Tracing
@@ -32,7 +32,7 @@ class Core:
     def __init__(self, project: Project) -> None:
         self.project = project
         self.tracing = Tracing(payloads=project.settings.telemetry.payloads)
-        self._parts: tuple[Broker, Tasks] | None = None
+        self._parts: tuple[Broker, TaskPublisher] | None = None
         self._admin: Admin | None = None
         self._opening_admin = asyncio.Lock()
         self._stack = AsyncExitStack()
@@ -47,7 +47,7 @@ class Core:
             self._stack = stack.pop_all()
         self.tracing.connected_to(broker.connection.url)
         broker.publisher.metrics = Metrics.if_wanted()
-        self._parts = broker, Tasks(self.project.settings, broker, self.tracing)
+        self._parts = broker, TaskPublisher(self.project.settings, broker, self.tracing)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -59,7 +59,7 @@ class Core:
         return self._opened()[0]
 
     @property
-    def tasks(self) -> Tasks:
+    def tasks(self) -> TaskPublisher:
         return self._opened()[1]
 
     def worker(
@@ -84,7 +84,7 @@ class Core:
             await self._admin.catch_up()
         return self._admin
 
-    def _opened(self) -> tuple[Broker, Tasks]:
+    def _opened(self) -> tuple[Broker, TaskPublisher]:
         if self._parts is None:
             raise UsageError("this Bus is not open; use it inside `async with Bus() as bus:`")
         return self._parts
