@@ -8,7 +8,7 @@ def changes(old, new, *, may_differ=(), path="$"):
     """
     if _kind(old) is not _kind(new):
         return [f"{path} was {old!r}, and is {new!r}"]
-    if path.rpartition(".")[2] in may_differ:
+    if any(path.endswith(f".{name}") for name in may_differ):
         return []
     if isinstance(old, dict):
         found = [f"{path}.{name} is gone" for name in old if name not in new]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -63,6 +64,15 @@ class Version:
     def commands(self, lines, *, cwd):
         """Run many `fiamme` command lines. Gives `status`, `stdout` and `stderr` for each."""
         return json.loads(self.python(PROGRAMS / "commands.py", cwd=cwd, input=json.dumps(lines)))
+
+    def edited(self, folder, edits):
+        """A copy in `folder` with each `(file, old, new)` applied, to show that a test can fail."""
+        shutil.copytree(self.path, folder)
+        for name, old, new in edits:
+            file = folder / "fiamme" / name
+            assert old in file.read_text(), f"{name} does not hold {old!r}"
+            file.write_text(file.read_text().replace(old, new))
+        return Version(f"edited {self.name}", folder)
 
 
 TODAY = Version("today")

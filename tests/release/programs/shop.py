@@ -16,7 +16,7 @@ STALLS = "SHOP_STALLS" in os.environ
 SCHEMA = "CREATE TABLE IF NOT EXISTS commits (what text)"
 
 shop = Agent("shop", schema=SCHEMA)
-helper = Agent("shop helper")
+helper = Agent("shop helper", schema=SCHEMA)
 AGENTS = (shop, helper)
 
 stalled = set()
