@@ -22,7 +22,7 @@ from fiamme.protocols.wire.envelope import MAX_INTENT_BYTES, Envelope, check_key
 from fiamme.protocols.wire.notices import Answer
 from fiamme.protocols.wire.outgoing import Outgoing, Receipt
 
-ROUND_MESSAGES = 256
+BATCH_MESSAGES = 256
 
 
 class PreparedTask(Struct):
@@ -55,13 +55,13 @@ class TaskPublisher:
         dedup: bool = True,
         reply: bool = False,
     ) -> Maker:
-        """Checks once what many tasks have in common."""
+        """Validate, once, the options that many tasks share."""
         settings, broker, tracing = self._settings, self._broker, self._tracing
         broker.streams.route(subject)
         tracing.refresh()
         if intent is not None:
             check_text(intent, "intent", MAX_INTENT_BYTES)
-        # One period for them all, even if they take until after midnight.
+        # All the tasks get the same period, even if publishing them runs past midnight.
         within = None
         if period is not None:
             within = period_at(period, time.time(), settings.timezone, settings.day_starts)
@@ -72,7 +72,7 @@ class TaskPublisher:
         def make(body: bytes, content_type: str, key: object) -> PreparedTask:
             if not dedup and (key is not None or within):
                 raise UsageError("dedup=False contradicts key= and period=; leave one out")
-            # Two publishes never share a time, which is what tells a copy from a retry.
+            # Each publish gets a unique time, which distinguishes a duplicate from a retry.
             now = self._latest = round(max(time.time(), self._latest + 1e-6), 6)
             envelope = identity.task(
                 subject,
@@ -110,28 +110,28 @@ class TaskPublisher:
         return receipts
 
     async def stream(self, tasks: Iterable[PreparedTask]) -> AsyncGenerator[list[Receipt], None]:
-        """Send in order, making the next round while the broker stores this one.
+        """Send in order, preparing the next batch while the broker stores this one.
 
-        If making a task fails, those before it are sent and reported first.
+        If preparing a task fails, those before it are sent and reported first.
         """
         source = iter(tasks)
         sending: asyncio.Task[list[Receipt]] | None = None
         error: Exception | None = None
         try:
             while True:
-                round: list[PreparedTask] = []
+                batch: list[PreparedTask] = []
                 size = 0
                 try:
-                    while not error and len(round) < ROUND_MESSAGES and size < ROUND_BYTES:
-                        round.append(next(source))
-                        size += len(round[-1].message.body)
+                    while not error and len(batch) < BATCH_MESSAGES and size < ROUND_BYTES:
+                        batch.append(next(source))
+                        size += len(batch[-1].message.body)
                 except Exception as raised:
                     error = raised
                 if sending:
                     yield await sending
-                if not round:
+                if not batch:
                     break
-                sending = asyncio.create_task(self.send(round))
+                sending = asyncio.create_task(self.send(batch))
                 await asyncio.sleep(0)
         finally:
             if sending:

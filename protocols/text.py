@@ -3,12 +3,12 @@
 import json
 
 
-def decode_text(data: bytes) -> str:
+def decode_text(data: bytes, errors: str = "strict") -> str:
     """Decode a UTF-8, UTF-16 or UTF-32 file, dropping any byte order mark.
 
-    Other bytes raise `UnicodeDecodeError`.
+    By default, other bytes raise `UnicodeDecodeError`.
     """
-    return data.decode(json.detect_encoding(data))
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def shorten(text: str, limit: int) -> str:

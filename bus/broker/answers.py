@@ -1,4 +1,4 @@
-"""Publishing a task and waiting for its answer."""
+"""Waiting for the answer to a request or a call."""
 
 import asyncio
 import contextlib
@@ -17,26 +17,26 @@ RECHECK_SECONDS = 30.0
 
 
 class Listener:
-    """Hears the answers to one token. They are stored too, so an outage loses none."""
+    """Receives the answers to one token. The broker also stores them, so an outage loses none."""
 
     def __init__(self, jetstream: JetStream, names: Names, token: str) -> None:
         self._jetstream, self._connection = jetstream, jetstream.connection
         self._stream, self._subject = names.control_stream, f"{names.internal}answer.{token}"
         self._seen = 0
         self._answer: Answer | None = None
-        self._news = asyncio.Event()
+        self._wake = asyncio.Event()
 
     def __enter__(self) -> "Listener":
         self._subscription = self._connection.subscribe(self._subject, self._on_answer)
-        self._connection.on_reconnect.add(self._news.set)
+        self._connection.on_reconnect.add(self._wake.set)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._connection.unsubscribe(self._subscription)
-        self._connection.on_reconnect.discard(self._news.set)
+        self._connection.on_reconnect.discard(self._wake.set)
 
     async def earlier(self, retention: float) -> Answer | None:
-        """The first result stored within retention. An earlier failure may have been mended."""
+        """The first success stored within retention. Failures are skipped: they may be resolved."""
         async for stored in self._jetstream.walk(self._stream, self._subject):
             self._seen = stored.sequence
             answer = Answer.read(headers.split(stored.headers), stored.body)
@@ -48,8 +48,8 @@ class Listener:
         while self._answer is None:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(RECHECK_SECONDS):
-                    await self._news.wait()
-            self._news.clear()
+                    await self._wake.wait()
+            self._wake.clear()
             if self._answer is None:
                 with contextlib.suppress(BrokerError):
                     if stored := await self._jetstream.first(
@@ -61,7 +61,7 @@ class Listener:
     def _on_answer(self, _: bytes, __: bytes, block: bytes | None, body: bytes) -> None:
         if self._answer is None:
             self._answer = Answer.read(headers.split(block or b""), body)
-            self._news.set()
+            self._wake.set()
 
 
 def result_of(subject: str, answer: Answer, decode: Decoder) -> Any:

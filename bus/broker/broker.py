@@ -1,4 +1,4 @@
-"""A namespace on a broker: the parts of this package, put together."""
+"""One namespace on a broker: its connection, streams and publisher."""
 
 import asyncio
 import contextlib
@@ -30,23 +30,19 @@ class Broker:
         self.publisher = Publisher(self.jetstream, self.names, self.streams)
         self.on_rules: set[Callable[[], None]] = set()
         self._rules_changed = asyncio.Event()
-        self._follower: asyncio.Task[None] | None = None
         self.connection.subscribe(self.names.rules, lambda *_: self._rules_changed.set())
         self.connection.on_reconnect.add(self._rules_changed.set)
 
     async def open(self) -> None:
         await self.connection.open()
         await self.streams.load()
-        self._follower = asyncio.create_task(self._follow_rules(), name="fiamme rules")
+        self.connection.background.start(self._follow_rules, "rules")
 
     async def close(self) -> None:
-        if self._follower:
-            self._follower.cancel()
-            await asyncio.wait([self._follower])
         await self.connection.close()
 
     def prepare(self, envelope: Envelope, body: bytes) -> Outgoing:
-        """Refuses what the broker would, so that it never reaches an outbox."""
+        """Render a message. One that the broker would refuse raises here, before any outbox."""
         if not self.streams.route(envelope.subject)[0].dedup_window:
             envelope.dedup_key = identity.past_the_window(envelope)
         block = headers.render(envelope)
@@ -57,7 +53,10 @@ class Broker:
         return Listener(self.jetstream, self.names, token)
 
     async def _follow_rules(self) -> None:
-        """A write is heard just before it is stored, and even if it loses a race: read it twice."""
+        """Reload the rules twice after each change.
+
+        Subscribers receive a write just before the broker stores it, and even if it is refused.
+        """
         while True:
             await self._rules_changed.wait()
             self._rules_changed.clear()

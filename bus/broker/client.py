@@ -1,8 +1,8 @@
-"""One socket to the broker. The only module that reaches into nats-py.
+"""One socket to the broker. This is the only module that uses nats-py's private members.
 
 nats-py does the handshake, authentication, TLS and pings. Messages bypass its parser and its
-subscriptions, which die on a subject that is not UTF-8, mistake a header named `Status` for the
-broker's, and cost three times the CPU.
+subscriptions, for three reasons. They fail on a subject that is not UTF-8. They mistake a user's
+`Status` header for the broker's. They cost three times the CPU.
 """
 
 import asyncio
@@ -17,10 +17,11 @@ from nats.aio.client import Client as NatsClient
 from nats.aio.client import RawCredentials
 from nats.protocol.parser import Parser
 
+from fiamme.bus.background import shielded
 from fiamme.protocols.errors import BrokerError, SettingsError
 from fiamme.protocols.secrets import redact
 from fiamme.protocols.settings.model import BrokerSettings
-from fiamme.protocols.text import describe_error
+from fiamme.protocols.text import decode_text, describe_error
 
 Receiver = Callable[[bytes, bytes, bytes | None, bytes], None]
 """Called with subject, reply subject, header block and body."""
@@ -30,12 +31,12 @@ PING_INTERVAL = 5
 
 _MESSAGE = re.compile(rb"(?:(H)|)MSG ([^ ]++) (\d++) +(?:([^ \r]++) +)??(?(1)(\d++) |)(\d++)\r\n")
 
-_SEED = re.compile(r"(?<![\w.-])SU[A-Z2-7]{56}(?![\w.-])")
-_JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+")
+_SEED = re.compile(r"(?<![\w.-])SU[A-Z2-7]{56}(?![\w.-])", re.ASCII)
+_JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+", re.ASCII)
 
 
 class Refused(BrokerError):
-    """The broker answered, and will not have us. Trying again would not help."""
+    """The broker rejected the connection or a permission. A retry would not help."""
 
 
 class _Parser(Parser):
@@ -85,7 +86,7 @@ class Client(NatsClient):
         return self._server_info
 
     async def open(self, url: str, settings: BrokerSettings) -> None:
-        """Connect once. The caller reconnects, so that nothing is sent later behind its back."""
+        """Connect once. nats-py must not reconnect, since it would then send buffered writes."""
         address = url if "://" in url else f"nats://{url}"
         parts = urlsplit(address)
         options = _security(settings, parts.username, parts.password)
@@ -104,7 +105,7 @@ class Client(NatsClient):
                     **options,
                 )
         except BaseException as error:
-            await self.abandon()
+            await self.abort()
             if not isinstance(error, Exception):
                 raise
             raise self._explain(redact(url), self._first_error or error) from None
@@ -113,7 +114,7 @@ class Client(NatsClient):
         if self._transport is not None and not self.lost.is_set():
             self._transport.write(data)
 
-    async def abandon(self) -> None:
+    async def abort(self) -> None:
         """Close without waiting for a broker that may be frozen."""
         self.lost.set()
         writer = getattr(self._transport, "_io_writer", None)
@@ -121,7 +122,7 @@ class Client(NatsClient):
             writer.transport.abort()
         if self._flush_queue is not None:
             with contextlib.suppress(Exception):
-                await asyncio.wait_for(self.close(), 1)
+                await shielded(lambda: asyncio.wait_for(self.close(), 1))
 
     def _process_disconnect(self) -> None:
         super()._process_disconnect()
@@ -214,7 +215,7 @@ def _tls(settings: BrokerSettings) -> ssl.SSLContext:
 
 
 def _credentials_in(path: str) -> RawCredentials:
-    """Written anew: nats-py fails on other line ends, and reads for ever if a mark is missing."""
+    """Rebuild the file's text: nats-py fails on CRLF, and hangs if a BEGIN line is missing."""
     jwt = _JWT.search(_read("creds_file", path))
     if not jwt:
         raise SettingsError("[broker] creds_file holds no JWT; use one from `nsc generate creds`")
@@ -232,12 +233,11 @@ def _seed_in(name: str, path: str) -> str:
 
 
 def _read(name: str, path: str) -> str:
-    """Errors leave out the path, which may be a secret that was put in its place."""
+    """Errors omit the path, in case the user set the secret itself instead of a path."""
     try:
         with open(path, "rb") as file:
-            content = file.read(2**16)
+            return decode_text(file.read(2**16), errors="ignore")
     except OSError as error:
         raise SettingsError(
             f"cannot read [broker] {name} ({error.strerror}); give the path of the file"
         ) from None
-    return content.replace(b"\0", b"").decode("ascii", "ignore")  # so UTF-16 and a BOM do no harm

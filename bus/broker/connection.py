@@ -1,4 +1,4 @@
-"""A connection to the broker that comes back after any outage."""
+"""A connection to the broker that reconnects after any outage."""
 
 import asyncio
 import contextlib
@@ -8,17 +8,15 @@ import os
 import random
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from fiamme.bus.background import Background
 from fiamme.bus.config import Project
+from fiamme.bus.local.broker import LocalBroker
 from fiamme.protocols.errors import BrokerError, FiammeError
 
 from .client import Client, Receiver, Refused
-
-if TYPE_CHECKING:
-    from fiamme.bus.local.broker import LocalBroker
 
 log = logging.getLogger("fiamme")
 
@@ -34,18 +32,18 @@ class Reply(Struct):
     body: bytes
 
 
-class _Round:
+class _Batch:
     """Requests that were sent together."""
 
     def __init__(self, requests: Sequence[Request]) -> None:
         self.requests = requests
         self.replies: list[Reply | None] = [None] * len(requests)
         self.missing = len(requests)
-        self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def end(self) -> None:
-        if not self.over.done():
-            self.over.set_result(None)
+        if not self.finished.done():
+            self.finished.set_result(None)
 
 
 class Connection:
@@ -53,13 +51,14 @@ class Connection:
         self._project = project
         self._local: LocalBroker | None = None
         self._client: Client | None = None
-        self._keeper: asyncio.Task[None] | None = None
         self._numbers = itertools.count(1)
         self._receivers: dict[int, Receiver] = {}
         self._subjects: dict[int, str] = {}
-        self._rounds: dict[int, _Round] = {}
+        self._batches: dict[int, _Batch] = {}
         self._unsent: list[bytes] = []
         self._inbox = self.new_inbox()
+        self.background = Background()
+        """Owns every long-lived task that uses this connection."""
         self.url = ""
         self.up = asyncio.Event()
         self.lost_at = 0.0
@@ -74,20 +73,17 @@ class Connection:
     async def open(self) -> None:
         settings = self._project.settings
         if not settings.urls:
-            from fiamme.bus.local.broker import LocalBroker
-
             self._local = LocalBroker(self._project.ensure_state(), fetch=settings.broker.fetch)
         await self._connect()
-        self._keeper = asyncio.create_task(self._keep(), name="fiamme connection")
+        await self.background.open()
+        self.background.start(self._reconnect_when_lost, "connection")
 
     async def close(self) -> None:
-        if self._keeper:
-            self._keeper.cancel()
-            await asyncio.wait([self._keeper])
+        await self.background.close()
         await self.sync()
         self._drop()
         if self._client:
-            await self._client.abandon()
+            await self._client.abort()
         if self._local:
             await asyncio.to_thread(self._local.leave)
 
@@ -102,12 +98,12 @@ class Connection:
         self._receivers.pop(number, None)
 
     def mute(self, number: int) -> None:
-        """Ask for no more, yet still receive what is on its way."""
+        """Unsubscribe at the broker, but still receive the messages that are in flight."""
         if self._subjects.pop(number, None):
             self.write(b"UNSUB %d\r\n" % number)
 
     def write(self, data: bytes) -> None:
-        """Dropped while the broker is away: whoever needs a reply tries again."""
+        """Data is dropped during an outage. A caller that needs a reply must retry."""
         if self.up.is_set():
             if not self._unsent:
                 asyncio.get_running_loop().call_soon(self.flush)
@@ -124,9 +120,9 @@ class Connection:
         self, requests: Sequence[Request], timeout: float = REPLY_SECONDS
     ) -> list[Reply | None]:
         """Send all at once. None stands for no reply: the request may or may not have arrived."""
-        round = _Round(requests)
+        batch = _Batch(requests)
         if not requests or not self.up.is_set():
-            return round.replies
+            return batch.replies
         number = next(self._numbers)
         reply = f"{self._inbox}.{number}.".encode()
         frames = []
@@ -141,20 +137,20 @@ class Connection:
                     (subject.encode(), reply, index, len(body), body)
                 )
             frames.append(frame)
-        self._rounds[number] = round
+        self._batches[number] = batch
         self._unsent.append(b"".join(frames))
         del frames
         self.flush()
-        timer = asyncio.get_running_loop().call_later(timeout, round.end)
+        timer = asyncio.get_running_loop().call_later(timeout, batch.end)
         try:
-            await round.over
+            await batch.finished
         finally:
             timer.cancel()
-            del self._rounds[number]
-        return round.replies
+            del self._batches[number]
+        return batch.replies
 
     async def pause(self, seconds: float) -> None:
-        """Wait before another try: a moment or, in an outage, up to a second for its end."""
+        """Wait before a retry. During an outage, wait up to a second for the reconnection."""
         if self.up.is_set():
             await asyncio.sleep(seconds)
         else:
@@ -170,34 +166,34 @@ class Connection:
     def _on_reply(self, subject: bytes, _: bytes, block: bytes | None, body: bytes) -> None:
         try:
             _, number, index = subject.rsplit(b".", 2)
-            round, place = self._rounds[int(number)], int(index)
-            if round.replies[place] is not None:
+            batch, place = self._batches[int(number)], int(index)
+            if batch.replies[place] is not None:
                 return
         except (LookupError, ValueError):
             return
-        round.replies[place] = Reply(block, body)
-        round.missing -= 1
-        if not round.missing:
-            round.end()
+        batch.replies[place] = Reply(block, body)
+        batch.missing -= 1
+        if not batch.missing:
+            batch.end()
 
     def _on_denied(self, text: str) -> None:
-        """nats-py gives the broker's words in lower case, which would misname the subject."""
-        sent = [request[0] for round in self._rounds.values() for request in round.requests]
+        """Fail the requests that were denied. nats-py lower-cases `text`, so restore subjects."""
+        sent = [request[0] for batch in self._batches.values() for request in batch.requests]
         spelled = {subject.lower(): subject for subject in (*sent, *self._subjects.values())}
         words = '"'.join(spelled.get(part, part) for part in text.removeprefix("nats: ").split('"'))
         error = Refused(
             f"the broker says: {words}; grant this user the permissions that docs/operations.md "
-            "lists, and start an agent first: a mere publisher's cannot make streams"
+            "lists. Publish-only credentials cannot create streams, so start an agent first"
         )
         replies_denied = self._inbox.lower() in text
         refused = [
-            round
-            for round in self._rounds.values()
-            if replies_denied or any(f'"{sent[0].lower()}"' in text for sent in round.requests)
+            batch
+            for batch in self._batches.values()
+            if replies_denied or any(f'"{sent[0].lower()}"' in text for sent in batch.requests)
         ]
-        for round in refused:
-            if not round.over.done():
-                round.over.set_exception(error)
+        for batch in refused:
+            if not batch.finished.done():
+                batch.finished.set_exception(error)
         if not refused:
             log.error("%s", error)
 
@@ -205,11 +201,11 @@ class Connection:
         if self._local:
             urls = [await asyncio.to_thread(self._local.join)]
         else:
-            known = {*self._project.settings.urls}
-            urls = random.sample(sorted(known), len(known))
+            urls = list(set(self._project.settings.urls))
+            random.shuffle(urls)
         client, self.url = await self._first_to_answer(urls)
         if not client.info.get("jetstream"):
-            await client.abandon()
+            await client.abort()
             raise Refused("the broker runs without JetStream; start it with `nats-server -js`")
         self._client = client
         self.max_payload, self.version = client.max_payload, client.info.get("version", "")
@@ -237,23 +233,23 @@ class Connection:
         self.up.clear()
         self.lost_at = time.monotonic()
         self._unsent.clear()
-        for round in self._rounds.values():
-            round.end()
+        for batch in self._batches.values():
+            batch.end()
 
-    async def _keep(self) -> None:
+    async def _reconnect_when_lost(self) -> None:
         while self._client:
             await self._client.lost.wait()
             self._drop()
-            await self._client.abandon()
+            await self._client.abort()
             log.warning("lost the broker; reconnecting")
-            told = ""
+            logged = ""
             for failures in itertools.count():
                 try:
                     await self._connect()
                     break
                 except (FiammeError, OSError) as error:
-                    if failures > 3 and str(error) != told:
-                        log.warning("%s", told := str(error))
+                    if failures > 3 and str(error) != logged:
+                        log.warning("%s", logged := str(error))
                     await asyncio.sleep(min(0.05 * 2 ** min(failures, 5), 1.0))
             log.warning("the broker is back")
             for callback in list(self.on_reconnect):

@@ -1,9 +1,10 @@
-"""Pulling from one durable consumer, as much as the receiver has credit for."""
+"""Pulling from one durable consumer, as many messages as the receiver has credit for."""
 
 import asyncio
 import logging
 from collections.abc import Callable
 
+import anyio
 from msgspec import Struct
 
 from fiamme.protocols.errors import FiammeError
@@ -29,11 +30,8 @@ class Delivery(Struct):
     def position(self) -> tuple[int, int]:
         """Its sequence in the stream, and when it was stored, in nanoseconds."""
         tokens = self.ack.split(b".")
-        return (int(tokens[5]), int(tokens[7])) if len(tokens) == 9 else _with_domain(tokens)
-
-
-def _with_domain(tokens: list[bytes]) -> tuple[int, int]:
-    return int(tokens[7]), int(tokens[9])
+        at = 5 if len(tokens) == 9 else 7  # the longer form adds a domain and an account
+        return int(tokens[at]), int(tokens[at + 2])
 
 
 class PullConsumer:
@@ -57,8 +55,8 @@ class PullConsumer:
         self._pulls = 0
         self._expected = 0
         self._pulling = False
-        self._silence: asyncio.TimerHandle | None = None
-        self._mending: asyncio.Task[None] | None = None
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._recovery: anyio.CancelScope | None = None
 
     async def start(self) -> None:
         await self.ensure()
@@ -68,11 +66,11 @@ class PullConsumer:
         self.pull()
 
     def stop(self) -> None:
-        """Pull no more. What is already on its way still arrives, until `close`."""
+        """Stop pulling. Messages that are in flight still arrive, until `close`."""
         self._pulling = False
         self._connection.on_reconnect.discard(self._restart)
         self._connection.mute(self._subscription)
-        for pending in (self._silence, self._mending):
+        for pending in (self._watchdog, self._recovery):
             if pending:
                 pending.cancel()
 
@@ -81,8 +79,8 @@ class PullConsumer:
         self._connection.unsubscribe(self._subscription)
 
     def pull(self) -> None:
-        """One request at a time, so that what may yet arrive is always known."""
-        if self._expected or not self._pulling or self._mending or (count := self._credit()) <= 0:
+        """Keep one pull request open at most, so that the number in flight is always known."""
+        if self._expected or not self._pulling or self._recovery or (count := self._credit()) <= 0:
             return
         self._expected = count
         self._pulls += 1
@@ -92,10 +90,10 @@ class PullConsumer:
             f"PUB $JS.API.CONSUMER.MSG.NEXT.{self.stream}.{self.consumer} "
             f"{self._inbox}.{self._pulls} {len(body)}\r\n{body}\r\n".encode()
         )
-        if self._silence:
-            self._silence.cancel()
-        # A 2.9 broker says nothing about a consumer that is gone.
-        self._silence = asyncio.get_running_loop().call_later(PULL_SECONDS + 1, self._on_silence)
+        if self._watchdog:
+            self._watchdog.cancel()
+        # A 2.9 broker does not answer a pull on a deleted consumer.
+        self._watchdog = asyncio.get_running_loop().call_later(PULL_SECONDS + 1, self._on_no_answer)
 
     def acknowledge(self, acks: list[bytes]) -> None:
         self._connection.write(b"".join([b"PUB %b 0\r\n\r\n" % ack for ack in acks]))
@@ -136,12 +134,12 @@ class PullConsumer:
                 await self._streams.repair()
                 await self._jetstream.call(action, request)
         except ApiError:
-            # Another replica may have made it in the same moment.
+            # Another replica may have created it at the same time.
             if not await self._jetstream.consumer_info(self.stream, self.consumer):
                 raise
 
     def _on_message(self, subject: bytes, reply: bytes, block: bytes | None, body: bytes) -> None:
-        # Only the reply subject tells a message from a status: any header can be a user's.
+        # Users can send any header, so only the reply subject tells a message from a status.
         if reply.startswith(b"$JS.ACK."):
             self._receive(Delivery(subject, block or b"", body, reply))
             if self._expected:
@@ -156,16 +154,16 @@ class PullConsumer:
             else:
                 self._restart(0.1)
 
-    def _on_silence(self) -> None:
+    def _on_no_answer(self) -> None:
         if self._expected:
             self._restart()
 
     def _restart(self, delay: float = 0.0) -> None:
         self._expected = 0
-        if self._pulling and not self._mending:
-            self._mending = asyncio.create_task(self._mend(delay), name="fiamme feed")
+        if self._pulling and not self._recovery:
+            self._recovery = self._connection.background.start(lambda: self._recover(delay), "pull")
 
-    async def _mend(self, delay: float) -> None:
+    async def _recover(self, delay: float) -> None:
         await asyncio.sleep(delay)
         while True:
             await self._connection.up.wait()
@@ -175,5 +173,5 @@ class PullConsumer:
             except FiammeError as error:
                 log.warning("cannot consume %s yet: %s", self.filter, error)
                 await asyncio.sleep(1)
-        self._mending = None
+        self._recovery = None
         self.pull()

@@ -22,7 +22,7 @@ NO_MESSAGE = 10037
 STREAM_EXISTS = 10058
 NO_STREAM = 10059
 WRONG_SEQUENCE = (10071, 10164)
-_PASSING = (10008, 10009, 10118, 10119)  # no leader yet, or its servers are offline
+_TRANSIENT = (10008, 10009, 10118, 10119)  # no leader yet, or its servers are offline
 
 
 class ApiError(BrokerError):
@@ -44,7 +44,7 @@ class JetStream:
         self.connection = connection
 
     async def call(self, action: str, request: Json | None = None, *absent: int) -> Json | None:
-        """None if the broker answers with one of the `absent` codes."""
+        """Returns None if the broker answers with one of the `absent` codes."""
         return (await self.call_many([(action, request)], *absent))[0]
 
     async def call_many(
@@ -62,7 +62,7 @@ class JetStream:
             for entry, reply in zip(waiting, await self.connection.request(requests), strict=True):
                 result = _decode(reply.body) if reply and reply.body else None
                 error = (result or {}).get("error")
-                if result is None or (error and error.get("err_code") in _PASSING):
+                if result is None or (error and error.get("err_code") in _TRANSIENT):
                     again.append(entry)
                 elif not error:
                     results[entry[0]] = result
@@ -89,7 +89,7 @@ class JetStream:
         found: list[Json] = []
         offset = 0
         while page := await self.call(f"CONSUMER.LIST.{stream}", {"offset": offset}, NO_STREAM):
-            # A cluster gives only the name of one that is electing its leader.
+            # A cluster gives only the name of a consumer that is electing its leader.
             listed, named = page.get("consumers") or [], page.get("missing") or []
             found += listed
             found += filter(None, [await self.consumer_info(stream, name) for name in named])
@@ -99,7 +99,7 @@ class JetStream:
         return found
 
     async def messages(self, queries: Sequence[tuple[str, Json]]) -> list[Stored | None]:
-        """Always from the stream's leader: a direct get can be stale."""
+        """Read from each stream's leader, because a direct get can be stale."""
         calls = [(f"STREAM.MSG.GET.{stream}", query) for stream, query in queries]
         return [
             _stored(result["message"]) if result else None

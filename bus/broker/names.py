@@ -6,7 +6,7 @@ from fiamme.protocols.wire.fingerprints import fingerprint, slug
 class Names:
     def __init__(self, namespace: str) -> None:
         self.namespace = namespace
-        # Outside `<namespace>.>`, so that plain listeners hear only users' messages.
+        # Outside `<namespace>.>`, so that a subscriber to that pattern gets only users' messages.
         self.internal = f"_fiamme.{namespace}."
         self.registry_stream = f"{namespace}_registry"
         self.control_stream = f"{namespace}_control"

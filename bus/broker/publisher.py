@@ -1,4 +1,4 @@
-"""Getting messages stored, and finding out what a duplicate was a duplicate of."""
+"""Publishing to JetStream, and finding the original of each duplicate."""
 
 import time
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from .names import Names
 from .streams import Streams
 
 Result = Receipt | FiammeError | None
-"""None: stored. A receipt: dropped as a duplicate of that message. An error: not known stored."""
+"""None if stored, the original's receipt if dropped as a duplicate, or an error if unconfirmed."""
 
 _IN_FLIGHT = 10158
 _NO_LEADER = 10008
@@ -50,7 +50,7 @@ class Publisher:
         self.metrics: Metrics | None = None
 
     async def send(self, batch: Sequence[Outgoing]) -> list[Result]:
-        """Publish in order, trying through a short outage."""
+        """Publish in order, retrying through a short outage."""
         started = time.monotonic()
         results = await self._send(batch)
         if self.metrics:
@@ -78,10 +78,12 @@ class Publisher:
         }
         if dropped:
             try:
-                judged = await self._judge([batch[i] for i in dropped], list(dropped.values()))
+                resolved = await self._resolve_duplicates(
+                    [batch[i] for i in dropped], list(dropped.values())
+                )
             except BrokerError as error:
-                judged = [error] * len(dropped)
-            for index, result in zip(dropped, judged, strict=True):
+                resolved = [error] * len(dropped)
+            for index, result in zip(dropped, resolved, strict=True):
                 results[index] = result
         return results
 
@@ -135,8 +137,8 @@ class Publisher:
             return self._names.internal + message.subject
         return self._streams.route(message.subject)[1]
 
-    async def _judge(self, batch: list[Outgoing], acks: list[_Ack]) -> list[Result]:
-        """Tell our own retries and freed keys from true duplicates, and report those."""
+    async def _resolve_duplicates(self, batch: list[Outgoing], acks: list[_Ack]) -> list[Result]:
+        """Report each true duplicate. Our own retry is not one, nor is the reuse of a freed key."""
         names = self._names
         copies = [headers.read(message.subject, message.headers) for message in batch]
         originals = await self._jetstream.messages([(ack.stream, {"seq": ack.seq}) for ack in acks])
@@ -180,7 +182,7 @@ class Publisher:
 
 
 def _read_ack(reply: Reply | None) -> _Ack | None:
-    """None if it is worth asking again."""
+    """Returns None if the publish should be retried."""
     try:
         ack = _decode_ack(reply.body) if reply else None
     except ValueError:
@@ -198,7 +200,7 @@ def _refusal(subject: str, error: _Error) -> BrokerError:
 
 
 def _rekeyed(block: bytes, why: str) -> bytes:
-    """Derived from the old key, so that racing publishers still agree."""
+    """Derive a new dedup key from the old one, so that racing publishers still agree."""
     return headers.with_dedup_key(block, fingerprint(headers.split(block)["nats-msg-id"], why))
 
 

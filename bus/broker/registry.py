@@ -1,4 +1,4 @@
-"""Small shared records in the broker, changed by compare-and-set: the rules, and the agents."""
+"""The records of rules and agents that processes share in the broker, by compare-and-set."""
 
 import time
 from collections.abc import Awaitable, Callable

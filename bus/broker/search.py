@@ -1,4 +1,4 @@
-"""Looking through the streams for a session that no ledger has met yet."""
+"""Searching the streams for a session that no ledger has recorded yet."""
 
 from collections.abc import AsyncIterator
 
@@ -13,7 +13,7 @@ _AT_ONCE = 32
 
 
 async def find_session(broker: Broker, prefix: str) -> tuple[Envelope, Stored] | None:
-    """A message of a session whose id starts so, among the newest of each stream."""
+    """Search each stream's newest messages for a session whose id starts with `prefix`."""
     for rule in broker.streams.rules.all():
         async for stored in newest(broker, broker.names.stream(rule.name)):
             subject = stored.subject.removeprefix(broker.names.subject(rule.name, ""))

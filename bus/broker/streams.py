@@ -1,4 +1,4 @@
-"""The streams behind the dedup rules, and the rules in force, which every process follows."""
+"""The dedup rules in force, which every process follows, and the stream behind each rule."""
 
 import logging
 
@@ -54,13 +54,13 @@ class Streams:
         await self._update(self._settings.rules, shorten=shorten)
 
     async def repair(self) -> None:
-        """Make again any stream that was deleted."""
+        """Recreate any stream that was deleted."""
         await self.load()
         for config in self._configs(self.rules):
             await self._ensure(config, edit=False)
 
     def config(self, rule: Rule) -> Json:
-        """On file, with no limit but age: a restarted broker knows only stored messages' ids."""
+        """File storage, limited only by age: a restarted broker knows only stored messages' ids."""
         window = min(rule.dedup_window or RETRY_WINDOW, rule.retention)
         subjects = [self._names.subject(rule.name, ">")]
         return self._config(self._names.stream(rule.name), subjects, rule.retention, window)
@@ -94,7 +94,7 @@ class Streams:
             rules = wanted or self.rules
             if current:
                 drained[:] = [rule for rule in current.retired if await self._is_empty(rule)]
-                rules = _succeed(current, rules, drained, shorten)
+                rules = _next_rules(current, rules, drained, shorten)
             # Streams come first, so that no process follows a rule that the broker refused.
             for config in self._configs(rules):
                 await self._ensure(config, edit=True, shorten=shorten)
@@ -137,8 +137,8 @@ class Streams:
             self._routes.clear()
 
 
-def _succeed(current: Rules, wanted: Rules, drained: list[Rule], shorten: bool) -> Rules:
-    """The rules that follow `current`: removed ones retire, and retention does not shrink."""
+def _next_rules(current: Rules, wanted: Rules, drained: list[Rule], shorten: bool) -> Rules:
+    """The rules that replace `current`. Removed rules retire, and retention does not shrink."""
     before = {rule.pattern: rule for rule in current.all()}
 
     def kept(rule: Rule) -> Rule:

@@ -25,20 +25,20 @@ log = logging.getLogger("fiamme.state")
 
 
 def find_server(*, fetch: bool = True) -> Path:
-    """$FIAMME_NATS_SERVER, else one on PATH, in /usr/sbin or in the cache, else a fetched one."""
+    """Try $FIAMME_NATS_SERVER, PATH, /usr/sbin and the cache, in that order. Then download."""
     if chosen := os.environ.get("FIAMME_NATS_SERVER"):
         try:
             return _usable(Path(shutil.which(chosen) or chosen).expanduser().absolute())
         except BrokerError as error:
             raise BrokerError(f"FIAMME_NATS_SERVER: {error}; {HOW_TO_INSTALL}") from None
 
-    passed_over = ""
+    unusable = ""
     for candidate in _installed():
         try:
             return _usable(candidate)
         except BrokerError as error:
-            passed_over += f" ({error})"
-    missing = f"No usable nats-server was found{passed_over}"
+            unusable += f" ({error})"
+    missing = f"No usable nats-server was found{unusable}"
     if not fetch:
         forbidden = "`[broker] fetch = false` or FIAMME_FETCH_BROKER=0 forbids fetching one"
         raise BrokerError(f"{missing}, and {forbidden}; {HOW_TO_INSTALL}")
@@ -87,8 +87,8 @@ def _fetch_into(cache: Path) -> Path:
 
     cache.mkdir(parents=True, exist_ok=True)
     target = cache / NAME
-    with FileLock(cache / "fetch.lock") as turn:
-        turn.take()
+    with FileLock(cache / "fetch.lock") as lock:
+        lock.take()
         try:
             return _usable(target)  # another process fetched it while this one waited
         except BrokerError:

@@ -1,4 +1,4 @@
-"""A process's share in its project's local broker. supervisor.py explains the locks."""
+"""Joining and leaving a project's local broker. supervisor.py explains the locks."""
 
 import contextlib
 import subprocess
@@ -34,7 +34,7 @@ class LocalBroker:
         self._state = state.absolute()
         self._folder = self._state / FOLDER
         self._fetch = fetch
-        self._share: FileLock | None = None
+        self._users_lock: FileLock | None = None
         self._busy = threading.Lock()
 
     @staticmethod
@@ -53,36 +53,36 @@ class LocalBroker:
     def join(self) -> str:
         """Become a user, start whatever is not running, and return the URL once it answers."""
         with self._busy:
-            was_user = self._share is not None
+            was_user = self._users_lock is not None
             try:
                 return self._ready_broker().url
             except BaseException as error:
                 if not was_user:
-                    self._give_up_share()
+                    self._release_users_lock()
                 if isinstance(error, OSError):
                     raise _unusable(str(self._folder), error) from None
                 raise
 
     def leave(self) -> None:
-        """Stop being a user. For the last one, this returns when the server has stopped."""
+        """Stop being a user. The last user's call returns when the server has stopped."""
         with self._busy:
             try:
-                if self._share and self._share.is_current():
-                    # One at a time, or two that leave together each take the other for a user.
+                if self._users_lock and self._users_lock.is_current():
+                    # Without this lock, two that leave together each count the other as a user.
                     with (
                         contextlib.suppress(FileNotFoundError),  # the folder was just deleted
-                        FileLock(self._folder / "leaving.lock") as turn,
+                        FileLock(self._folder / "leaving.lock") as lock,
                     ):
-                        turn.take()
-                        self._give_up_share()
-                        self._see_server_out()
+                        lock.take()
+                        self._release_users_lock()
+                        self._wait_for_server_exit()
             finally:
-                self._give_up_share()
+                self._release_users_lock()
 
     def _ready_broker(self) -> BrokerInfo:
         deadline = time.monotonic() + START_TIME
         while True:
-            self._take_share()
+            self._take_users_lock()
             if not self._is_held(SUPERVISOR):
                 self._start_supervisor()
                 deadline = time.monotonic() + START_TIME
@@ -92,45 +92,45 @@ class LocalBroker:
                 raise self._failed(f"no answer in {START_TIME:.0f} s")
             time.sleep(POLL)
 
-    def _take_share(self) -> None:
-        if self._share and self._share.is_current():
+    def _take_users_lock(self) -> None:
+        if self._users_lock and self._users_lock.is_current():
             return
-        self._give_up_share()
+        self._release_users_lock()
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._share = FileLock(self._folder / USERS)
-        self._share.take(shared=True)
+        self._users_lock = FileLock(self._folder / USERS)
+        self._users_lock.take(shared=True)
 
-    def _give_up_share(self) -> None:
-        if self._share:
-            self._share.release()
-            self._share = None
+    def _release_users_lock(self) -> None:
+        if self._users_lock:
+            self._users_lock.release()
+            self._users_lock = None
 
     def _start_supervisor(self) -> None:
         binary = find_server(fetch=self._fetch)
         sync = "sync" if server_version(binary) >= FIRST_WITH_SYNC else "no-sync"
         script = [sys.executable, "-I", "-S", supervisor.__file__]
-        with contextlib.closing(FileLock(self._folder / SUPERVISOR)) as post:
-            while not post.take(wait=False):
+        with contextlib.closing(FileLock(self._folder / SUPERVISOR)) as lock:
+            while not lock.take(wait=False):
                 if self._is_held(SUPERVISOR):
                     return  # another user was quicker
                 time.sleep(POLL)
             try:
                 failure = subprocess.run(
-                    [*script, str(self._folder), str(binary), sync, str(post.fd)],
+                    [*script, str(self._folder), str(binary), sync, str(lock.fd)],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.PIPE,
-                    pass_fds=[post.fd],
-                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                    pass_fds=[lock.fd],
+                    start_new_session=True,  # so that the terminal's Ctrl-C does not stop it
                     timeout=START_TIME,
                 )
             except subprocess.TimeoutExpired:
                 raise self._failed(f"no answer in {START_TIME:.0f} s") from None
         if failure.stderr or failure.returncode:
-            said = failure.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise self._failed(said or f"its supervisor exited with status {failure.returncode}")
+            reason = failure.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise self._failed(reason or f"its supervisor exited with status {failure.returncode}")
 
-    def _see_server_out(self) -> None:
+    def _wait_for_server_exit(self) -> None:
         deadline = time.monotonic() + 2 * STOP_TIME
         while (self._is_held(SUPERVISOR) or self._is_held(STORE)) and time.monotonic() < deadline:
             with FileLock(self._folder / USERS) as users:

@@ -90,8 +90,8 @@ def _run(folder: Path, *command: str | Path, check: bool = True) -> None:
     except subprocess.TimeoutExpired:
         raise BrokerError(f"{command[0]} did not finish in 5 minutes") from None
     if check and done.returncode:
-        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise BrokerError(said or f"{command[0]} failed")
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise BrokerError(last_line or f"{command[0]} failed")
 
 
 def _get(url: str) -> bytes:

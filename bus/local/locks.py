@@ -1,4 +1,4 @@
-"""File locks that end with their process, however it dies, and do not pass to forked children."""
+"""File locks that are released when their process dies, and that forked children do not inherit."""
 
 import fcntl
 import os

@@ -3,9 +3,9 @@
 It runs as a script and imports only the standard library, so that it starts quickly. Three file
 locks in the broker's folder say who is alive, and the kernel drops each when its holder dies:
 
-    USERS       shared by every user. The supervisor waits to take it alone, which means that
-                all have gone, and keeps it until the server has stopped: a newcomer waits.
-    SUPERVISOR  held by the supervisor, which is handed it by the user that starts it.
+    USERS       shared by every user. The supervisor gets it exclusively once all users have left,
+                and keeps it until the server has stopped. A new user waits for that.
+    SUPERVISOR  held by the supervisor, which inherits it from the user that starts it.
     STORE       held by the server process itself, so that no second one opens its files.
 """
 
@@ -24,7 +24,7 @@ from collections.abc import Callable
 USERS, SUPERVISOR, STORE = "users.lock", "supervisor.lock", "store.lock"
 ADDRESS, CONFIG, LOG = "address.json", "nats.conf", "nats.log"
 HOST = "127.0.0.1"
-PORTS = range(20000, 32768)  # below those that the kernel lends to outgoing connections
+PORTS = range(20000, 32768)  # below the kernel's ephemeral ports
 POLL = 0.003
 STOP_TIME = 20.0
 START_ATTEMPTS = 3
@@ -34,7 +34,7 @@ Address = dict[str, str]  # name, port, token
 
 
 def is_held(path: str) -> bool:
-    """Whether a process holds this lock for itself alone."""
+    """Whether a process holds this lock exclusively."""
     try:
         with open(path) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -56,7 +56,7 @@ def server_pid(folder: str) -> int | None:
 
 
 def stop_server(folder: str) -> None:
-    """End whichever server has the store open: politely, then by force."""
+    """Stop the server that has the store open, with SIGTERM and then SIGKILL."""
     for how in (signal.SIGTERM, signal.SIGKILL):
         if pid := server_pid(folder):
             with contextlib.suppress(ProcessLookupError):
@@ -71,10 +71,10 @@ def read_address(folder: str) -> Address | None:
         with open(os.path.join(folder, ADDRESS)) as file:
             saved = json.load(file)
         address = {key: saved[key] for key in ("name", "port", "token")}
-        sound = all(map(str.isalnum, address.values())) and 0 < int(address["port"]) < 2**16
+        valid = all(map(str.isalnum, address.values())) and 0 < int(address["port"]) < 2**16
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
-    return address if sound else None
+    return address if valid else None
 
 
 def greeting_version(address: Address) -> str | None:
@@ -91,8 +91,10 @@ def greeting_version(address: Address) -> str | None:
 
 
 class Supervisor:
-    """Works inside the broker's folder by relative paths, and so does the server. Thus no path
-    needs quoting, and neither can write into a new folder that takes a deleted one's place."""
+    """The supervisor and the server use paths relative to the broker's folder.
+
+    So no path needs quoting. If the folder is deleted, neither writes into its replacement.
+    """
 
     def __init__(self, folder: str, binary: str, can_sync: bool) -> None:
         os.chdir(folder)
@@ -100,14 +102,14 @@ class Supervisor:
         self.users = os.open(USERS, os.O_RDWR)
         self.binary = binary
         self.can_sync = can_sync
-        self.unwanted = threading.Event()
+        self.no_users = threading.Event()
 
     def run(self) -> None:
         threading.Thread(target=self._wait_for_last_user, daemon=True).start()
         try:
             server = self._start()
             _report_ready()
-            while not self.unwanted.wait(0.1) and self._folder_exists():
+            while not self.no_users.wait(0.1) and self._folder_exists():
                 if server.poll() is not None:
                     server = self._start()
             server.terminate()  # the store's lock file may have gone with the folder
@@ -120,7 +122,7 @@ class Supervisor:
 
     def _wait_for_last_user(self) -> None:
         fcntl.flock(self.users, fcntl.LOCK_EX)
-        self.unwanted.set()
+        self.no_users.set()
 
     def _folder_exists(self) -> bool:
         try:
@@ -134,11 +136,11 @@ class Supervisor:
             address = self._configure()
             server = self._spawn()
             while server.poll() is None:
-                if greeting_version(address) or self.unwanted.wait(POLL):
+                if greeting_version(address) or self.no_users.wait(POLL):
                     return server
         with open(LOG, errors="replace") as log:
-            last_words = log.read().strip().rpartition("\n")[2]
-        raise ChildProcessError(last_words or f"it exited with status {server.returncode}")
+            last_line = log.read().strip().rpartition("\n")[2]
+        raise ChildProcessError(last_line or f"it exited with status {server.returncode}")
 
     def _configure(self) -> Address:
         address = read_address(".") or {
@@ -212,12 +214,12 @@ def _write_private(name: str, text: str) -> None:
 
 
 def _report_ready() -> None:
-    """The starter reads our stderr to its end: silence means ready, and text is the failure."""
+    """Close stderr, which the parent reads to its end. No text means ready; text is an error."""
     os.dup2(os.open(LOG, os.O_WRONLY | os.O_APPEND), sys.stderr.fileno())
 
 
 def main(folder: str, binary: str, sync: str, lock: str) -> None:
-    if os.fork():  # leave the starter no child to reap
+    if os.fork():  # so that the parent has no child to reap
         os._exit(0)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -227,7 +229,7 @@ def main(folder: str, binary: str, sync: str, lock: str) -> None:
     except OSError as error:
         print(error, file=sys.stderr)
     finally:
-        # Before USERS, which goes at exit: a waiting newcomer must find the post vacant.
+        # A user that waits for USERS, which the exit releases, must then find SUPERVISOR free.
         fcntl.flock(int(lock), fcntl.LOCK_UN)
 
 

@@ -1,1 +1,1 @@
-"""Looking after an installation: moving and recovering ledgers, and checking the set-up."""
+"""Operating an installation: moving and recovering ledgers, and checking the set-up."""

@@ -1,4 +1,4 @@
-"""The doctor's look at the broker: its version, limits, clock and streams."""
+"""The doctor's checks of the broker: its version, limits, clock and streams."""
 
 import os
 import re
@@ -50,13 +50,13 @@ async def limits(broker: Broker) -> list[Finding]:
 
 
 async def clock(broker: Broker) -> list[Finding]:
-    """By the time that the broker gives a record, since 2.9 tells it no other way."""
+    """Read the broker's clock from a new record's timestamp. 2.9 offers no other way."""
 
-    async def anew(*_: object) -> str:
+    async def random_value(*_: object) -> str:
         return os.urandom(4).hex()
 
     subject, before = f"{broker.names.internal}registry.clock", time.time()
-    await broker.streams.registry.update(subject, str, anew)
+    await broker.streams.registry.update(subject, str, random_value)
     stored = await broker.jetstream.last(broker.names.registry_stream, subject)
     return [skew("the broker", stored.time, before, time.time())] if stored else []
 

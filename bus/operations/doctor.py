@@ -1,4 +1,4 @@
-"""`fiamme doctor`: checks that create no stream and no ledger, and say what to do."""
+"""`fiamme doctor`: checks that say what to fix. They create no stream and no ledger."""
 
 import asyncio
 import os
@@ -43,7 +43,7 @@ async def examine(project: Project) -> list[Finding]:
             await doctor.check("clock", broker_checks.clock(broker))
             await doctor.check("streams", broker_checks.streams(broker, project))
             await doctor.check("agents", _agents(broker, doctor.ledger))
-            await doctor.check("subjects", _unheard(broker))
+            await doctor.check("subjects", _unconsumed(broker))
             await doctor.check("backlog", _backlog(broker, doctor.ledger))
             if doctor.ledger:
                 await doctor.check("handlers", _unmatched(broker, doctor.ledger))
@@ -57,9 +57,9 @@ class _Doctor:
         self.broker: Broker | None = None
         self.ledger: Ledger | None = None
 
-    async def check(self, name: str, look: Awaitable[list[Finding]]) -> None:
+    async def check(self, name: str, checking: Awaitable[list[Finding]]) -> None:
         try:
-            found = await look
+            found = await checking
         except FiammeError as error:
             found = [from_sentence(name, "problem", error)]
         self.findings += found
@@ -118,8 +118,8 @@ def _is_set_up(location: str, namespace: str) -> bool:
 
 
 def has_wal_reset_fault(version: tuple[int, int, int]) -> bool:
-    first_mended = {(3, 44): (3, 44, 6), (3, 50): (3, 50, 7)}.get(version[:2], (3, 51, 3))
-    return version < first_mended
+    first_fixed = {(3, 44): (3, 44, 6), (3, 50): (3, 50, 7)}.get(version[:2], (3, 51, 3))
+    return version < first_fixed
 
 
 def _sqlite(path: str) -> Iterator[Finding]:
@@ -172,7 +172,7 @@ async def _agents(broker: Broker, ledger: Ledger | None) -> list[Finding]:
         silence = time.time() - max(parse_time(moment) or 0.0 for moment in times)
         if waiting or silence > max(consumer.rule.retention for consumer in own):
             text = f"{name} is not running, and {waiting} message(s) wait for it"
-            cure = f"start it or, if it is gone for good, run `fiamme ledger retire {name}`"
+            cure = f"start it or, if it is no longer used, run `fiamme ledger retire {name}`"
             found.append(Finding("agents", "warning", text, cure))
     for consumer in known:
         if consumer.agent is None and not consumer.pulled:
@@ -195,9 +195,9 @@ def _placement(record: AgentRecord, ledger: Ledger | None) -> Iterator[Finding]:
         )
 
 
-async def _unheard(broker: Broker) -> list[Finding]:
-    """Only a warning: a pipeline's last subject may be meant for plain clients."""
-    names, unheard = broker.names, {}
+async def _unconsumed(broker: Broker) -> list[Finding]:
+    """This is only a warning, since a pipeline's last subject may be meant for other clients."""
+    names, unconsumed = broker.names, {}
     patterns = [p for record in await broker.streams.registry.agents() for p in record.patterns]
     patterns.append(f"{INCIDENT_SUBJECT}.>")
     for rule in broker.streams.rules.all():
@@ -206,10 +206,10 @@ async def _unheard(broker: Broker) -> list[Finding]:
         for wire, count in counts.items():
             subject = wire.removeprefix(prefix)
             if not any(matches(pattern, subject) for pattern in patterns):
-                unheard[subject] = count
-    if not unheard:
+                unconsumed[subject] = count
+    if not unconsumed:
         return [Finding("subjects", "ok", "every stored message has an agent")]
-    text = f"no agent takes the messages on {_some(unheard)}"
+    text = f"no agent takes the messages on {_some(unconsumed)}"
     cure = "if they are tasks, check the subject's spelling, or start its agent before they expire"
     return [Finding("subjects", "warning", text, cure)]
 

@@ -1,4 +1,4 @@
-"""What `fiamme doctor` says."""
+"""The findings of `fiamme doctor`."""
 
 from typing import Literal
 
@@ -14,19 +14,19 @@ NOTABLE_SKEW, HARMFUL_SKEW = 1.0, 30.0
 class Finding(Struct, frozen=True):
     check: str
     level: Level
-    """A problem loses or stops work now. A warning may be what was meant."""
+    """A problem loses or stops work now. A warning may be intended."""
     text: str
     cure: str = ""
 
 
 def from_sentence(check: str, level: Level, sentence: object) -> Finding:
-    """Our errors and warnings read "cause; cure"."""
+    """Split one of Fiamme's errors or warnings, which all have the form "cause; cure"."""
     cause, _, cure = str(sentence).partition("; ")
-    return Finding(check, level, cause, cure or "mend that, and run `fiamme doctor` again")
+    return Finding(check, level, cause, cure or "fix that, and run `fiamme doctor` again")
 
 
 def skew(whose: str, theirs: float, before: float, after: float) -> Finding:
-    """`theirs` was read between `before` and `after`, so a slow answer is not taken for skew."""
+    """`theirs` was read between `before` and `after`, so latency does not count as skew."""
     seconds = max(before - theirs, theirs - after, 0.0)
     if seconds < NOTABLE_SKEW:
         return Finding("clock", "ok", f"this host's clock agrees with {whose}'s")
@@ -35,5 +35,5 @@ def skew(whose: str, theirs: float, before: float, after: float) -> Finding:
         "problem" if seconds >= HARMFUL_SKEW else "warning",
         f"this host's clock is {format_duration(round(seconds))} "
         f"{'behind' if theirs > after else 'ahead of'} {whose}'s",
-        "run NTP on both: periods, delays and the inbox's memory go by these clocks",
+        "run NTP on both: periods, delays and the inbox's retention depend on these clocks",
     )

@@ -1,4 +1,4 @@
-"""Copying agents' rows from one ledger to another, in transactions small enough for a live one."""
+"""Copying agents' rows from one ledger to another, in small transactions: both may be in use."""
 
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
@@ -50,8 +50,8 @@ _INCIDENTS = _Table(
     "(SELECT 1 FROM fiamme.work w WHERE w.incident = t.id AND w.agent IN ({agents}))",
     "(id) DO UPDATE SET state = excluded.state, closed = NULL WHERE excluded.closed IS NULL",
 )
-# The source may be in use. A row that moves from `work` to `inbox` must not be copied from both,
-# and pruning raises a horizon for whatever it deletes: hence this order.
+# The order matters, because the source may be in use. `inbox` precedes `work`, so that a row that
+# finishes meanwhile is not copied twice. `horizons` is last, because pruning raises a horizon.
 _HISTORY = (
     _Table("inbox", "seq"),
     _Table("work", "seq"),
@@ -94,7 +94,7 @@ class Copier:
         used = await self._source.read(lambda tx: tx.value("next_number"))
         offset = (await self._target.write(lambda tx: tx.allocate(used))).start
         async for rows in self._chunks(_VERDICTS):
-            await self._target.write(partial(_obey, rows))
+            await self._target.write(partial(_apply_verdicts, rows))
         merged: dict[str, str] = {}
         counts = dict.fromkeys(["incidents", *(table.name for table in _HISTORY)], 0)
         async for rows in self._chunks(_INCIDENTS):
@@ -108,7 +108,7 @@ class Copier:
         return counts
 
     async def hand_over_unsent(self, *, everything: bool) -> int:
-        """A row is deleted once the target has it. One sent twice is known by its id."""
+        """Delete each row once the target has it. A message sent twice is deduplicated by id."""
         tables = [_Table("outbox", "seq")]
         if everything:
             tables = [_Table("outbox", "seq", "true"), _Table("staged", "seq", "true")]
@@ -124,7 +124,7 @@ class Copier:
         return count
 
     async def clear_unfinished(self) -> None:
-        """So that nobody resumes, in the old ledger, what now lives in the new one."""
+        """Delete the moved work from the old ledger, so that nobody resumes it there."""
         await self._clear(self._source, "work")
         await self._run(
             self._source,
@@ -205,13 +205,13 @@ def _insert_unsent(table: _Table, rows: list[Record], tx: Transaction) -> None:
         _insert(table, [{k: v for k, v in row.items() if k != "seq"} for row in rows], tx)
 
 
-def _obey(rows: list[Record], tx: Transaction) -> None:
+def _apply_verdicts(rows: list[Record], tx: Transaction) -> None:
     for row in rows:
         verdicts.obey(tx, msgspec.json.decode(row["verdict"], type=Verdict))
 
 
 def _merge_incidents(rows: list[Record], tx: Transaction) -> dict[str, str]:
-    """An open incident joins the target's open one for the same trouble. Returns those ids."""
+    """Merge open incidents into the target's with the same signature. Maps old ids to new."""
     merged = {}
     for row in rows:
         same = row["closed"] is None and tx.value("open_incident_with", signature=row["signature"])

@@ -1,7 +1,7 @@
 """Moving agents to another ledger.
 
-The broker's record of an agent is the switch. It names the old ledger, then neither while the
-history is copied, then the new one; so at no moment can replicas start on both.
+The broker's record of an agent decides which ledger it may start on. The record names the old
+ledger, then neither while the history is copied, then the new one. So replicas never run on both.
 """
 
 from collections.abc import Sequence
@@ -32,23 +32,23 @@ class Moved(Struct, frozen=True, kw_only=True):
 
 
 async def move(admin: Admin, target: Ledger, names: Sequence[str]) -> Moved:
-    """With no names: all of the ledger's agents, its `once` keys, and whatever is unsent."""
+    """With no names, move all of the ledger's agents, its `once` keys and its unsent messages."""
     broker, source, everything = admin.broker, admin.ledger, not names
     if source.id == target.id:
         raise UsageError(
-            f"{target.describe()} is this very ledger, or a copy of it; name another with --to"
+            f"{target.describe()} is the same ledger, or a copy of it; name another with --to"
         )
     at_source = (source.id, MOVING + source.id)
     records = await _chosen(broker, names, (*at_source, target.id), source)
     leaving = [record for record in records if record.ledger_id in at_source]
     agents = [record.name for record in leaving]
-    in_the_way = None if everything else agents
-    await refuse_live(source, in_the_way)
+    must_be_stopped = None if everything else agents
+    await refuse_live(source, must_be_stopped)
     halfway = f"{source.describe()} (its move is unfinished: run `fiamme ledger move` again)"
     for record in leaving:
         await assign(broker, record, MOVING + source.id, halfway)
     try:
-        await refuse_live(source, in_the_way)  # one may have started just before the switch
+        await refuse_live(source, must_be_stopped)  # one may have started just before the switch
     except UsageError:
         for record in leaving:
             fenced = replace(record, ledger_id=MOVING + source.id)
@@ -89,7 +89,7 @@ async def _chosen(
 ) -> list[AgentRecord]:
     if not names:
         here = await source.read(lambda tx: tx.run("agents_with_unfinished"))
-        # One that the target has already is ours only if an earlier run left some of it behind.
+        # An agent that the target already has counts only if an earlier run left work behind.
         return [
             record
             for record in await broker.streams.registry.agents()

@@ -1,4 +1,4 @@
-"""Going on after a ledger was lost or restored, and retiring agents that are gone."""
+"""Recovering from a lost or restored ledger, and retiring agents that are no longer used."""
 
 from collections.abc import Sequence
 
@@ -19,13 +19,13 @@ class Rewind(Struct, frozen=True):
     consumer: Consumer
     since: float | None
     messages: int
-    """At most so many that were delivered come again."""
+    """An upper bound on the messages that will be delivered again."""
 
 
 async def plan_rewinds(
     broker: Broker, records: Sequence[AgentRecord], since: float
 ) -> list[Rewind]:
-    """A consumer only ever goes back, so that what it has not delivered is never skipped."""
+    """A consumer is only moved backwards, so that no undelivered message is skipped."""
     first_launch = {record.name: record.since or 0.0 for record in records}
     rewinds = []
     for consumer in await consumers(broker):
@@ -56,7 +56,7 @@ async def recover(
             receive=lambda _: None,
             since=rewind.since,
         ).ensure()
-    # A restored ledger has also forgotten the verdicts that it heard after its backup.
+    # A restored ledger also lacks the verdicts that it received after its backup.
     names = broker.names
     await delete_consumer(broker, names.control_stream, names.notice_consumer(ledger.id))
     for record in records:
@@ -81,7 +81,7 @@ async def _delivered_since(broker: Broker, consumer: Consumer, since: float) -> 
 
 
 async def to_retire(broker: Broker, agents: Sequence[str]) -> list[Consumer]:
-    """The agents' consumers, and leftovers from which no replica with older code is pulling."""
+    """The agents' consumers, and orphaned ones from which no replica with older code pulls."""
     return [
         consumer
         for consumer in await consumers(broker)
@@ -97,7 +97,7 @@ async def retire(broker: Broker, agents: Sequence[str]) -> None:
     for agent in agents:
         purge = {"filter": names.agent(agent)}
         await jetstream.call(f"STREAM.PURGE.{names.registry_stream}", purge, NO_STREAM)
-    # A ledger that comes back makes its consumer again, and may hear any notice twice.
+    # Deleting is safe: a ledger that returns recreates its consumer, and ignores repeated notices.
     in_use = {names.notice_consumer(r.ledger_id) for r in await broker.streams.registry.agents()}
     for info in await jetstream.consumers(names.control_stream):
         if info["name"].startswith(names.notice_consumer("")) and info["name"] not in in_use:

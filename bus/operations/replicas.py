@@ -1,4 +1,4 @@
-"""Who is running, and which consumers belong to whom."""
+"""Which replicas are running, and which agent each consumer belongs to."""
 
 import asyncio
 import re
@@ -21,7 +21,7 @@ from fiamme.protocols.settings.rules import Rule
 from fiamme.protocols.wire.fingerprints import fingerprint
 
 
-class Replica(NamedTuple):
+class LiveReplica(NamedTuple):
     host: str
     pid: int
     agents: frozenset[str]
@@ -31,7 +31,7 @@ class Consumer(NamedTuple):
     rule: Rule
     pattern: str
     agent: str | None
-    """None for a leftover: no agent that the broker knows has this pattern any more."""
+    """None for an orphaned consumer: no agent that the broker knows has this pattern any more."""
     info: Json
 
     @property
@@ -43,10 +43,10 @@ class Consumer(NamedTuple):
         return bool(self.info["num_waiting"])
 
 
-def live_replicas(tx: Transaction) -> list[Replica]:
-    """A neighbour counts while its process exists, since a frozen one can wake."""
+def live_replicas(tx: Transaction) -> list[LiveReplica]:
+    """A replica on this machine counts while its process exists, since a frozen one can resume."""
     return [
-        Replica(host, pid, frozenset(msgspec.json.decode(agents)))
+        LiveReplica(host, pid, frozenset(msgspec.json.decode(agents)))
         for host, machine, pid, expires, agents in tx.run("leased_workers")
         if not is_dead(machine, pid)
         and (expires > tx.now or (machine and machine == this_machine()))
@@ -54,7 +54,7 @@ def live_replicas(tx: Transaction) -> list[Replica]:
 
 
 async def refuse_live(ledger: Ledger, agents: Collection[str] | None) -> None:
-    """With `agents` None, any process that works in the ledger is in the way."""
+    """Raise if one of the agents runs. With `agents` None, any process on the ledger counts."""
     for replica in await ledger.read(live_replicas):
         if agents is None or replica.agents.intersection(agents):
             what = ", ".join(sorted(replica.agents)) or "`fiamme once`"
@@ -65,7 +65,7 @@ async def refuse_live(ledger: Ledger, agents: Collection[str] | None) -> None:
 
 
 async def refuse_pulling(broker: Broker, agents: Collection[str]) -> None:
-    """Finds replicas on other ledgers too. A dead one's last request soon expires."""
+    """Raise if a replica pulls, on any ledger. First let a dead replica's last pull expire."""
     deadline = time.monotonic() + PULL_SECONDS + 0.5
     while pulling := [c.agent for c in await consumers(broker) if c.agent in agents and c.pulled]:
         if time.monotonic() > deadline:
@@ -89,14 +89,14 @@ async def records_of(broker: Broker, names: Sequence[str]) -> list[AgentRecord]:
 
 
 async def consumers(broker: Broker) -> list[Consumer]:
-    """Those that Fiamme made for agents. Other clients' consumers are left out."""
+    """The consumers that Fiamme created for agents. Other clients' consumers are left out."""
     names, found = broker.names, []
     listed = [
         (rule, info)
         for rule in broker.streams.rules.all()
         for info in await broker.jetstream.consumers(names.stream(rule.name))
     ]
-    # Read second: an agent is recorded before its consumers are made.
+    # Read the agents second, because an agent is recorded before its consumers are created.
     owners = {
         names.consumer(record.name, pattern): record.name
         for record in await broker.streams.registry.agents()

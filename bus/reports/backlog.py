@@ -1,7 +1,7 @@
 """What waits for each agent in the broker, and what expired there before the agent took it.
 
-The broker keeps no record of what expired, and moves a consumer past it. So whoever looks leaves
-a mark in the registry, and the next look compares the stream with it.
+The broker keeps no record of what expired, and moves a consumer past it. So each survey saves
+a checkpoint in the registry, and the next survey compares the stream with it.
 """
 
 import contextlib
@@ -22,12 +22,12 @@ from fiamme.protocols.settings.rules import Rule
 from fiamme.protocols.subjects import overlaps
 
 NEARING = 0.75
-"""The share of its retention that the oldest waiting message has used up."""
+"""A backlog is reported once its oldest message has used this share of its retention."""
 DAY = 86400.0
 
 
 class Backlog(Struct, frozen=True, kw_only=True):
-    """Times are seconds. Of several streams, `retention` is that of the one nearest to a loss."""
+    """Times are seconds. With several streams, `retention` is that of the one nearest to a loss."""
 
     agent: str
     pattern: str
@@ -39,7 +39,7 @@ class Backlog(Struct, frozen=True, kw_only=True):
     retention: float
     nearing: bool
     expired: int
-    """At most so many expired unhandled. It is reported for one retention, and a day at least."""
+    """An upper bound on what expired unhandled. Reported for one retention, and at least a day."""
     expired_at_least: int
     noticed: float | None
     """When the latest loss was noticed."""
@@ -69,8 +69,8 @@ class _Loss(Struct, frozen=True, array_like=True):
     noticed: float = 0.0
 
 
-class _Mark(Struct, frozen=True, array_like=True):
-    """Where one consumer stood at a look."""
+class _Checkpoint(Struct, frozen=True, array_like=True):
+    """One consumer's position at a survey."""
 
     clear: int
     """Nothing waited at or before this sequence."""
@@ -78,21 +78,21 @@ class _Mark(Struct, frozen=True, array_like=True):
     """The stream's last sequence."""
     waiting: int
     taken: int
-    """Acknowledged deliveries, since the consumer was made."""
+    """Acknowledged deliveries, since the consumer was created."""
     loss: _Loss = _Loss()
 
 
-class _Marks(Struct, frozen=True):
-    consumers: dict[str, _Mark]
+class _Checkpoints(Struct, frozen=True):
+    consumers: dict[str, _Checkpoint]
 
 
-class _Lane(NamedTuple):
+class _Subscription(NamedTuple):
     record: AgentRecord
     pattern: str
 
 
-class _Look(NamedTuple):
-    mark: _Mark
+class _Sample(NamedTuple):
+    checkpoint: _Checkpoint
     age: float | None
     retention: float
 
@@ -100,17 +100,17 @@ class _Look(NamedTuple):
 async def backlogs(broker: Broker, ledger: Ledger | None) -> list[Backlog]:
     """One for each pattern of every agent that the broker knows, whichever ledger it uses."""
     records = sorted(await broker.streams.registry.agents(), key=lambda record: record.name)
-    lanes = [_Lane(record, pattern) for record in records for pattern in record.patterns]
-    looks: dict[_Lane, list[_Look]] = {lane: [] for lane in lanes}
+    subs = [_Subscription(record, pattern) for record in records for pattern in record.patterns]
+    samples: dict[_Subscription, list[_Sample]] = {sub: [] for sub in subs}
     for rule in broker.streams.rules.all():
-        served = [lane for lane in lanes if overlaps(rule.pattern or ">", lane.pattern)]
-        for lane, look in (await _survey(broker, rule, served)).items():
-            looks[lane].append(look)
+        served = [sub for sub in subs if overlaps(rule.pattern or ">", sub.pattern)]
+        for sub, sample in (await _survey(broker, rule, served)).items():
+            samples[sub].append(sample)
     rows = await ledger.read(lambda tx: tx.run("ready_by_handler")) if ledger else []
     ready = {(agent, handler): count for agent, handler, count in rows}
     return [
-        _sum_up(lane, found, ready.get((lane.record.name, lane.pattern), 0))
-        for lane, found in looks.items()
+        _sum_up(sub, found, ready.get((sub.record.name, sub.pattern), 0))
+        for sub, found in samples.items()
     ]
 
 
@@ -119,13 +119,13 @@ def outbox_age(tx: Transaction) -> float:
     return float(tx.now - (tx.value("oldest_unsent", now=tx.now) or tx.now))
 
 
-def _sum_up(lane: _Lane, looks: list[_Look], in_ledger: int) -> Backlog:
-    urgent = max(looks, key=lambda look: ((look.age or 0) / look.retention, look.mark.loss.at_most))
-    losses = [look.mark.loss for look in looks]
+def _sum_up(sub: _Subscription, samples: list[_Sample], in_ledger: int) -> Backlog:
+    urgent = max(samples, key=lambda s: ((s.age or 0) / s.retention, s.checkpoint.loss.at_most))
+    losses = [sample.checkpoint.loss for sample in samples]
     return Backlog(
-        agent=lane.record.name,
-        pattern=lane.pattern,
-        waiting=sum(look.mark.waiting for look in looks),
+        agent=sub.record.name,
+        pattern=sub.pattern,
+        waiting=sum(sample.checkpoint.waiting for sample in samples),
         in_ledger=in_ledger,
         oldest_age=urgent.age,
         retention=urgent.retention,
@@ -136,36 +136,40 @@ def _sum_up(lane: _Lane, looks: list[_Look], in_ledger: int) -> Backlog:
     )
 
 
-async def _survey(broker: Broker, rule: Rule, lanes: Sequence[_Lane]) -> dict[_Lane, _Look]:
+async def _survey(
+    broker: Broker, rule: Rule, subs: Sequence[_Subscription]
+) -> dict[_Subscription, _Sample]:
     names, jetstream = broker.names, broker.jetstream
     stream = names.stream(rule.name)
-    looks = {lane: _Look(_Mark(0, 0, 0, 0), None, rule.retention) for lane in lanes}
+    samples = {sub: _Sample(_Checkpoint(0, 0, 0, 0), None, rule.retention) for sub in subs}
 
-    async def look(before: _Marks | None, _: float) -> _Marks:
+    async def survey(before: _Checkpoints | None, _: float) -> _Checkpoints:
         info = await jetstream.stream_info(stream)
         if info is None:
-            return before or _Marks({})
+            return before or _Checkpoints({})
         consumers = {consumer["name"]: consumer for consumer in await jetstream.consumers(stream)}
-        marks = {}
-        for lane in lanes:
-            name = names.consumer(lane.record.name, lane.pattern)
-            wanted = names.subject(rule.name, lane.pattern)
+        checkpoints = {}
+        for sub in subs:
+            name = names.consumer(sub.record.name, sub.pattern)
+            wanted = names.subject(rule.name, sub.pattern)
             # A cluster leaves a consumer out of the list while it has no leader.
             consumer = consumers.get(name) or await jetstream.consumer_info(stream, name)
-            place = _Place(jetstream, info, consumer, wanted, lane.record.since)
-            looks[lane] = await place.look(before.consumers.get(name) if before else None, rule)
-            marks[name] = looks[lane].mark
-        return _Marks(marks)
+            position = _Position(jetstream, info, consumer, wanted, sub.record.since)
+            samples[sub] = await position.measure(
+                before.consumers.get(name) if before else None, rule
+            )
+            checkpoints[name] = samples[sub].checkpoint
+        return _Checkpoints(checkpoints)
 
-    if lanes:
+    if subs:
         with contextlib.suppress(Refused):  # a user who may only read still gets the report
             subject = f"{names.internal}registry.backlog.{rule.name}"
-            await broker.streams.registry.update(subject, _Marks, look)
-    return looks
+            await broker.streams.registry.update(subject, _Checkpoints, survey)
+    return samples
 
 
-class _Place:
-    """One consumer's place in its stream. It has no consumer yet if the class is new to it."""
+class _Position:
+    """An agent's position in one stream. There is no consumer yet if the rule is new to it."""
 
     def __init__(
         self,
@@ -178,10 +182,10 @@ class _Place:
         self._jetstream, self._consumer, self._wanted = jetstream, consumer, wanted
         self._stream, self._state, self._since = stream["config"]["name"], stream["state"], since
 
-    async def look(self, before: _Mark | None, rule: Rule) -> _Look:
+    async def measure(self, before: _Checkpoint | None, rule: Rule) -> _Sample:
         consumer, last, now = self._consumer, self._state["last_seq"], time.time()
-        if before and before.last > last:  # the stream was made again
-            before = _Mark(0, 0, 0, 0, before.loss)
+        if before and before.last > last:  # the stream was recreated
+            before = _Checkpoint(0, 0, 0, 0, before.loss)
         if consumer:
             waiting = consumer["num_pending"] + consumer["num_ack_pending"]
             taken = consumer["delivered"]["consumer_seq"] - consumer["num_ack_pending"]
@@ -192,12 +196,12 @@ class _Place:
         if loss.noticed < now - max(rule.retention, DAY):
             loss = _Loss()
         if oldest is None:
-            return _Look(_Mark(last, last, 0, taken, loss), None, rule.retention)
-        mark = _Mark(oldest.sequence - 1, last, max(waiting, 1), taken, loss)
-        return _Look(mark, max(0.0, now - oldest.time), rule.retention)
+            return _Sample(_Checkpoint(last, last, 0, taken, loss), None, rule.retention)
+        checkpoint = _Checkpoint(oldest.sequence - 1, last, max(waiting, 1), taken, loss)
+        return _Sample(checkpoint, max(0.0, now - oldest.time), rule.retention)
 
     async def _oldest(self, clear: int) -> Stored | None:
-        """Asked of the stream itself, since a consumer's count lags it by a moment."""
+        """Ask the stream for the oldest waiting message, since a consumer's count lags briefly."""
         consumer, floors = self._consumer, [0]
         if consumer:
             kinds = ["ack_floor", "delivered"] if consumer["num_ack_pending"] else ["delivered"]
@@ -209,12 +213,12 @@ class _Place:
                     return first
         return None
 
-    async def _loss(self, before: _Mark, taken: int, waiting: int, now: float) -> _Loss:
+    async def _loss(self, before: _Checkpoint, taken: int, waiting: int, now: float) -> _Loss:
         state, known = self._state, before.loss
         gone = state["first_seq"] - 1 if state["messages"] else state["last_seq"]
         if gone <= before.clear:
             return known
-        # The subjects of what came and went between two looks cannot be known.
+        # The subjects of messages that arrived and expired between two surveys are unknown.
         unseen = max(0, gone - before.last)
         at_most = min(gone - before.clear, before.waiting + unseen)
         at_least = before.waiting if gone >= before.last else min(before.waiting, 1)

@@ -1,4 +1,4 @@
-"""The messages of one session, with all that happened to each, in the order of their tree."""
+"""The messages of one session, each with its history, in depth-first order."""
 
 from collections import defaultdict
 from typing import Any, Literal
@@ -37,9 +37,11 @@ class Call(msgspec.Struct):
 
 
 class Event(msgspec.Struct):
-    """By kind, `detail` has: failed (attempt, started, reason), postponed (seconds), takeover,
-    held and observed (incident, reason), resumed, stalled (cycle), drift (score, action),
-    pinned (reason, turn)."""
+    """The keys of `detail` depend on `kind`.
+
+    failed: attempt, started, reason. postponed: seconds. held and observed: incident, reason.
+    stalled: cycle. drift: score, action. pinned: reason, turn. takeover and resumed: none.
+    """
 
     kind: str
     time: float
@@ -59,14 +61,15 @@ class Copies(msgspec.Struct):
 class TracedMessage(msgspec.Struct, kw_only=True):
     """One message and one recipient, so a message that two agents got is there twice.
 
-    With no `agent` it is in the outbox (`unsent`, `delayed`), or a `duplicate` of a message in the
-    session `duplicate_of`, or was `sent` and has reached no agent of this ledger.
+    A message with no `agent` is one of three things. It is in the outbox (`unsent`, `delayed`).
+    It is a `duplicate` of a message in the session `duplicate_of`. Or it was `sent`, and has
+    reached no agent of this ledger.
     """
 
     id: str
     parent: str | None
     depth: int = 0
-    """In this tree. The nearest earlier message of a smaller depth caused this one."""
+    """Depth in the tree. The nearest earlier message of a smaller depth caused this one."""
     hop: int
     subject: str
     sender: str
@@ -90,30 +93,30 @@ class TracedMessage(msgspec.Struct, kw_only=True):
 
 
 def read_messages(tx: Transaction, session: str) -> tuple[list[TracedMessage], str | None]:
-    """The messages, and their trace id unless that is the session itself."""
-    handlings: dict[int, TracedMessage] = {}
+    """The messages, and their trace id if it differs from the session's id."""
+    received: dict[int, TracedMessage] = {}
     published: list[tuple[TracedMessage, str]] = []
     traces: dict[int, str] = {}
     for row in tx.run("report_finished", session=session):
-        message = handlings[row[0]] = _handling(row, row[10])
+        message = received[row[0]] = _from_row(row, row[10])
         message.started, message.finished, sent, traces[row[0]] = row[13:]
         if sent:
             published.append((message, sent))
     for row in tx.run("report_unfinished", session=session):
         due, incident, traces[row[0]] = row[13:]
-        message = handlings[row[0]] = _handling(row, _state_of_work(row[10], due > tx.now))
+        message = received[row[0]] = _from_row(row, _state_of_work(row[10], due > tx.now))
         message.attempts += message.state == "running"
         message.due, message.incident = due if message.state == "delayed" else None, incident
         if row[10] == "blocked":
             message.reason = "an earlier message has its serial key"
-    _add_history(tx, session, handlings)
-    messages = [handlings[seq] for seq in sorted(handlings)]
+    _add_history(tx, session, received)
+    messages = [received[seq] for seq in sorted(received)]
     messages += _not_received(tx, session, messages, published)
     _add_copies(tx, session, messages)
     return _in_tree_order(messages), traces[min(traces)] if traces else None
 
 
-def on_its_way(envelope: Envelope, body: bytes, state: State) -> TracedMessage:
+def from_envelope(envelope: Envelope, body: bytes, state: State) -> TracedMessage:
     return TracedMessage(
         id=envelope.id,
         parent=envelope.parent,
@@ -133,7 +136,7 @@ def _preview(body: bytes | None) -> str:
     return text.rstrip("\ufffd") + "…" if len(body) >= PREVIEW_BYTES else text
 
 
-def _handling(row: tuple[Any, ...], state: State) -> TracedMessage:
+def _from_row(row: tuple[Any, ...], state: State) -> TracedMessage:
     _, id, parent, subject, sender, agent, hop, key, time, body, _, reason, attempts = row[:13]
     return TracedMessage(
         id=id,
@@ -159,19 +162,19 @@ def _state_of_work(state: str, later: bool) -> State:
     return "delayed" if later else "waiting"
 
 
-def _add_history(tx: Transaction, session: str, handlings: dict[int, TracedMessage]) -> None:
-    numbers = [(seq,) for seq in handlings]
+def _add_history(tx: Transaction, session: str, received: dict[int, TracedMessage]) -> None:
+    numbers = [(seq,) for seq in received]
     for seq, kind, name, started, finished in tx.batch("report_steps", numbers):
         if kind == "step":
-            handlings[seq].steps.append(Step(name, started, finished))
+            received[seq].steps.append(Step(name, started, finished))
         else:
             name, _, id = name.rpartition(" ")
-            handlings[seq].calls.append(Call(name, id, started, finished))
+            received[seq].calls.append(Call(name, id, started, finished))
     for seq, kind, time, detail in tx.batch("report_events", numbers):
-        handlings[seq].events.append(Event(kind, time, msgspec.json.decode(detail)))
+        received[seq].events.append(Event(kind, time, msgspec.json.decode(detail)))
     for seq, effect in effects_of(tx, session):
-        if seq in handlings:
-            handlings[seq].effects.append(effect)
+        if seq in received:
+            received[seq].effects.append(effect)
 
 
 def _not_received(
@@ -180,7 +183,7 @@ def _not_received(
     received: list[TracedMessage],
     published: list[tuple[TracedMessage, str]],
 ) -> list[TracedMessage]:
-    """What handlers published, and no agent of this ledger has taken from them."""
+    """The messages that handlers published and that no agent of this ledger has received."""
     arrived = {(message.id, message.parent, message.sender) for message in received}
     found: dict[tuple[str, str | None, str], TracedMessage] = {}
     for cause, sent in published:
@@ -205,7 +208,7 @@ def _not_received(
 
 
 def _add_copies(tx: Transaction, session: str, messages: list[TracedMessage]) -> None:
-    """A copy is shown where it was published, if that was here, and else on its original."""
+    """Show a copy where it was published if that was in this session, or else on its original."""
     stranded = {(m.id, m.parent, m.sender): m for m in messages if m.state == "sent"}
     by_agent = {(m.id, m.agent): m for m in messages}
     by_id = {m.id: m for m in reversed(messages)}
@@ -221,7 +224,7 @@ def _add_copies(tx: Transaction, session: str, messages: list[TracedMessage]) ->
 
 
 def _in_tree_order(messages: list[TracedMessage]) -> list[TracedMessage]:
-    """Without recursion, since a chain can be any length."""
+    """Depth first, and without recursion, since a chain can be any length."""
     by_sender = {(m.id, m.agent): index for index, m in enumerate(messages)}
     by_id = {m.id: index for index, m in reversed(list(enumerate(messages)))}
     children: defaultdict[int | None, list[int]] = defaultdict(list)

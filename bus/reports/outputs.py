@@ -1,4 +1,4 @@
-"""Effects: what was done to the outside world, or may have been."""
+"""Listing effects: the actions on the outside world that happened, or may have."""
 
 from typing import Any, Literal
 
@@ -23,7 +23,7 @@ _CONDITIONS = {
 
 
 class Output(msgspec.Struct, kw_only=True):
-    """One effect. It is `unknown` if it was cut short, so that it may or may not have happened."""
+    """One effect. It is `unknown` if it was interrupted, and so may or may not have happened."""
 
     agent: str
     name: str
@@ -57,7 +57,7 @@ def outputs(
 
 
 def effects_of(tx: Transaction, session: str) -> list[tuple[int, Output]]:
-    """Oldest first, each with the number of its handling."""
+    """Oldest first, each with its message's `seq` in the ledger."""
     sql = f"{_SELECT} WHERE e.session = :session ORDER BY e.started"
     return _read(tx, sql, {"session": session})
 
@@ -65,7 +65,7 @@ def effects_of(tx: Transaction, session: str) -> list[tuple[int, Output]]:
 def _read(tx: Transaction, sql: str, params: dict[str, Any]) -> list[tuple[int, Output]]:
     found = []
     for row in tx.database.run_sql(sql, params):
-        handling, agent, name, keyed, key, state, session, started, finished, result = row[:10]
+        seq, agent, name, keyed, key, state, session, started, finished, result = row[:10]
         owner, expires, machine, pid = row[10:]
         if state == "running" and (
             owner not in ("running", "once") or expires < tx.now or is_dead(machine, pid)
@@ -81,5 +81,5 @@ def _read(tx: Transaction, sql: str, params: dict[str, Any]) -> list[tuple[int, 
             finished=finished if state in ("done", "not_done") else None,
             result=msgspec.json.decode(result) if result else None,
         )
-        found.append((handling, output))
+        found.append((seq, output))
     return found

@@ -1,4 +1,4 @@
-"""The dedup rules: those in force, what their streams really have, and what the settings ask."""
+"""Comparing the dedup rules in force with their streams and with the settings."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ from fiamme.protocols.subjects import specificity
 
 
 class Stream(msgspec.Struct, kw_only=True):
-    """What the broker really has. With dedup off it keeps a window, for retried publishes."""
+    """The stream as the broker has it. With dedup off it keeps a window for retried publishes."""
 
     name: str
     subject: str

@@ -35,15 +35,15 @@ class Summary(Struct, frozen=True, kw_only=True):
 class Found(Struct, frozen=True):
     sessions: list[Summary]
     before: int | None
-    """Where to go on from, or None if every message was searched."""
+    """Where the next page starts, or None if every message was searched."""
     cut_short: bool = False
     """Time ran out before the page was full."""
 
 
 def search(tx: Transaction, text: str, before: int | None = None) -> Found:
-    """Matches by id or by a whole key are a page of their own, if there are any.
+    """If an id or a whole key matches, those sessions are the first page.
 
-    Otherwise messages are read from the newest back, for a limited time: subjects have no index.
+    Otherwise messages are scanned newest first, for a limited time, since subjects have no index.
     """
     ends = [number for number in tx.run("message_numbers")[0] if number is not None] or [0]
     lowest, top = min(ends), max(ends) + 1
@@ -90,9 +90,9 @@ def _by_key(tx: Transaction, key: str) -> list[str]:
 
 
 def _by_id(tx: Transaction, text: str) -> list[str]:
-    """A session's own id, or that of one of its messages or incidents."""
+    """Match the start of a session's id, or of the id of one of its messages or incidents."""
     prefix = text.lower()
-    if not re.fullmatch("[0-9a-f]{6,32}", prefix):  # fewer digits would bury a key such as "1042"
+    if not re.fullmatch("[0-9a-f]{6,32}", prefix):  # a shorter prefix would hide a key like "1042"
         return []
     rows = tx.run("sessions_with_id_like", prefix=prefix, beyond=prefix + "g", limit=PAGE)
     return sorted(session for (session,) in rows)

@@ -33,7 +33,7 @@ class Budget(msgspec.Struct):
     cost: float = 0.0
 
 
-class Verdict(msgspec.Struct):
+class VerdictReport(msgspec.Struct):
     state: Literal["held", "resumed", "ended", "cancelled"]
     reason: str | None
     incident: str | None
@@ -51,20 +51,20 @@ class SessionReport(msgspec.Struct, kw_only=True):
     trace_url: str | None
     intent: str | None
     corrected_intent: str | None = None
-    verdict: Verdict | None = None
+    verdict: VerdictReport | None = None
     budget: Budget
     limits: LoopLimits
-    """For its first message, by the settings of whoever reads this."""
+    """The limits for its first message, according to this process's settings."""
     drift: float | None
     """The latest score. None: not measured."""
     duplicates: Duplicates
     incidents: list[Incident] = []
     messages: list[TracedMessage]
-    """Flat, in the order of the tree, so that a long chain is no deep JSON."""
+    """A flat list in depth-first order, so that a long chain does not become deeply nested JSON."""
 
 
 def session_report(tx: Transaction, session: str, settings: Settings) -> SessionReport:
-    """`session` is a whole id. One that this ledger has not met has no messages."""
+    """`session` is a whole id. A session that this ledger does not know has no messages."""
     messages, trace_id = read_messages(tx, session)
     report = summary(session, messages, trace_id, settings)
     for intent, count, reentries, _, tokens, cost in tx.run("report_usage", session=session):
@@ -77,10 +77,11 @@ def session_report(tx: Transaction, session: str, settings: Settings) -> Session
     ]
     report.incidents = sorted(found, key=lambda incident: incident.opened)
     verdict = verdicts.current(tx, session)
-    # A reused key starts the session anew, and an older verdict says nothing about that.
+    # A reused key restarts the session, and an older verdict then no longer applies.
     if verdict and (tx.value("session_start", session=session) or 0.0) <= verdict.time:
         state = verdict.state
-        report.verdict = Verdict(state, verdict.reason or None, verdict.incident, verdict.time)
+        reason = verdict.reason or None
+        report.verdict = VerdictReport(state, reason, verdict.incident, verdict.time)
         report.corrected_intent = verdict.intent
         if state != "resumed":
             report.state = state
@@ -103,7 +104,7 @@ def named_incidents(tx: Transaction, prefix: str) -> list[Incident]:
 def summary(
     session: str, messages: list[TracedMessage], trace_id: str | None, settings: Settings
 ) -> SessionReport:
-    """All that the messages themselves tell."""
+    """The part of a report that follows from the messages alone."""
     first = messages[0] if messages else None
     state, trace_id, address = _state(messages), trace_id or session, settings.telemetry.trace_url
     scores = [

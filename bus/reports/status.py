@@ -31,7 +31,7 @@ _WORST_FIRST: tuple[AgentState, ...] = ("stuck", "silent", "live")
 
 
 class Replica(msgspec.Struct, kw_only=True):
-    """`stuck`: a handler goes on past its timeout. `silent`: it died, or its heartbeats stopped.
+    """`stuck`: a handler runs past its timeout. `silent`: it died, or its heartbeats stopped.
 
     A silent one is `replaced` once another has started, or has taken over its work.
     """
@@ -64,7 +64,7 @@ class AgentStatus(msgspec.Struct, kw_only=True):
     """Where its ledger is, if that is `elsewhere`."""
 
 
-class Outbox(msgspec.Struct):
+class OutboxStatus(msgspec.Struct):
     unsent: int = 0
     delayed: int = 0
     oldest_age: float | None = None
@@ -75,7 +75,7 @@ class Incidents(msgspec.Struct):
     open: int = 0
     observed: int = 0
     by_kind: dict[str, int] = {}
-    """Of the open ones."""
+    """Counts only the open incidents."""
 
 
 class BrokerStatus(msgspec.Struct, kw_only=True):
@@ -98,15 +98,15 @@ class Status(msgspec.Struct, kw_only=True):
     ledger: LedgerStatus | None = None
     agents: list[AgentStatus] = []
     backlog: list[Backlog] = []
-    outbox: Outbox = msgspec.field(default_factory=Outbox)
+    outbox: OutboxStatus = msgspec.field(default_factory=OutboxStatus)
     incidents: Incidents = msgspec.field(default_factory=Incidents)
     duplicates: Duplicates = msgspec.field(default_factory=Duplicates)
     duplicates_by_rule: dict[str, Duplicates] = {}
-    """By the rule's class."""
+    """Keyed by the rule's name."""
 
 
 async def status_report(broker: Broker | None, ledger: Ledger | None) -> Status:
-    """Either side may be missing."""
+    """The broker or the ledger may be missing."""
     status = Status(time=time.time())
     if ledger:
         status = await ledger.read(ledger_status)
@@ -130,7 +130,7 @@ def other_ledgers(agents: Iterable[AgentStatus]) -> str:
 
 
 def wrong_ledger(agents: list[AgentStatus]) -> str | None:
-    """The problem, if there are agents and all are `elsewhere`: silence here then means nothing."""
+    """Report a problem if every agent is `elsewhere`, since this ledger then shows no failures."""
     if not agents or any(agent.state != "elsewhere" for agent in agents):
         return None
     return (
@@ -159,7 +159,7 @@ def ledger_status(tx: Transaction) -> Status:
             agent.waiting += count
     status = Status(time=tx.now, agents=[agents[name] for name in sorted(agents)])
     [(rows, delayed, due, staged)] = tx.run("report_outbox", now=tx.now)
-    status.outbox = Outbox(
+    status.outbox = OutboxStatus(
         rows - delayed + staged, delayed, tx.now - due if rows > delayed else None
     )
     for state, kind, count in tx.run("report_open_incidents"):
@@ -203,7 +203,7 @@ def _agents(tx: Transaction) -> dict[str, AgentStatus]:
 
 
 def _current(replicas: list[tuple[Replica, bool]]) -> list[Replica]:
-    """Those that count, and the latest of those that no longer do."""
+    """The current replicas, after the few that most recently stopped or were replaced."""
     last_start = max(replica.started for replica, _ in replicas)
     last_beat = max(replica.seen for replica, _ in replicas)
     present: list[Replica] = []

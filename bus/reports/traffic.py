@@ -13,12 +13,12 @@ from fiamme.protocols.subjects import by_specificity, matches
 from fiamme.protocols.text import printable
 
 NEWEST = 5000
-"""Of finished messages, and as many of unfinished ones."""
+"""The graph reads this many finished messages, and as many unfinished ones."""
 MOST_EDGES = 80
 MOST_CYCLES = 10
 MOST_CLIENTS = 4
 MOST_ALIKE = 3
-"""More subjects than this that no handler claims, and that start alike, are drawn as one."""
+"""If more unhandled subjects than this share a first token, they are drawn as one node."""
 LONGEST_SENT = 2000
 
 
@@ -39,7 +39,7 @@ class Traffic(msgspec.Struct, frozen=True):
     messages: int
     since: float | None
     left_out: int
-    """The quietest edges, beyond MOST_EDGES."""
+    """How many of the least busy edges were dropped to keep within MOST_EDGES."""
 
 
 class _Flow(NamedTuple):
@@ -63,7 +63,7 @@ def traffic(tx: Transaction, patterns: Mapping[str, Iterable[str]]) -> Traffic:
     flows.update(dict.fromkeys(stopped, 0))
     edges = _edges(flows, stopped, handlers)
     edges.sort(key=lambda edge: (not edge.stopped, -edge.messages))
-    # In order of name, so that the picture keeps still while the numbers change.
+    # Sort by name, so that the layout is stable while the counts change.
     shown = sorted(edges[:MOST_EDGES], key=lambda edge: (edge.start, edge.end))
     since = min((row[3] for row in rows), default=None)
     return Traffic(shown, len(rows), since, len(edges) - len(shown))

@@ -10,7 +10,7 @@ from fiamme.bus.broker.search import find_session, newest
 from fiamme.protocols.settings.model import Settings
 from fiamme.protocols.wire.notices import DuplicateNotice
 
-from .messages import Copies, on_its_way
+from .messages import Copies, from_envelope
 from .session import SessionReport, summary
 
 
@@ -19,7 +19,7 @@ async def waiting_session(broker: Broker, prefix: str, settings: Settings) -> Se
     if found is None:
         return None
     envelope, stored = found
-    message = on_its_way(envelope, stored.body, "sent")
+    message = from_envelope(envelope, stored.body, "sent")
     message.duplicates = await _copies(broker, envelope.id, stored.time)
     report = summary(envelope.session, [message], envelope.trace_id, settings)
     report.intent = envelope.intent

@@ -1,1 +1,1 @@
-"""OpenTelemetry spans and metrics, and log records that say where they come from."""
+"""OpenTelemetry spans and metrics, and the message context of log records."""

@@ -1,6 +1,6 @@
-"""Exporting spans and metrics as the standard OTEL_* variables ask, for our own commands.
+"""Exporting spans and metrics from Fiamme's commands, as the standard OTEL_* variables say.
 
-The SDK is imported only when something is to be exported, since that takes a while.
+The SDK is imported only when there is something to export, because the import is slow.
 """
 
 import logging
@@ -24,7 +24,7 @@ Signal = Literal["TRACES", "METRICS"]
 QUEUED_SPANS = 32_768  # the SDK's 2,048 overflow within a second of a fast relay
 BATCH_DELAY_MILLIS = 1000
 PATIENCE_SECONDS = 1.0
-"""How long an exit waits for a collector that is taking nothing."""
+"""How long an exit waits for a collector that accepts no data."""
 LONGEST_FLUSH_SECONDS = 10.0
 QUIET_SECONDS = 600.0
 
@@ -48,7 +48,7 @@ class Export:
             log.warning("telemetry is not exported: %s; check the OTEL_* variables", error)
 
     def finish(self) -> None:
-        """Flush for as long as the collector keeps taking spans. The SDK alone would retry."""
+        """Flush only while the collector accepts spans. The SDK alone would keep retrying."""
         threads = [threading.Thread(target=stop, daemon=True) for stop in self._shutdowns]
         self._shutdowns = []
         began = self._last_delivery = time.monotonic()
@@ -85,7 +85,7 @@ class Export:
                     delivered()
                 return result
 
-        logging.getLogger(OTLPSpanExporter.__module__).addFilter(_Seldom())
+        logging.getLogger(OTLPSpanExporter.__module__).addFilter(_RateLimit())
         provider = TracerProvider(resource=self._resource(), shutdown_on_exit=False)
         for name in wanted:
             processor = BatchSpanProcessor(
@@ -103,7 +103,7 @@ class Export:
         from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
         from opentelemetry.sdk.metrics import MeterProvider, export
 
-        logging.getLogger(OTLPMetricExporter.__module__).addFilter(_Seldom())
+        logging.getLogger(OTLPMetricExporter.__module__).addFilter(_RateLimit())
         readers = [
             export.PeriodicExportingMetricReader(
                 OTLPMetricExporter()
@@ -119,13 +119,13 @@ class Export:
     def _resource(self) -> "Resource":
         from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
-        # Without an instance id, a backend takes two replicas' counters for one that jumps.
+        # Without an instance id, a backend merges two replicas' counters into one series.
         ours = {"service.name": "fiamme", "service.instance.id": self._instance}
         return Resource.create(ours | dict(OTELResourceDetector().detect().attributes))
 
 
-class _Seldom(logging.Filter):
-    """An exporter complains at every retry, which would bury the agents' own records."""
+class _RateLimit(logging.Filter):
+    """An exporter logs every retry, which would flood the agents' log."""
 
     _next = 0.0
 
@@ -137,7 +137,7 @@ class _Seldom(logging.Filter):
 
 
 def _exporters(signal: Signal) -> set[str]:
-    """Which of "otlp" and "console" to use. Naming an endpoint is enough to ask for the first."""
+    """Which of "otlp" and "console" to use. Setting an endpoint implies "otlp"."""
     choice = f"OTEL_{signal}_EXPORTER"
     names = {name.strip() for name in _variable(choice).split(",")} - {""}
     if not names and _otlp(signal, "ENDPOINT"):

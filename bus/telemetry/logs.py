@@ -1,4 +1,4 @@
-"""Which message the running code is handling, for log records."""
+"""The current handler's message, which log records are labelled with."""
 
 import logging
 from contextvars import ContextVar

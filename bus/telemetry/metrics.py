@@ -3,7 +3,7 @@
 from opentelemetry import metrics
 
 AGENT = "messaging.consumer.group.name"
-"""The conventions' label for an agent, which our own metrics share so that they can be joined."""
+"""The conventions' label for an agent. Fiamme's own metrics use it too, so series can be joined."""
 
 # The conventions' buckets stop at 10 s. An agent can take an hour.
 HANDLER_BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
@@ -35,7 +35,7 @@ class Metrics:
 
     @staticmethod
     def if_wanted() -> "Metrics | None":
-        """None while no meter provider is set, so that nothing is paid for labels."""
+        """Returns None if no meter provider is set, so that callers skip building labels."""
         provider = metrics.get_meter_provider()
         unset = type(provider).__name__ in ("_ProxyMeterProvider", "NoOpMeterProvider")
         return None if unset else Metrics()

@@ -1,4 +1,4 @@
-"""Spans by the messaging conventions. With no tracer provider, only the context travels on."""
+"""Spans by the messaging conventions. With no tracer provider, the context is only propagated."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ class Tracing:
         self._common |= {"server.address": address.hostname, "server.port": address.port or 4222}
 
     def refresh(self) -> None:
-        """A user may set a provider at any time, but only once."""
+        """Look for a tracer provider. A user may set one at any time, but only once."""
         if self.tracer is None:
             provider = trace.get_tracer_provider()
             if not isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
@@ -103,7 +103,7 @@ class Tracing:
 
     @contextmanager
     def inner(self, kind: str, name: str) -> Iterator[Span]:
-        """A step, an effect or a call."""
+        """The span of a step, an effect or a call."""
         if not self.tracer:
             yield trace.INVALID_SPAN
             return
