@@ -1,4 +1,4 @@
-"""Find a project's settings and its state folder: arguments, then the environment, then a file."""
+"""Find a project's settings and state folder. Arguments override variables, then the file."""
 
 import logging
 import os
@@ -25,15 +25,16 @@ log = logging.getLogger("fiamme.state")
 
 
 class Project(Struct, frozen=True):
-    """`has_rules`: a file or a mapping gave the settings, so they may set the broker's rules."""
+    """A project's settings, and where its files are."""
 
     settings: Settings
     file: Path | None
     state: Path
     has_rules: bool
+    """The settings came from a file or a mapping, so they may change the broker's rules."""
 
     def ensure_state(self) -> Path:
-        """The state folder, created if need be: private, and ignored by git."""
+        """Create the state folder if it is missing. Only its owner can read it; git ignores it."""
         try:
             try:
                 self.state.mkdir(mode=0o700, parents=True)
@@ -57,7 +58,7 @@ def load_project(
     ledger: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
 ) -> Project:
-    """Creates nothing. A mapping is an argument, so what it sets outranks the environment."""
+    """Load the settings, creating no files. A `config` mapping overrides the environment."""
     here = _working_folder()
     try:
         if isinstance(config, Mapping):

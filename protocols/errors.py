@@ -42,4 +42,4 @@ class TaskFailed(FiammeError):
 
 
 class InDoubt(FiammeError):
-    """An earlier run of `once` may or may not have acted, and a person has to say which."""
+    """An earlier run of `once` may have had its effect. A person must say whether it did."""

@@ -1,4 +1,4 @@
-"""Addresses made safe to show."""
+"""Hide the tokens and passwords in an address."""
 
 import re
 
@@ -11,10 +11,10 @@ _PARAMETER = re.compile(
 
 
 def redact(url: str) -> str:
-    """`url`, or a comma-separated list of them, with `***` for each token and password.
+    """Replace each token and password with `***`, in a URL or a comma-separated list of URLs.
 
-    A malformed address is the one most likely to be shown, so this does not parse it, and
-    hides too much rather than too little.
+    Errors often show malformed addresses, so this function does not parse the URL. When in doubt,
+    it hides too much.
     """
     return "".join(map(_redact_one, _BETWEEN_URLS.split(str(url))))
 
@@ -26,7 +26,7 @@ def _redact_one(url: str) -> str:
     if at > start and not url.startswith("/", start):
         if (colon := url.find(":", start, at)) >= 0:
             secrets.append((colon + 1, at))
-        elif not url.lower().startswith("postgres"):  # there, a lone name is a user, not a token
+        elif not url.lower().startswith("postgres"):  # in PostgreSQL, a lone name is a user
             secrets.append((start, at))
     shown, done = "", 0
     for begin, end in sorted(secrets):

@@ -1,4 +1,4 @@
-"""Embeds messages and intents, and hands the readings to the drift rule."""
+"""Embed messages and intents, and pass the measurements to the drift rule."""
 
 import asyncio
 import inspect
@@ -12,23 +12,23 @@ from importlib.util import find_spec
 from typing import SupportsFloat
 
 from fiamme.protocols.drift.control import DriftState, steer
-from fiamme.protocols.drift.reading import Reading, Vector, read, unit
+from fiamme.protocols.drift.measurement import Measurement, Vector, measure, unit
 from fiamme.protocols.drift.scale import UNRELATED_TEXTS, common_part, direction
 from fiamme.protocols.drift.settings import DriftSettings
 from fiamme.protocols.drift.text import passages, text_of, topic_words
 from fiamme.protocols.errors import SettingsError, UsageError
 
-from .thread import Lane
+from .thread import EmbedderThread
 
 Vectors = Iterable[Iterable[SupportsFloat]]
 Embedder = Callable[[list[str]], Vectors | Awaitable[Vectors]]
 """Any function, sync or async, that gives one vector for each text."""
 
 CACHED_INTENTS = 256
-PATIENCE = 30.0
+TIMEOUT = 30.0
 """Seconds that a message waits for its measurement before it goes on without one."""
-REST = 120.0
-"""Seconds without measuring after that, so that a hung embedder does not slow every message."""
+COOLDOWN = 120.0
+"""Seconds without measuring after a timeout, so that a hung embedder delays few messages."""
 
 _FEWEST_WORDS = 2
 _EXTRA = ("huggingface_hub", "numpy", "onnxruntime", "tokenizers")
@@ -37,18 +37,18 @@ log = logging.getLogger("fiamme.drift")
 
 
 class Meter:
-    """Measures drift. Whatever goes wrong in here, the message goes on unmeasured."""
+    """Measures drift. If measuring fails, the message is handled without a measurement."""
 
     def __init__(self, settings: DriftSettings, embed: Embedder | None) -> None:
         self._settings = settings
         self._embed = embed
         self._model = settings.model if embed is None else None
-        self._aims: OrderedDict[str, Vector] = OrderedDict()
+        self._cache: OrderedDict[str, Vector] = OrderedDict()
         self._common: Vector | None = None
         self._ready = False
-        self._rests_until = -math.inf
+        self._paused_until = -math.inf
         self._starting = asyncio.Lock()
-        self._lane = Lane()
+        self._thread = EmbedderThread()
         self._warned: set[str] = set()
 
     @staticmethod
@@ -70,46 +70,48 @@ class Meter:
         self, state: DriftState, intent: str, content: str | bytes, *, goal: str | None = None
     ) -> DriftState | None:
         """The state after this message, or None if it was not measured or has no topic."""
-        aims = [aim for aim in (intent, goal) if aim and aim.strip()]
-        if not (self.available and aims) or time.monotonic() < self._rests_until:
+        objectives = [text for text in (intent, goal) if text and text.strip()]
+        if not (self.available and objectives) or time.monotonic() < self._paused_until:
             return None
         try:
-            async with asyncio.timeout(PATIENCE):
-                reading = await self._read(content, aims, state.sketch)
+            async with asyncio.timeout(TIMEOUT):
+                measurement = await self._measure(content, objectives, state.sketch)
         except _BadVectors as error:
             self._warn(f"the embedder gave {error}")
         except TimeoutError:
-            self._rests_until = time.monotonic() + REST
+            self._paused_until = time.monotonic() + COOLDOWN
             self._warn("the embedder is slow, or its model is still loading")
         except Exception as error:
-            # Only the type: an embedding service's error may quote a key or a user's text.
+            # Log only the type: an embedding service's error may quote a key or a user's text.
             self._warn(f"the embedder failed with {type(error).__name__}")
         else:
-            return steer(state, reading, self._settings) if reading else None
+            return steer(state, measurement, self._settings) if measurement else None
         return None
 
     def close(self) -> None:
         self._embed = self._model = None
-        self._aims.clear()
-        self._lane.close()
+        self._cache.clear()
+        self._thread.close()
 
-    async def _read(self, content: str | bytes, aims: list[str], sketch: str) -> Reading | None:
-        texts, words = await self._lane.run(_prepare, content, aims)
+    async def _measure(
+        self, content: str | bytes, objectives: list[str], sketch: str
+    ) -> Measurement | None:
+        texts, words = await self._thread.run(_prepare, content, objectives)
         if words < _FEWEST_WORDS:
             return None
         if not self._ready:
             await self._start()
         if not self._ready:
             return None
-        objective = [await self._aim(aim) for aim in aims]
+        targets = [await self._objective_vector(text) for text in objectives]
         message = await self._direction(texts)
-        if not (any(message) and any(map(any, objective))):  # the embedder made nothing of it
+        if not (any(message) and any(map(any, targets))):  # a zero vector has no direction
             return None
-        return await self._lane.run(read, message, objective, words, sketch)
+        return await self._thread.run(measure, message, targets, words, sketch)
 
     async def _start(self) -> None:
         async with self._starting:
-            await self._lane.run(self._load)
+            await self._thread.run(self._load)
             if self._embed is not None and not self._ready:
                 self._common = common_part(await self._vectors(list(UNRELATED_TEXTS)))
                 self._ready = True
@@ -129,25 +131,27 @@ class Meter:
             )
             self._model = None
 
-    async def _aim(self, text: str) -> Vector:
-        vector = self._aims.get(text) or array("f", await self._direction(passages(text) or [text]))
-        self._aims[text] = vector
-        self._aims.move_to_end(text)
-        if len(self._aims) > CACHED_INTENTS:
-            self._aims.popitem(last=False)
+    async def _objective_vector(self, text: str) -> Vector:
+        vector = self._cache.get(text) or array(
+            "f", await self._direction(passages(text) or [text])
+        )
+        self._cache[text] = vector
+        self._cache.move_to_end(text)
+        if len(self._cache) > CACHED_INTENTS:
+            self._cache.popitem(last=False)
         return vector
 
     async def _direction(self, texts: list[str]) -> Vector:
-        return await self._lane.run(direction, await self._vectors(texts), self._common)
+        return await self._thread.run(direction, await self._vectors(texts), self._common)
 
     async def _vectors(self, texts: list[str]) -> list[Vector]:
         assert self._embed is not None
-        answer = await self._lane.run(self._embed, texts)
+        answer = await self._thread.run(self._embed, texts)
         vectors = await answer if inspect.isawaitable(answer) else answer
-        return await self._lane.run(_checked, vectors, len(texts))
+        return await self._thread.run(_checked, vectors, len(texts))
 
     def _warn(self, cause: str) -> None:
-        if cause not in self._warned and not self._lane.closed:
+        if cause not in self._warned and not self._thread.closed:
             self._warned.add(cause)
             log.warning("drift is not measured: %s", cause)
 
@@ -156,8 +160,8 @@ class _BadVectors(Exception):
     pass
 
 
-def _prepare(content: str | bytes, aims: list[str]) -> tuple[list[str], int]:
-    texts = passages(text_of(content, echoes=aims))
+def _prepare(content: str | bytes, objectives: list[str]) -> tuple[list[str], int]:
+    texts = passages(text_of(content, ignore=objectives))
     return texts, topic_words(" ".join(texts))
 
 

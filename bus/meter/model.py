@@ -18,7 +18,7 @@ class OnnxModel:
     def __init__(self, name: str) -> None:
         self._tokenizer = _tokenizer(_find(name, "tokenizer.json"))
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # the other cores belong to the agents
+        options.intra_op_num_threads = 1  # leave the other cores to the agents
         self._session = onnxruntime.InferenceSession(
             _find(name, *WEIGHTS), options, providers=["CPUExecutionProvider"]
         )
@@ -61,7 +61,7 @@ def _find(model: str, *names: str) -> str:
                 return str(folder / name)
         raise FileNotFoundError(f"{folder} holds no {' or '.join(names)}")
     for name in names:
-        try:  # a copy on disk spares the wait for a hub that may be out of reach
+        try:  # try the cache first, since the hub may be unreachable
             return hf_hub_download(model, name, local_files_only=True)
         except FileNotFoundError:
             continue

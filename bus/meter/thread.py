@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Lane:
+class EmbedderThread:
     """Runs calls one at a time, so that an embedder need not be thread-safe.
 
-    Unlike an executor's, its thread is a daemon: a download or an embedder that hangs cannot
+    The thread is a daemon, unlike an executor's. So a download or an embedder that hangs cannot
     keep the process from exiting.
     """
 
@@ -42,7 +42,7 @@ class Lane:
             if result.set_running_or_notify_cancel():
                 try:
                     result.set_result(call())
-                except (StopIteration, SystemExit) as error:  # neither can cross into a task
+                except (StopIteration, SystemExit) as error:  # an asyncio task cannot take these
                     result.set_exception(RuntimeError(type(error).__name__))
                 except BaseException as error:
                     result.set_exception(error)

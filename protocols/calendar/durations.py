@@ -37,7 +37,7 @@ _LONGEST_TEXT = 100
 
 
 def parse_duration(value: str | float | timedelta, what: str = "duration") -> float:
-    """Seconds. A number is seconds already; text needs a unit, unless it is "0"."""
+    """Return seconds. A number is taken as seconds. Text needs a unit, unless it is "0"."""
     seconds: float
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
@@ -77,7 +77,7 @@ def _from_text(written: str, what: str) -> float:
 
 
 def _refuse_months(written: str, units: list[Decimal], what: str) -> None:
-    """A capital M often means months. Only ISO's T, or hours or seconds beside it, settle that."""
+    """Refuse a capital M, which may mean months, unless it is ISO 8601 or next to h or s."""
     written = written.strip()
     if not _CAPITAL_M.search(written) or written[0] in "Pp":
         return
@@ -92,7 +92,7 @@ def _refuse_months(written: str, units: list[Decimal], what: str) -> None:
 
 
 def format_duration(seconds: float) -> str:
-    """Like "1h30m". Exact to the millisecond, so round first if that is more than is wanted."""
+    """Write a duration like "1h30m", exact to the millisecond. Round first for less detail."""
     left = round(abs(seconds) * 1000)
     text = "-" if seconds < 0 and left else ""
     if 0 < left < 1000:

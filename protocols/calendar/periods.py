@@ -41,7 +41,7 @@ def period_at(kind: str, now: float, timezone: str, day_starts: time) -> Period:
     def start_of(day: date) -> float:
         return datetime.combine(day, day_starts, zone).timestamp()
 
-    # Compare moments, not clock readings: a clock that is put back must not reopen yesterday.
+    # Compare Unix times, not local times, so that putting the clocks back cannot reopen a day.
     day = local.date() + timedelta(days=1)
     while start_of(day) > now:
         day -= timedelta(days=1)

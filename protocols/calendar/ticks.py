@@ -1,9 +1,11 @@
 """The ticks of a cron expression, as Unix times.
 
-cronsim finds the clock readings that match; this module decides what they mean when the clocks
-change. An *interval* job, one that runs in every hour or whose minute field starts with `*`,
-ticks whenever the clock matches, so it keeps its spacing. Any other job has *fixed times*, each
-of which ticks once: a repeated time on its first pass, a skipped time as the clocks jump.
+cronsim finds the local times that match. This module decides what happens when the clocks change:
+
+- An interval job runs in every hour, or has a minute field that starts with `*`. It ticks whenever
+  the local time matches, so it keeps its spacing.
+- Any other job has fixed times, and each of them ticks once. A time that occurs twice ticks on its
+  first occurrence. A time that is skipped ticks at the moment of the change.
 """
 
 from collections.abc import Iterator
@@ -58,7 +60,7 @@ class Cron:
         return float(tick)
 
     def latest(self, after: float, until: float) -> float | None:
-        """The last tick in (after, until], found by halving the span."""
+        """The last tick in (after, until], found by bisection."""
         tick, none_after = self.after(after), floor(until)
         if tick > until:
             return None
@@ -74,10 +76,10 @@ class Cron:
         return datetime.fromtimestamp(tick, self._zone)
 
     def _next_fixed(self, moment: int) -> int | None:
-        for reading in self._readings_after(moment + self._offset(moment)):
-            clock = (_EPOCH + timedelta(seconds=reading)).replace(tzinfo=self._zone)
+        for local_time in self._local_times_after(moment + self._offset(moment)):
+            clock = (_EPOCH + timedelta(seconds=local_time)).replace(tzinfo=self._zone)
             tick = int(clock.timestamp())
-            if tick + self._offset(tick) != reading:
+            if tick + self._offset(tick) != local_time:
                 tick = self._clock_change(int(clock.replace(fold=1).timestamp()), tick)
             if tick > moment:
                 return tick
@@ -87,10 +89,10 @@ class Cron:
         earliest = moment + 1
         while earliest < moment + _HORIZON:
             offset = self._offset(earliest)
-            reading = next(self._readings_after(earliest - 1 + offset), None)
-            if reading is None:
+            local_time = next(self._local_times_after(earliest - 1 + offset), None)
+            if local_time is None:
                 break
-            tick = reading - offset
+            tick = local_time - offset
             ahead = min(tick, earliest + _DAY)
             if self._offset(ahead) != offset:
                 earliest = self._clock_change(earliest, ahead)
@@ -100,9 +102,9 @@ class Cron:
                 earliest = max(ahead, tick - _DAY)
         return None
 
-    def _readings_after(self, reading: int) -> Iterator[int]:
-        """Matching clock readings, as seconds since the clock read 1970-01-01."""
-        for match in CronSim(self._fields, _EPOCH + timedelta(seconds=reading)):
+    def _local_times_after(self, local_time: int) -> Iterator[int]:
+        """Yield the local times that match, as seconds since 1970-01-01 local time."""
+        for match in CronSim(self._fields, _EPOCH + timedelta(seconds=local_time)):
             yield int((match - _EPOCH).total_seconds())
 
     def _offset(self, moment: int) -> int:

@@ -1,4 +1,4 @@
-"""Marks for settings that people write with a unit."""
+"""The types of settings that are written with a unit."""
 
 from typing import Annotated
 

@@ -1,21 +1,8 @@
-r"""The canonical form of a body: the bytes that fingerprints hash.
+"""The canonical form of a body, which is what fingerprints hash.
 
-1. A body is JSON if its media type ends in `/json` or `+json`, or it has none, and it parses as
-   RFC 8259 in UTF-8, with no lone surrogate, at most 100 levels of nesting, no integer over
-   4,300 characters and no exponent beyond 400 either way. Any other body is its own canonical form.
-   The media type's parameters and case do not count.
-2. JSON that is one string becomes that string's UTF-8 bytes, and so agrees with the same text.
-3. Other JSON becomes the byte 0xFF, which no text contains, and then the value written thus:
-   - No whitespace.
-   - An object's keys are sorted by code point. Of a repeated key, the last counts.
-   - A number is its exact decimal value, never rounded to a float: no exponent, no zeros at the
-     end of a fraction, no point without a fraction, and no sign on zero. `1`, `1.0` and `1e0`
-     are `1`; `25e-3` is `0.025`.
-   - A string escapes only `\"`, `\\`, `\b`, `\f`, `\n`, `\r`, `\t`, and other characters below
-     U+0020 as `\u00xx` in lower case. Unicode is not normalised.
+The form is part of the wire format. docs/protocol.md specifies it and gives test vectors.
 """
 
-import json
 import re
 from decimal import Decimal
 
@@ -25,9 +12,9 @@ from fiamme.protocols.errors import UsageError
 
 from .content import TOO_DEEP, kind_of, too_deep
 
-_JSON_MARK = b"\xff"
+_JSON_MARK = b"\xff"  # never occurs in UTF-8, so JSON and text cannot collide
 _MAX_EXPONENT = 400
-_STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]|\\.)*+"|(NaN|-?Infinity)')
+_BYTE_OFFSET = re.compile(r" \(byte (\d+)\)")
 
 
 def _exact_number(text: str) -> msgspec.Raw:
@@ -62,33 +49,18 @@ def check_json(text: bytes) -> None:
 
 
 def json_fault(text: bytes) -> tuple[int, int, str] | None:
-    """The line, the column and the nature of what is wrong with `text`, if anything is."""
+    """Return the line, column and description of the first error in `text`, if it has one."""
     if too_deep(text):
         return 1, 1, f"the value is {TOO_DEEP}; flatten it"
     try:
-        msgspec.json.decode(text)
-    except ValueError as error:
-        before, problem = _explain(text, str(error))
-        return before.count("\n") + 1, len(before) - before.rfind("\n"), problem
-    return None
-
-
-def _explain(data: bytes, complaint: str) -> tuple[str, str]:
-    """The text before the fault, and the fault. The standard parser words these better."""
-    try:
-        text = data.decode()
+        msgspec.json.decode(text.decode())
+        return None
     except UnicodeDecodeError as error:
-        return data[: error.start].decode(), "this is not UTF-8; save it as UTF-8"
-    try:
-        json.loads(text, parse_int=str)
-    except json.JSONDecodeError as error:
-        problem = error.msg.removesuffix(" at").removesuffix(" starting")
-        return text[: error.pos], problem[0].lower() + problem[1:]
-    for found in _STRING_OR_CONSTANT.finditer(text):
-        if found[1]:
-            return text[: found.start()], f"JSON has no {found[1]}; write null or a string"
-    if "out of range" in complaint:
-        return "", "the value holds a number that is out of range; write it as a string"
-    at = re.search(r"\(byte (\d+)\)", complaint)
-    before = data[: int(at[1]) if at else 0].decode(errors="ignore")
-    return before, "a string holds half of a surrogate pair; remove it"
+        offset, problem = error.start, "this is not UTF-8; save it as UTF-8"
+    except ValueError as error:
+        found = _BYTE_OFFSET.search(str(error))
+        offset = int(found[1]) if found else len(text.rstrip())
+        cause = _BYTE_OFFSET.sub("", str(error))
+        problem = f"{cause}; write standard JSON, which has no NaN and no lone surrogate"
+    before = text[:offset].decode(errors="ignore")
+    return before.count("\n") + 1, len(before) - before.rfind("\n"), problem

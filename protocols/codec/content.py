@@ -1,4 +1,4 @@
-"""What kind of content a body is, and how deeply its JSON may nest."""
+"""Content types, and the limit on how deeply JSON may nest."""
 
 from functools import lru_cache
 from itertools import accumulate
@@ -26,7 +26,7 @@ def kind_of(content_type: str | None) -> Literal["json", "text", "binary", "unkn
 
 
 def too_deep(text: bytes) -> bool:
-    """Whether JSON text nests past the limit. A parser's own limit would vary with the stack."""
+    """Check the nesting of JSON text. A parser's own limit would vary with the stack's depth."""
     if len(text) <= MAX_NESTING or text.count(b"[") + text.count(b"{") <= MAX_NESTING:
         return False
     structure = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)

@@ -1,4 +1,4 @@
-"""JSON as the type that an annotation names. Pydantic is imported only for its own models."""
+"""Decode JSON as an annotated type. Pydantic is imported only if the type needs it."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -40,7 +40,7 @@ def type_name(annotation: object) -> str:
 
 
 def complaint(error: ValueError) -> str:
-    """What is wrong and where, less the value that msgspec quotes: this goes to logs and spans."""
+    """Describe a decoding error without the value that msgspec quotes, since it is logged."""
     found = isinstance(error, msgspec.ValidationError) and _QUOTES_A_VALUE.fullmatch(str(error))
     return found[1] + (found[2] or "") if found else str(error)
 
@@ -91,7 +91,7 @@ def _is_struct(annotation: object) -> bool:
 
 
 def _refuse_unknown_classes(node: object, seen: set[int]) -> None:
-    """msgspec would accept any class now, and fail on every message."""
+    """Refuse a class with no JSON form. msgspec would accept it, then fail on every message."""
     if id(node) in seen:
         return
     seen.add(id(node))
@@ -119,10 +119,10 @@ def _pydantic_reader(annotation: Any) -> Reader:
         try:
             return adapter.validate_json(data)
         except ValidationError as error:
-            first = error.errors()[0]  # its full text has many lines, and quotes the payload
+            first = error.errors()[0]  # str(error) has many lines and quotes the payload
             place = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"])
             problem = first["msg"]
-            if first["type"] == "union_tag_invalid":  # this one quotes it even so
+            if first["type"] == "union_tag_invalid":  # this message quotes the payload too
                 problem = f"Input tag should be one of {first['ctx']['expected_tags']}"
             raise ValueError(problem + (f" - at `${place}`" if place else "")) from None
 
@@ -130,7 +130,7 @@ def _pydantic_reader(annotation: Any) -> Reader:
 
 
 def _union_reader(members: tuple[object, ...]) -> Reader:
-    """With no tag to go by, the member whose fields best fit the keys wins; then the first."""
+    """Decode an untagged union as the first member whose fields best match the JSON's keys."""
     readers = [(type_name(member), _reader(member)) for member in members]
 
     def read(data: bytes) -> Any:

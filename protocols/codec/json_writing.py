@@ -137,39 +137,31 @@ def _locate(value: object, path: list[object], above: list[object]) -> None:
     if isinstance(value, float) and not isfinite(value):
         name = "NaN" if value != value else "infinite"
         raise _refusal(path, f"is {name}, which JSON cannot hold; use None or a string")
-    parts = _parts(value)
-    if parts is None:
-        # A Pydantic model has its own ways to write the types that it holds.
-        if isinstance(value, str) or not any(map(_is_model, above)):
-            _check_leaf(value, path)
-        return
     if any(value is outer for outer in above):
         raise _refusal(path, "contains itself; break the cycle")
-    if len(above) >= MAX_NESTING:
+    parts = _parts(value)
+    if parts is not None and len(above) >= MAX_NESTING:
         raise _refusal(path, f"is {TOO_DEEP}; flatten it")
-    for key, part in parts:
-        if isinstance(value, dict) and not any(map(_is_model, above)):
-            try:
-                _encode({key: None})
-            except (TypeError, ValueError):
-                raise _refusal(path, f"has the key {quoted(key)}; use plain text as keys") from None
-        _locate(part, [*path, key], [*above, value])
-
-
-def _check_leaf(value: object, path: list[object]) -> None:
-    try:
-        if value is not msgspec.UNSET:
-            _encode(value)
-    except UnicodeEncodeError:
-        raise _refusal(path, "has a lone surrogate; remove it") from None
-    except TypeError:
+    in_model = any(map(_is_model, above))  # Pydantic can write more types than msgspec
+    if isinstance(value, str) and not _encodes(value):
+        raise _refusal(path, "has a lone surrogate; remove it")
+    if parts is None and not (in_model or value is msgspec.UNSET or _encodes(value)):
         raise _refusal(
             path,
             f"is of type {type(value).__name__}, which JSON cannot hold; "
             "use a dict, a Struct, a dataclass or a Pydantic model",
-        ) from None
-    except ValueError as error:
-        raise _refusal(path, f"cannot be written as JSON: {one_line(error)}") from None
+        )
+    for key, part in parts or ():
+        if isinstance(value, dict) and not (in_model or _encodes({key: None})):
+            raise _refusal(path, f"has the key {quoted(key)}; use plain text as keys")
+        _locate(part, [*path, key], [*above, value])
+
+
+def _encodes(value: object) -> bool:
+    try:
+        return bool(_encode(value))
+    except (TypeError, ValueError):
+        return False
 
 
 def _refusal(path: list[object], problem: str) -> UsageError:

@@ -1,4 +1,4 @@
-"""Reading chat messages in the shapes of OpenAI chat, OpenAI Responses and Anthropic.
+"""Read chat messages in the formats of OpenAI chat, OpenAI Responses and Anthropic.
 
 A message or a part may be a dict or an SDK's object, since people append both to one list.
 """
@@ -13,7 +13,7 @@ _MEDIA = frozenset(
     {"image", "image_url", "input_image", "input_audio", "file", "input_file"}
     | {"computer_screenshot", "base64"}
 )
-_BOOKKEEPING = frozenset(
+_METADATA = frozenset(
     {"role", "type", "id", "call_id", "tool_call_id", "tool_use_id", "status"}
     | {"cache_control", "signature", "encrypted_content"}
 )
@@ -56,12 +56,12 @@ def contents(item: object, depth: int = 0) -> Iterator[str | None]:
         for name, value in fields.items():
             if name == "input" and isinstance(value, Mapping):
                 yield json.dumps(value, ensure_ascii=False, default=str)
-            elif name not in _BOOKKEEPING:
+            elif name not in _METADATA:
                 yield from contents(value, depth + 1)
 
 
 def exchanges(messages: Sequence[object]) -> list[range]:
-    """Splits a list into the runs that must stay whole: a tool call, down to its last result."""
+    """Split a chat into runs that must stay together, such as a tool call and its results."""
     starts: list[int] = []
     called_at: dict[str, int] = {}
     for index, message in enumerate(messages):
@@ -84,7 +84,7 @@ def awaits_result(messages: Sequence[object]) -> bool:
 
 
 def _continues(previous: object, message: object) -> bool:
-    """The Responses API spreads one answer over several items, and wants them back together."""
+    """Whether two items are parts of one answer, which the Responses API requires together."""
     if _kind(previous) == "reasoning":
         return True
     from_model = field(previous, "role") == "assistant" or _kind(previous).endswith("_call")

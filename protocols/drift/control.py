@@ -1,15 +1,15 @@
-"""The drift rule: from what the meter measured to pin, replan or halt.
+"""The drift rule, which turns measurements into an action: pin, replan or halt.
 
-Two running sums decide. `evidence` grows while messages fall short of being on task, and asks for
-a pin. `failures` counts the plainly unrelated messages that come despite the pin, and asks for a
-new plan, then for a person. Work that is merely loose is therefore pinned, but never halted.
+Two running sums decide. `evidence` grows while messages are not quite on task, and triggers a pin.
+`failures` counts the clearly unrelated messages that arrive despite the pin. It triggers a new plan
+and later a halt. So work that is only loosely related is pinned, but never halted.
 """
 
 from typing import Literal
 
 from msgspec import Struct
 
-from .reading import Reading
+from .measurement import Measurement
 from .settings import DriftSettings
 
 Action = Literal["none", "pin", "replan", "halt"]
@@ -21,7 +21,7 @@ REPLAN_AFTER = 3.0
 HALT_AFTER = 6.0
 
 _ACTIONS: tuple[Action, ...] = ("none", "pin", "replan", "halt")
-_HEADROOM = 1.25  # evidence stops a little above the threshold, so that a return shows soon
+_HEADROOM = 1.25  # caps evidence near the threshold, so that it falls soon after a recovery
 
 
 class DriftState(Struct, frozen=True, array_like=True):
@@ -37,22 +37,22 @@ class DriftState(Struct, frozen=True, array_like=True):
     @property
     def score(self) -> float | None:
         """The recent messages' distance from the intent, from 0 to 1. None until one is seen."""
-        return _within(self.distance, 1) if _within(self.seen, 1) else None
+        return _clamp(self.distance, 1) if _clamp(self.seen, 1) else None
 
     @property
     def action(self) -> Action:
-        return _ACTIONS[int(_within(self.stage, 3))]
+        return _ACTIONS[int(_clamp(self.stage, 3))]
 
 
-def steer(state: DriftState, reading: Reading, settings: DriftSettings) -> DriftState:
-    """The state after one more message. It rises by one stage at most."""
-    closeness, weight = _within(reading.closeness, 1), reading.weight
-    stage = int(_within(state.stage, 3))
+def steer(state: DriftState, measurement: Measurement, settings: DriftSettings) -> DriftState:
+    """Return the state after one more message. The stage rises by one at most."""
+    closeness, weight = _clamp(measurement.closeness, 1), measurement.weight
+    stage = int(_clamp(state.stage, 3))
     ceiling = PIN_AT * _HEADROOM
 
     shortfall = weight * (ON_TASK - closeness) * settings.gain
-    evidence = _within(_within(state.evidence, ceiling) + shortfall, ceiling)
-    failures = _within(state.failures, HALT_AFTER)
+    evidence = _clamp(_clamp(state.evidence, ceiling) + shortfall, ceiling)
+    failures = _clamp(state.failures, HALT_AFTER)
     if evidence < PIN_AT / 2:
         failures = 0.0
     elif closeness >= ON_TASK:
@@ -69,15 +69,15 @@ def steer(state: DriftState, reading: Reading, settings: DriftSettings) -> Drift
     if state.score is not None:
         distance = state.score + (distance - state.score) * weight / 2
     return DriftState(
-        seen=int(_within(state.seen, 10**9)) + 1,
+        seen=int(_clamp(state.seen, 10**9)) + 1,
         distance=round(distance, 3),
         evidence=round(evidence, 4),
         failures=round(failures, 2),
         stage=stage,
-        sketch=reading.sketch,
+        sketch=measurement.sketch,
     )
 
 
-def _within(value: object, most: float) -> float:
-    """Between 0 and `most`, whatever a header held."""
+def _clamp(value: object, most: float) -> float:
+    """Clamp to the range from 0 to `most`. The value came from a header, so it may be anything."""
     return float(min(value, most)) if isinstance(value, int | float) and value > 0 else 0.0

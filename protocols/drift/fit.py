@@ -1,4 +1,4 @@
-"""Cutting a chat down to a budget of tokens."""
+"""Trim a chat to a budget of tokens."""
 
 import inspect
 import math
@@ -22,7 +22,7 @@ _PROSE = re.compile(r"[A-Za-z\s]+", re.ASCII)
 
 
 def estimate_tokens(text: str) -> int:
-    """A guess at one message's tokens that suits no tokeniser exactly, and leans high."""
+    """Estimate one message's tokens without a tokeniser. The estimate tends to be high."""
     rest = _PROSE.sub("", text)
     symbols = len(rest.encode("ascii", "ignore"))
     other_bytes = len(rest.encode(errors="replace")) - symbols
@@ -53,9 +53,9 @@ def fit(
     count: Count | None = None,
     summarize: Summarize | AsyncSummarize | None = None,
 ) -> list[Any] | Awaitable[list[Any]]:
-    """The system prompt, the pin, and as many of the newest turns as `max_tokens` allows.
+    """Keep the system prompt, the pin, and as many of the newest turns as `max_tokens` allows.
 
-    `summarize` gets the dropped messages and returns the text that stands in for them. If it is
+    `summarize` gets the dropped messages and returns the text that replaces them. If it is
     async, await the result.
     """
     cut = _Cut(list(messages), max_tokens, count or estimate_tokens, summarize is not None)
@@ -76,7 +76,10 @@ async def _summarized(cut: "_Cut", summarize: Callable[[], Awaitable[str]]) -> l
 
 
 class _AwaitableList(list[Any]):
-    """Until it is called, nothing tells whether a lambda is async. This result suits both."""
+    """A list that can also be awaited.
+
+    `fit` returns it when `summarize` was not called, and so may or may not be async.
+    """
 
     def __await__(self) -> Generator[None, None, list[Any]]:
         yield from ()

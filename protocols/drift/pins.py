@@ -1,4 +1,4 @@
-"""Putting the objective back at the end of a chat, where a model heeds it most."""
+"""Pins: reminders of the objective at the end of a chat, where a model heeds them most."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -28,11 +28,15 @@ def pin(
     restate: bool,
     hop: int,
 ) -> list[Any]:
-    """A new list with at most one pin, which is the newest message whenever one is due.
+    """Return a new list with at most one pin. If a pin is due, it becomes the newest message.
 
-    A pin is due when `urgent` or `replan`; when `every` messages have followed the last pin, or
-    that pin is out of date; and, in a list with no pin, once the list or the chain (`hop`) is
-    `every` long. With `every=0`, length alone never makes one due.
+    A pin is due in any of these cases:
+
+    - `urgent` or `replan` is set.
+    - `every` messages have followed the last pin, or that pin is out of date.
+    - The list has no pin, and the list or the chain (`hop`) is at least `every` long.
+
+    With `every=0`, length alone never makes a pin due.
     """
     if every < 0:
         raise UsageError(f"every={every} is not a number of turns: give 1 or more, or 0 for never")
@@ -52,7 +56,7 @@ def pin(
         return [message for index, message in enumerate(messages) if index not in pins[:-1]]
     request = _REPLAN if replan else _RESTATE if restate else _CARRY_ON
     kept = [message for message in messages if not is_pin(message)]
-    kept.insert(_last_free_place(kept), {"role": "user", "content": reminder + request})
+    kept.insert(_pin_position(kept), {"role": "user", "content": reminder + request})
     return kept
 
 
@@ -70,7 +74,7 @@ def _turns(messages: list[Any]) -> int:
     return sum(not is_system(message) for message in messages)
 
 
-def _last_free_place(messages: list[Any]) -> int:
+def _pin_position(messages: list[Any]) -> int:
     """The end of the list, or just before a tool call that still waits for its result."""
     start = exchanges(messages)[-1].start if messages else 0
     return start if awaits_result(messages[start:]) else len(messages)

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from fiamme.protocols.errors import UsageError
+from fiamme.protocols.hints import quoted
 
 MAX_PLAN_BYTES = 8192
 _REMEMBERED = 64
@@ -62,7 +63,7 @@ class Plan:
 
     @property
     def advanced(self) -> bool:
-        """An item that was open at `load` has been ticked, and for the first time."""
+        """Whether an item that was open at `load` has since been ticked for the first time."""
         return self._advanced
 
     def markdown(self) -> str:
@@ -128,7 +129,7 @@ class Plan:
             raise UsageError(f"the plan has no item {item}: it has {len(self)}, counted from 0")
         text = _line(item.text if isinstance(item, Item) else item)
         if text not in self._items:
-            raise UsageError(f"the plan has no item {text[:80]!r}: add it, or give its position")
+            raise UsageError(f"the plan has no item {quoted(text)}: add it, or give its position")
         return text
 
 

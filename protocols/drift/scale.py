@@ -1,12 +1,12 @@
-"""Putting any embedder's similarities on one scale, where unrelated texts score about 0.
+"""Put any embedder's similarities on one scale, where unrelated texts score about 0.
 
 Some models give every pair of texts a cosine of 0.7 or more, because all their vectors share one
-large component. Embedding sentences that have nothing in common reveals it.
+large component. The mean vector of some unrelated sentences estimates that component.
 """
 
 from collections.abc import Sequence
 
-from .reading import Vector, blend, dot, unit
+from .measurement import Vector, blend, dot, unit
 
 UNRELATED_TEXTS = (
     "The ferry leaves the harbour at dawn.",
@@ -39,7 +39,7 @@ _SHARED_FROM, _IDENTICAL = 0.15, 0.999
 
 
 def common_part(unrelated: Sequence[Vector]) -> Vector | None:
-    """What the unit vectors of `UNRELATED_TEXTS` share, if that is enough to matter."""
+    """Return the component that the vectors of `UNRELATED_TEXTS` share, or None if it is small."""
     count = len(unrelated)
     mean = [sum(column) / count for column in zip(*unrelated, strict=True)]
     usual_cosine = (count * dot(mean, mean) - 1) / (count - 1)

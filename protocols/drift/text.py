@@ -1,4 +1,4 @@
-"""What of a message is worth embedding: its text, cut into a few passages."""
+"""Extract the text to embed from a message, and cut it into a few passages."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -31,11 +31,12 @@ _SMALL_TALK_WORDS = """
 _SMALL_TALK = frozenset(_SMALL_TALK_WORDS.split())
 
 
-def text_of(content: str | bytes, *, echoes: Collection[str] = ()) -> str:
-    """The words in a message body.
+def text_of(content: str | bytes, *, ignore: Collection[str] = ()) -> str:
+    """Return the text of a message body.
 
-    Of JSON, only strings of several words count: a single one is a name, an id or a status. A
-    field that only repeats one of `echoes` says nothing of where the work has gone.
+    In JSON, only strings of several words count, since a single word is a name, an id or a status.
+    Strings in `ignore` count only if there are no others. The meter passes the intent there,
+    because a copy of the intent does not show that the work is on task.
     """
     if isinstance(content, str):
         return content
@@ -46,7 +47,7 @@ def text_of(content: str | bytes, *, echoes: Collection[str] = ()) -> str:
             return "" if b"\0" in content else content.decode()
         except UnicodeDecodeError:
             return ""
-    return "\n".join([value for value in values if value not in echoes] or values)
+    return "\n".join([value for value in values if value not in ignore] or values)
 
 
 def passages(text: str) -> list[str]:
@@ -80,7 +81,7 @@ def _strings(document: object) -> Iterator[str]:
         if isinstance(value, str):
             yield value
         elif isinstance(value, list) and value and _is_turn(value[0]):
-            for turn in _news(value):
+            for turn in _newest_turns(value):
                 yield from filter(None, contents(turn))
         elif _is_turn(value):
             yield from filter(None, contents(value))
@@ -90,7 +91,7 @@ def _strings(document: object) -> Iterator[str]:
             waiting.extend(reversed(value.values()))
 
 
-def _news(history: list[object]) -> list[object]:
+def _newest_turns(history: list[object]) -> list[object]:
     """The newest turn and the assistant's just before it. Earlier ones were measured when new."""
     turns = [turn for turn in history[-NEW_TURNS:] if not (is_pin(turn) or is_system(turn))]
     replies = [turn for turn in turns if field(turn, "role") == "assistant"]

@@ -1,4 +1,4 @@
-"""Where the broker and the ledger are. Errors never quote an address: it may hold a password."""
+"""Check broker and ledger addresses. They may hold passwords, so errors never quote them."""
 
 import re
 from os import PathLike, fsdecode
@@ -18,7 +18,7 @@ _LEDGER_CURE = "give the path of a SQLite file, or a postgresql:// URL"
 
 
 def broker_urls(value: object, what: str) -> tuple[str, ...]:
-    """One URL, several with commas between, or a list. Each comes back with its scheme."""
+    """Read one URL, a comma-separated string or a list, and add any missing scheme."""
     given: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(text, str) for text in given):
         raise UsageError(f"{what} must be text, or a list of texts; {_URL_CURE}")
@@ -37,11 +37,11 @@ def _broker_url(url: str, what: str) -> str:
         raise UsageError(f"{what} is not a broker's address; {_URL_CURE}")
     try:
         parts = urlsplit(url)
-        is_sound = bool(_HOST.fullmatch(parts.hostname or "")) and parts.port != 0
-        is_sound &= parts.path in ("", "/") and not (parts.query or parts.fragment)
+        is_valid = bool(_HOST.fullmatch(parts.hostname or "")) and parts.port != 0
+        is_valid &= parts.path in ("", "/") and not (parts.query or parts.fragment)
     except ValueError:
-        is_sound = False
-    if not is_sound or not url.isprintable():
+        is_valid = False
+    if not is_valid or not url.isprintable():
         raise UsageError(
             f"{what} has a bad host or port; {_URL_CURE}, and give a password that has "
             "punctuation as FIAMME_PASSWORD"
@@ -54,7 +54,7 @@ def is_postgres(ledger: str) -> bool:
 
 
 def ledger_address(value: object, what: str) -> str:
-    """A PostgreSQL URL, or a path that may still be relative."""
+    """Return a PostgreSQL URL, or a path that may be relative."""
     if not isinstance(value, str | PathLike):
         raise UsageError(f"{what} must be text; {_LEDGER_CURE}")
     address = fsdecode(value).strip()

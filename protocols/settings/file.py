@@ -1,4 +1,4 @@
-"""The layout of fiamme.toml: which keys go in which table, and how they add up to Settings."""
+"""The layout of fiamme.toml: which keys go in which table, and how they become Settings."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,7 @@ from .values import annotations_of, read_value
 
 Table = Mapping[str, Any]
 
-SHORTEST_WINDOW = 0.1  # the broker's own limit, for retention too
+SHORTEST_WINDOW = 0.1  # the broker's minimum for both dedup window and retention
 MAX_REPLICAS = 5
 
 _SECTIONS: dict[str, type] = {
@@ -39,25 +39,25 @@ _TOP: Table = {"url": Any, "ledger": Any, "namespace": str, "timezone": str, "da
 _RULE: Table = {"dedup_window": Seconds | None, "retention": Seconds}
 _LIMITS: Table = annotations_of(LoopLimits)
 _SUBJECT: Table = {**_RULE, "hold_above": Rate | None, **_LIMITS}
-_HOMES: dict[str, Table] = {
+_KEYS_BY_PLACE: dict[str, Table] = {
     "at the top of the file, above every [table]": _TOP,
     "under [defaults]": _RULE,
     **{f"under [{name}]": annotations_of(struct) for name, struct in _SECTIONS.items()},
     'under [subjects."PATTERN"]': _SUBJECT,
 }
-_PUBLIC_KEYS = {key for keys in _HOMES.values() for key in keys}.difference(
+_PUBLIC_KEYS = {key for keys in _KEYS_BY_PLACE.values() for key in keys}.difference(
     ("url", "ledger", "trace_url", "token", "user", "password", "nkey_file", "creds_file")
 )
 
 
 def parse_settings(data: bytes, source: str) -> Settings:
-    """The settings in a TOML file, where a duration needs its unit. `source` names the file."""
+    """Parse a TOML file, in which every duration needs a unit. `source` names it in errors."""
     with _errors_from(source):
         return _Reader(numbers_are_seconds=False).settings(read_toml(data, _PUBLIC_KEYS))
 
 
 def settings_from(table: Mapping[str, Any], source: str) -> Settings:
-    """The settings in a mapping laid out like the file. A number is seconds; None is unset."""
+    """Read a mapping laid out like the file. A duration may be in seconds, and None is unset."""
     with _errors_from(source):
         return _Reader(numbers_are_seconds=True).settings(table)
 
@@ -115,7 +115,7 @@ class _Reader:
         return values
 
     def _named_tables(self, group: str, given: object, known: Table) -> dict[str, Table]:
-        """Each subject's or agent's values, with those of its `.loops` table among them."""
+        """Read the table of each subject or agent, merged with its `.loops` table."""
         tables: dict[str, Table] = {}
         for name, table in _table(group, given).items():
             header = f'{group}."{name}"'
@@ -139,7 +139,7 @@ def _table(header: str, given: object) -> Table:
 
 
 def _refuse_unquoted_dots(group: str, name: str, table: Table, known: Table) -> None:
-    """TOML reads [subjects.a.b] as a table inside a table."""
+    """Refuse [subjects.a.b], which TOML reads as a table `b` inside a table `a`."""
     for key, inner in table.items():
         if not isinstance(inner, Mapping) or key in known:
             continue
@@ -152,16 +152,16 @@ def _refuse_unquoted_dots(group: str, name: str, table: Table, known: Table) -> 
 
 
 def _unknown(key: str, here: list[str]) -> str:
-    homes = {name: home for home, names in reversed(_HOMES.items()) for name in names}
-    if key in homes:
-        return f"{key} does not belong here; put it {homes[key]}"
+    places = {name: place for place, names in reversed(_KEYS_BY_PLACE.items()) for name in names}
+    if key in places:
+        return f"{key} does not belong here; put it {places[key]}"
     if key in _TABLES:
         return f"{key} does not belong here; write it as its own table, [{key}]"
     parts_of = [name for name in here if key.lower() in name.split("_")]
     if guess := closest(key, here, cutoff=0.75) or next(iter(parts_of), None):
         cure = f"did you mean {guess}?"
-    elif guess := closest(key, homes, cutoff=0.75):
-        cure = f"did you mean {guess}, {homes[guess]}?"
+    elif guess := closest(key, places, cutoff=0.75):
+        cure = f"did you mean {guess}, {places[guess]}?"
     else:
         cure = f"use one of {', '.join(here)}"
     return f"{quoted(key)} is not a setting; {cure}"

@@ -1,4 +1,4 @@
-"""What can be set, and which setting applies to a subject or an agent."""
+"""The settings, and the overrides that apply to a subject or an agent."""
 
 import json
 import re
@@ -74,12 +74,12 @@ class Settings(Struct, frozen=True, kw_only=True):
         return structs.replace(self.loops, **changes)
 
     def placed(self, line: str, agent: str, subject: str) -> str:
-        """A line of loop settings, after the table in which it would take effect."""
+        """Prefix a line of loop settings with the table in which it would take effect."""
         name = line.partition(" ")[0]
         for pattern in by_specificity(self.subject_loops):
             if name in self.subject_loops[pattern] and matches(pattern, subject):
                 return f"[subjects.{_key(pattern)}] {line}"
-        # One agent that does not look is enough for a cycle, and leaves the other cycles guarded.
+        # Turning the check off for one agent frees its cycle, and other cycles stay guarded.
         if name in self.agent_loops.get(agent, {}) or line == "patience = 0":
             return f"[agents.{_key(agent)}] {line}"
         return f"[loops] {line}"

@@ -11,7 +11,7 @@ DEFAULT_CLASS = "default"
 
 
 class Rule(Struct, frozen=True, kw_only=True):
-    """Times are seconds. A `dedup_window` of 0 is "off". The default rule has no pattern."""
+    """Times are in seconds, and a `dedup_window` of 0 is "off". The default rule has no pattern."""
 
     pattern: str | None = None
     dedup_window: float = 120.0
@@ -19,7 +19,10 @@ class Rule(Struct, frozen=True, kw_only=True):
 
     @property
     def name(self) -> str:
-        """The class: made from the pattern alone, so that a window can be edited in place."""
+        """The rule's class, which names its stream.
+
+        It depends only on the pattern, so editing the window keeps the same stream.
+        """
         if self.pattern is None:
             return DEFAULT_CLASS
         words = self.pattern.lower().replace("*", "any").replace(">", "all")
@@ -44,5 +47,5 @@ class Rules(Struct, frozen=True, kw_only=True):
         )
 
     def holding(self, pattern: str) -> list[Rule]:
-        """Every class in which a message that matches `pattern` could be waiting."""
+        """Return every rule whose stream may hold a message that matches `pattern`."""
         return [rule for rule in self.all() if overlaps(rule.pattern or ">", pattern)]

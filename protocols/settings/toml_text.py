@@ -1,13 +1,12 @@
-"""TOML as editors save it, with the commonest slips answered by the line to write instead."""
+"""Parse TOML. For a common mistake, the error shows the line to write instead."""
 
-import json
 import re
 import tomllib
 from collections.abc import Container
 from typing import Any
 
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.text import one_line
+from fiamme.protocols.text import decode_text, one_line
 
 MAX_FILE_BYTES = 1 << 20
 
@@ -18,12 +17,11 @@ _QUOTES = "\"'\u201c\u201d\u2018\u2019"
 
 
 def read_toml(data: bytes, public_keys: Container[str]) -> dict[str, Any]:
-    """An error quotes a value only if its key is among `public_keys`."""
+    """Parse a file. Values may be secret, so errors quote only those of `public_keys`."""
     if len(data) > MAX_FILE_BYTES:
         raise UsageError("the file is over the limit of 1 MiB; check that it is the right one")
-    encoding = json.detect_encoding(data)
     try:
-        text = re.sub("\r\n?", "\n", data.decode(encoding))
+        text = re.sub("\r\n?", "\n", decode_text(data))
     except UnicodeDecodeError as error:
         number = data[: error.start].count(b"\n") + 1
         raise UsageError(f"line {number} is not UTF-8; save the file as UTF-8") from None

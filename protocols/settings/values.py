@@ -1,22 +1,23 @@
-"""One setting's value, checked against the annotation of the field that holds it."""
+"""Convert a setting's value to the type of the field that holds it."""
 
 import re
 from datetime import time, timedelta
 from functools import cache
 from os import PathLike, fsdecode
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 
 from fiamme.protocols.calendar.durations import parse_duration, parse_rate
-from fiamme.protocols.calendar.units import Rate
+from fiamme.protocols.calendar.units import Rate, Seconds
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.hints import closest, quoted
 from fiamme.protocols.text import one_line
 
 _LARGEST = 2**53
 _ZERO_IS_OFF = frozenset({"patience"})
+_ABOVE_ZERO = [msgspec.Meta(gt=0)]
 _CLOCK = re.compile(r"([0-9]{1,2})(?::([0-9]{2})(?::([0-9]{2}))?)? ?(am|pm)?")
 
 
@@ -25,77 +26,56 @@ def annotations_of(struct: type) -> dict[str, Any]:
     return get_type_hints(struct, include_extras=True)
 
 
-def is_off(value: object) -> bool:
-    return value is False or (isinstance(value, str) and value.strip().lower() == "off")
-
-
 def read_value(key: str, value: object, annotation: Any, *, numbers_are_seconds: bool) -> Any:
-    """Raises UsageError. A field of type `str` may be a secret, so its value is never quoted."""
+    """Convert one value, or raise UsageError. Text may be a secret, so errors never quote it."""
+    is_off = value is False or (isinstance(value, str) and value.strip().lower() == "off")
     cure = ""
-    if get_origin(annotation) in (Union, UnionType) and NoneType in get_args(annotation):
-        annotation = next(member for member in get_args(annotation) if member is not NoneType)
-        if annotation is not str:
-            if is_off(value):
-                return None
-            cure = f', or write {key} = "off"'
-    marks: list[object] = []
-    if get_origin(annotation) is Annotated:
-        annotation, *marks = get_args(annotation)
-
-    if "duration" in marks:
-        seconds = _duration(key, value, numbers_are_seconds)
-        if seconds == 0:
-            raise UsageError(f"{key} is zero; give a longer time{cure}")
-        return seconds
-    if annotation in (int, float):
-        if key in _ZERO_IS_OFF and (is_off(value) or value == 0):
-            return 0
-        bounds = [mark for mark in marks if isinstance(mark, msgspec.Meta)]
-        return _number(key, value, annotation, bounds, cure)
+    if NoneType in get_args(annotation):
+        annotation = get_args(annotation)[0]
+        if is_off and annotation is not str:
+            return None
+        cure = f', or write {key} = "off"'
+    if annotation == Seconds:
+        if seconds := _duration(key, value, numbers_are_seconds):
+            return seconds
+        raise UsageError(f"{key} is zero; give a longer time{cure}")
+    if key in _ZERO_IS_OFF and (is_off or value == 0):
+        return 0
     if get_origin(annotation) is Literal:
         return _choice(key, value, get_args(annotation))
     if reader := _READERS.get(annotation):
         return reader(key, value)
-    try:
-        return msgspec.convert(value, annotation)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"{key} has the wrong type: {one_line(error)}") from None
+    return value if annotation is Any else _number(key, value, annotation, cure)
 
 
-def _duration(key: str, value: object, numbers_are_seconds: bool) -> float:
+def _duration(key: str, value: Any, numbers_are_seconds: bool) -> float:
     if not isinstance(value, str | int | float | timedelta):
         raise UsageError(f'{key} is not a duration; write it like {key} = "90s"')
     seconds = parse_duration(value, key)
     if seconds and isinstance(value, int | float) and not numbers_are_seconds:
-        # `retention = 7` read as seconds would delete a week's work.
+        # `retention = 7` probably means days. Read as seconds, it would delete a week's work.
         raise UsageError(
             f'{key} = {value} has no unit; write {key} = "{value}s" for seconds, or use m, h or d'
         )
     return seconds
 
 
-def _number(key: str, value: Any, kind: type, bounds: list[msgspec.Meta], cure: str) -> Any:
-    wanted = "a whole number" if kind is int else "a number"
+def _number(key: str, value: Any, annotation: Any, cure: str) -> Any:
+    kind, *bounds = get_args(annotation) or [annotation]
     try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = float("nan")
-    if isinstance(value, bool) or number != number or (kind is int and number % 1 > 0):
-        raise UsageError(f"{key} is {quoted(value)}; give {wanted}{cure}")
-    if abs(number) > _LARGEST:
-        raise UsageError(f"{key} is too large; give a smaller number{cure}")
-    if number <= 0 and all(bound.ge is None and bound.gt is None for bound in bounds):
-        raise UsageError(f"{key} is {quoted(value)}; give {wanted} above zero{cure}")
-    for bound in bounds:
-        try:
-            msgspec.convert(kind(number), Annotated[kind, bound])
-        except msgspec.ValidationError as error:
-            raise UsageError(f"{key} is {quoted(value)}; {str(error).lower()}{cure}") from None
-    return kind(number)
+        number = value if isinstance(value, bool) else float(value)
+        if not number > _LARGEST:
+            return msgspec.convert(number, Annotated[kind, *(bounds or _ABOVE_ZERO)], strict=False)
+        problem = "too large; give a smaller number"
+    except (TypeError, ValueError, OverflowError) as error:
+        wanted = "a whole number" if kind is int else "a number"
+        limits = f"({one_line(error)})" if bounds else "above zero"
+        problem = f"{quoted(value)}; give {wanted} {limits}"
+    raise UsageError(f"{key} is {problem}{cure}")
 
 
 def _choice(key: str, value: object, choices: tuple[str, ...]) -> str:
-    word = "off" if is_off(value) else str(value).strip().lower()
+    word = str(value).strip().lower()
     if word in choices:
         return word
     guess = closest(word, choices)

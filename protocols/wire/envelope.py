@@ -1,4 +1,4 @@
-"""What travels with a message's body. `headers.py` puts it on the wire."""
+"""A message's metadata. `headers.py` encodes it as NATS headers."""
 
 from datetime import date
 from enum import IntEnum
@@ -7,6 +7,7 @@ from uuid import UUID
 from msgspec import Struct
 
 from fiamme.protocols.errors import UsageError
+from fiamme.protocols.hints import quoted
 from fiamme.protocols.loops.trail import Trail
 
 MAX_KEY_BYTES = 1024
@@ -18,7 +19,10 @@ AGENT_SOURCE = "/fiamme/agents/"
 
 
 class Spared(IntEnum):
-    """How a message descends from a handling that ended its session."""
+    """How a message descends from the handler that ended its session.
+
+    Such messages are still delivered after the session has ended.
+    """
 
     NO = 0
     DESCENDANT = 1
@@ -34,7 +38,7 @@ class Chain(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     hop: int = 0
     trail: Trail = Trail()
     generation: int = 0
-    """The latest resume that this chain has taken into account."""
+    """The number of the latest resume that this chain has applied."""
     base_hop: int = 0
     """The hop at that resume, from which `max_hops` counts."""
     scopes: tuple[str, ...] = ()
@@ -43,9 +47,11 @@ class Chain(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Digests of the serial keys held by callers that wait for this message."""
     spared: Spared = Spared.NO
     notice: bool = False
-    """Descends from an incident's notice, so its own incidents send none."""
+    """The message descends from an incident notice, so its own incidents send no notice."""
     paced: bool = False
+    """The message was delayed by a second or more."""
     progress: str | bool | None = None
+    """True, or a digest that the loop-breaker compares in place of the content."""
     branch: int = 0
     """Which of its parent's messages this is, from 1 to 255, or 0 if that is unknown."""
 
@@ -55,7 +61,7 @@ class Envelope(Struct, kw_only=True, gc=False):
     session: str
     subject: str
     time: float
-    """Seconds since 1970, to the microsecond: when it was published or, if delayed, is due."""
+    """When the message was published or, if delayed, is due. Unix time, to the microsecond."""
     chain: Chain
     source: str = CLIENT_SOURCE
     parent: str | None = None
@@ -72,7 +78,7 @@ class Envelope(Struct, kw_only=True, gc=False):
     plan: str | None = None
     drift: str | None = None
     reply: str | None = None
-    """Where the answer goes: the last token of the answer's subject."""
+    """The last token of the subject on which the answer is published."""
 
     @property
     def sender(self) -> str:
@@ -87,13 +93,13 @@ class Envelope(Struct, kw_only=True, gc=False):
 
     @property
     def named(self) -> bool:
-        """Whether publishing it again gives the same id."""
+        """Whether the id comes from a key or a period, so that a repeat has the same id."""
         return self.key is not None or self.period_ends is not None
 
 
 def check_text(value: object, what: str, limit: int) -> str:
     if not isinstance(value, str) or not value:
-        raise UsageError(f"{what} must be text that is not empty, not {value!r:.40}")
+        raise UsageError(f"{what} must be text that is not empty, not {quoted(value)}")
     try:
         size = len(value.encode())
     except UnicodeEncodeError:
@@ -107,7 +113,7 @@ def check_text(value: object, what: str, limit: int) -> str:
 
 
 def check_key(key: object) -> str | None:
-    """Keys are text. A whole number, a UUID or a date is taken as it is written."""
+    """Return a key as text. An integer, a UUID or a date is converted with `str`."""
     if key is None:
         return None
     if type(key) is int or isinstance(key, UUID | date):

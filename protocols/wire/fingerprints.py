@@ -38,7 +38,7 @@ def of_period(
 
 
 def of_descendant(parent_id: str, parent_time: float, *place: str | bytes) -> str:
-    """The parent's time is part of it, so that a reused key is new work all the way down."""
+    """Make a child's id. It includes the parent's time, so a reused key gets new descendants."""
     return dated(parent_time, fingerprint("child", parent_id, f"{parent_time:.6f}", *place))
 
 
@@ -52,6 +52,6 @@ def dated(time: float, digest: str) -> str:
 
 
 def slug(name: str) -> str:
-    """A name that the broker accepts, for one that it may not."""
+    """Turn any name into a unique one that the broker accepts."""
     readable = "-".join(re.findall("[a-z0-9]+", name.lower()))[:40].strip("-")
     return f"{readable or 'x'}-{fingerprint(name)[:8]}"

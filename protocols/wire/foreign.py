@@ -1,4 +1,4 @@
-"""Stamping a message that a plain NATS or CloudEvents client published."""
+"""Give an envelope to a message that a plain NATS or CloudEvents client published."""
 
 from base64 import b64decode
 from urllib.parse import quote, unquote
@@ -28,7 +28,7 @@ class _Event(msgspec.Struct):
 def stamp(
     subject: str, block: bytes, body: bytes, stream: str, sequence: int, stored_ns: int
 ) -> tuple[Envelope, bytes, bytes]:
-    """The envelope, headers and body to handle. Every delivery of a message gets the same."""
+    """Return the envelope, headers and body to handle. They are the same on every delivery."""
     fields = headers.split(block)
     if fields.get("content-type", "").lower().startswith(_STRUCTURED):
         body = _unwrap(body, fields)
@@ -46,10 +46,10 @@ def stamp(
     else:
         envelope.id = dated(stored, fingerprint("stored", stream, str(stored_ns), str(sequence)))
     envelope.session = envelope.dedup_key = envelope.id
-    envelope.key = _cut(name, MAX_KEY_BYTES)
-    envelope.intent = _cut(envelope.intent, MAX_INTENT_BYTES)
+    envelope.key = _within_bytes(name, MAX_KEY_BYTES)
+    envelope.intent = _within_bytes(envelope.intent, MAX_INTENT_BYTES)
     envelope.goal = envelope.plan = envelope.drift = envelope.period = envelope.period_ends = None
-    # The sender's own headers stay, for middleware to read. Ours come later, and so win.
+    # Keep the sender's headers for middleware. Ours follow them, and the last of a name wins.
     theirs = [
         f"{printable(field)}: {printable(value, headers.MAX_HEADER_BYTES)}\r\n"
         for field, value in fields.items()
@@ -76,5 +76,5 @@ def _unwrap(body: bytes, fields: dict[str, str]) -> bytes:
     return data
 
 
-def _cut(text: str | None, limit: int) -> str | None:
+def _within_bytes(text: str | None, limit: int) -> str | None:
     return text.encode()[:limit].decode(errors="ignore") if text else None

@@ -43,7 +43,7 @@ def _escape(text: str) -> str:
 
 
 def render(envelope: Envelope) -> bytes:
-    """`Nats-Msg-Id` comes first: older brokers can miss it anywhere else."""
+    """Encode a header block. `Nats-Msg-Id` is first, as older brokers can miss it elsewhere."""
     e = envelope
     text = (
         f"NATS/1.0\r\nNats-Msg-Id: {e.dedup_key or e.id}\r\nce-specversion: 1.0\r\n"
@@ -84,7 +84,7 @@ def plain(dedup_key: str) -> bytes:
 
 
 def with_dedup_key(block: bytes, dedup_key: str) -> bytes:
-    """A block made by `render` or `plain`, with another `Nats-Msg-Id`."""
+    """Replace the `Nats-Msg-Id` of a block that `render` or `plain` made."""
     return plain(dedup_key)[:-2] + block.split(b"\r\n", 2)[2]
 
 
@@ -98,7 +98,7 @@ def split(block: bytes) -> dict[str, str]:
 
 
 def parse(subject: str, fields: dict[str, str]) -> Envelope | None:
-    """The envelope that a Fiamme client wrote, or None if the message still needs a stamp."""
+    """Read the envelope that a Fiamme client wrote. None means that `foreign.stamp` is needed."""
     id, session, parent, type, time, chain = (fields.get(name, "") for name in _IDENTITY)
     if not (FINGERPRINT.fullmatch(id) and FINGERPRINT.fullmatch(session)):
         return None
@@ -110,7 +110,7 @@ def parse(subject: str, fields: dict[str, str]) -> Envelope | None:
 
 
 def parse_block(subject: str, block: bytes) -> Envelope | None:
-    """`parse`, in a third of the time for a block that has only the usual headers, in our order."""
+    """Like `parse`, but three times as fast on the usual headers in the order of `render`."""
     usual = _USUAL.fullmatch(block.decode(errors="replace"))
     if usual is None:
         return parse(subject, split(block))
@@ -131,7 +131,7 @@ def _checked(
         time, chain = parse_time(time_text), _decode_chain(chain_text)
     except (ValueError, RecursionError):
         return None
-    # Headers copied on to another subject describe some other message.
+    # If the type is not the subject, these headers were copied from another message.
     ours = (unquote(type) if "%" in type else type) == subject
     if time and ours and len(chain_text) <= MAX_CHAIN_BYTES and _plausible(chain):
         return Envelope(id=id, session=session, subject=subject, time=time, chain=chain)
@@ -139,7 +139,7 @@ def _checked(
 
 
 def read(subject: str, block: bytes) -> Envelope:
-    """The envelope of a message that was rendered or stamped here."""
+    """Read the envelope of a message that Fiamme rendered or stamped, which must have one."""
     envelope = parse_block(subject, block)
     if envelope is None:
         raise UsageError(f"a stored message on {subject} has no readable envelope")
@@ -147,7 +147,7 @@ def read(subject: str, block: bytes) -> Envelope:
 
 
 def read_optional(fields: dict[str, str], envelope: Envelope) -> None:
-    """Fill in what any client may send. A value that makes no sense is left out."""
+    """Copy the optional headers into `envelope`, and ignore those that are malformed."""
     get = fields.get
     envelope.dedup_key = get("nats-msg-id", "")
     envelope.source = printable(unquote(get("ce-source") or "unknown"), 200)
@@ -184,7 +184,7 @@ def _plausible(chain: Chain) -> bool:
 
 
 def stand_in(trace_id: str) -> str:
-    """A `traceparent` with no span behind it. An untraced session's agents share its trace so."""
+    """Make a `traceparent` with no real span, so that an untraced session still has one trace."""
     return f"00-{trace_id}-{trace_id[16:]}-01"
 
 
@@ -209,7 +209,7 @@ def parse_time(text: str) -> float | None:
 
 
 def check_size(subject: str, block: bytes, body: bytes, max_payload: int) -> None:
-    """The broker counts headers too, and answers an excess by closing the connection."""
+    """Refuse an oversized message, headers included. The broker would close the connection."""
     size = len(block) + len(body)
     if size > max_payload:
         raise UsageError(

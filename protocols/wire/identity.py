@@ -1,4 +1,4 @@
-"""Making a message's envelope: which earlier work counts as the same, and what it inherits."""
+"""Build a new message's envelope: its id, its dedup key, and what it inherits."""
 
 import zlib
 from base64 import urlsafe_b64decode, urlsafe_b64encode
@@ -25,7 +25,7 @@ def task(
     cause: Envelope | None = None,
     by_content: bool = True,
 ) -> Envelope:
-    """A message from outside a handler. `cause` is what `from_token` gave."""
+    """Build the envelope of a message published outside a handler. `cause` is from `from_token`."""
     dedup_key = None
     if period:
         id = fingerprints.of_period(subject, period, key, body, content_type)
@@ -55,35 +55,35 @@ def task(
 
 
 def descendant(
-    legacy: Envelope, id: str, subject: str, content_type: str | None, time: float
+    parent: Envelope, id: str, subject: str, content_type: str | None, time: float
 ) -> Envelope:
-    """`legacy` is the parent's envelope, with the chain and context that its children get."""
+    """Build a child's envelope. `parent` already holds the chain and context to pass on."""
     return Envelope(
         id=id,
         dedup_key=id,
-        session=legacy.session,
-        parent=legacy.id,
+        session=parent.session,
+        parent=parent.id,
         subject=subject,
         time=time,
         content_type=content_type,
-        chain=legacy.chain,
-        traceparent=legacy.traceparent,
-        tracestate=legacy.tracestate,
-        period=legacy.period,
-        intent=legacy.intent,
-        goal=legacy.goal,
-        plan=legacy.plan,
-        drift=legacy.drift,
+        chain=parent.chain,
+        traceparent=parent.traceparent,
+        tracestate=parent.tracestate,
+        period=parent.period,
+        intent=parent.intent,
+        goal=parent.goal,
+        plan=parent.plan,
+        drift=parent.drift,
     )
 
 
 def past_the_window(envelope: Envelope) -> str:
-    """A dedup key for this one publish: safe to retry, and never another's duplicate."""
+    """Make a dedup key that is unique to this publish, and the same when the publish is retried."""
     return fingerprints.fingerprint("publish", envelope.id, f"{envelope.time:.6f}")
 
 
-def to_token(legacy: Envelope) -> str:
-    packed = zlib.compress(legacy.subject.encode() + b"\n" + headers.render(legacy))
+def to_token(parent: Envelope) -> str:
+    packed = zlib.compress(parent.subject.encode() + b"\n" + headers.render(parent))
     return _TOKEN_PREFIX + urlsafe_b64encode(packed).decode().rstrip("=")
 
 

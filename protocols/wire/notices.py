@@ -1,4 +1,4 @@
-"""What processes tell each other beside the users' messages. Each is a JSON body."""
+"""Internal messages between processes: duplicate notices and answers."""
 
 from typing import Literal
 
@@ -8,11 +8,11 @@ INCIDENT_SUBJECT = "fiamme.incidents"
 
 
 class DuplicateNotice(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Sent by a publisher whose message the broker dropped: nobody else can see that."""
+    """Reports a message that the broker dropped as a duplicate. Only its publisher sees that."""
 
     id: str
     session: str
-    """The original's."""
+    """`id` and `session` are those of the original message."""
     subject: str
     rule: str
     source: str
@@ -29,12 +29,12 @@ class Answer(Struct, frozen=True):
 
     status: Literal["ok", "held", "skipped"]
     body: bytes = b""
-    """The result or, failing that, the reason."""
+    """The result if the status is "ok", and otherwise the reason."""
     content_type: str | None = None
     kind: str | None = None
     incident: str | None = None
     whole_session: bool = False
-    """The session is stopped, and with it any handler that waits for this answer."""
+    """The whole session is stopped, including any handler that waits for this answer."""
 
     def headers(self, dedup_key: str) -> bytes:
         fields = {

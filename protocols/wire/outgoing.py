@@ -11,7 +11,7 @@ from .verdicts import Verdict
 
 
 class Receipt(msgspec.Struct, frozen=True):
-    """`duplicate` is the broker's verdict, so it covers the dedup window only.
+    """The result of a publish. The broker decides `duplicate`, within the dedup window only.
 
     The id and session of a duplicate are the original's.
     """
@@ -31,7 +31,7 @@ class Outgoing(msgspec.Struct):
     agent: str | None = None
     session: str | None = None
     on_sent: Callable[[Receipt | None], None] | None = None
-    """Told the original's receipt, if this was a duplicate."""
+    """Called after sending, with the original's receipt if this message was a duplicate."""
 
 
 def verdict_notice(verdict: Verdict) -> Outgoing:

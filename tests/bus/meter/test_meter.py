@@ -77,7 +77,7 @@ async def test_the_named_model_leaves_honest_work_alone_and_halts_a_wanderer(met
 
 
 async def test_an_embedder_that_finds_everything_similar_is_rescaled(meter, model):
-    from fiamme.protocols.drift.reading import unit
+    from fiamme.protocols.drift.measurement import unit
 
     def crowded(texts):  # every cosine is 0.75 or more
         return [[*unit(vector), 2.0] for vector in model(texts)]
@@ -170,7 +170,7 @@ async def test_chinese_has_a_topic(meter):
 def test_an_echoed_intent_and_old_turns_do_not_hide_drift():
     history = [{"role": "user", "content": text} for text in (ON_TASK[0], OFF_TASK[0])]
     body = json.dumps({"task": INTENT, "messages": history}).encode()
-    assert text_of(body, echoes=[INTENT]) == OFF_TASK[0]
+    assert text_of(body, ignore=[INTENT]) == OFF_TASK[0]
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ async def test_a_failing_embedder_is_logged_once_and_stops_nothing(meter, embed,
 async def test_a_hung_embedder_blocks_neither_the_loop_nor_later_messages(meter, monkeypatch):
     release = threading.Event()
     hung = meter(lambda texts: release.wait())
-    monkeypatch.setattr(meter_module, "PATIENCE", 0.05)
+    monkeypatch.setattr(meter_module, "TIMEOUT", 0.05)
     assert await hung.observe(DriftState(), INTENT, OFF_TASK[0]) is None
     monkeypatch.undo()
     async with asyncio.timeout(10):

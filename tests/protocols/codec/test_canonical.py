@@ -81,9 +81,9 @@ def test_only_real_nesting_counts_towards_the_limit():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (b'{\n  "a": 1,\n  b: 2}', "line 3, column 3: expecting property name"),
-        (b'{"NaN": NaN}', "column 9: JSON has no NaN"),
-        (b"[-Infinity]", "no -Infinity"),
+        (b'{\n  "a": 1,\n  b: 2}', "line 3, column 3: .*keys must be strings"),
+        (b'{"NaN": NaN}', "column 9: .*has no NaN"),
+        (b"[-Infinity]", "column 3: .*invalid character"),
         (b'"caf\xe9"', "column 5: this is not UTF-8"),
         (b'["\\ud800"]', "surrogate"),
         (b"[1e999]", "out of range"),

@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from fiamme.protocols.drift.control import DriftState, steer
-from fiamme.protocols.drift.reading import Reading, blend, read, unit
+from fiamme.protocols.drift.measurement import Measurement, blend, measure, unit
 from fiamme.protocols.drift.settings import DriftSettings
 
 NEAR, LOOSE, FAR = 0.65, 0.25, 0.03
@@ -14,7 +14,7 @@ NEAR, LOOSE, FAR = 0.65, 0.25, 0.03
 def actions(closenesses, gain=1.0):
     state, seen = DriftState(), []
     for closeness in closenesses:
-        state = steer(state, Reading(closeness), DriftSettings(gain=gain))
+        state = steer(state, Measurement(closeness), DriftSettings(gain=gain))
         seen.append(state.action)
     return seen
 
@@ -47,9 +47,9 @@ def test_loose_work_is_pinned_but_never_halted():
 
 
 def test_the_score_is_absent_at_first_and_rises_with_distance():
-    near = steer(DriftState(), Reading(NEAR), DriftSettings())
+    near = steer(DriftState(), Measurement(NEAR), DriftSettings())
     assert DriftState().score is None
-    assert 0 < near.score < steer(near, Reading(FAR), DriftSettings()).score < 1
+    assert 0 < near.score < steer(near, Measurement(FAR), DriftSettings()).score < 1
 
 
 @pytest.mark.parametrize("junk", [-5, 10**400, math.nan, math.inf, None, "é!", "AAAA"])
@@ -57,7 +57,7 @@ def test_a_garbled_state_is_survived(junk):
     state, aim = DriftState(*[junk] * 6), random_vector(0)
     assert state.action in ("none", "halt")
     for _ in range(2):
-        state = steer(state, read(aim, [aim], 9, state.sketch), DriftSettings())
+        state = steer(state, measure(aim, [aim], 9, state.sketch), DriftSettings())
     assert state.action == "none"
     assert 0 <= state.score <= 1
 
@@ -65,7 +65,7 @@ def test_a_garbled_state_is_survived(junk):
 @pytest.mark.parametrize("size", [3, 384, 3072])
 def test_the_state_fits_a_header_whatever_the_model(size):
     aim = random_vector(0, size)
-    state = steer(DriftState(), read(aim, [aim], 9, ""), DriftSettings())
+    state = steer(DriftState(), measure(aim, [aim], 9, ""), DriftSettings())
     encoded = msgspec.json.encode(state)
     assert state.sketch and len(encoded) < 600
     assert msgspec.json.decode(encoded, type=DriftState) == state
@@ -75,10 +75,10 @@ def test_the_state_fits_a_header_whatever_the_model(size):
 def test_a_subject_met_on_task_counts_as_near_but_cannot_lead_further(size):
     aim, detail, beyond = (random_vector(seed, size) for seed in range(3))
     sketch = ""
-    assert read(detail, [aim], 9, sketch).closeness < 0.15
+    assert measure(detail, [aim], 9, sketch).closeness < 0.15
     for _ in range(3):
-        sketch = read(blend([aim, detail]), [aim], 9, sketch).sketch
-    assert read(detail, [aim], 9, sketch).closeness > 0.4
+        sketch = measure(blend([aim, detail]), [aim], 9, sketch).sketch
+    assert measure(detail, [aim], 9, sketch).closeness > 0.4
     for _ in range(20):
-        sketch = read(blend([detail, beyond]), [aim], 9, sketch).sketch
-    assert read(beyond, [aim], 9, sketch).closeness < 0.15
+        sketch = measure(blend([detail, beyond]), [aim], 9, sketch).sketch
+    assert measure(beyond, [aim], 9, sketch).closeness < 0.15

@@ -1,8 +1,8 @@
-"""What one message's vectors say about its distance from the objective.
+"""Measure how close a message's vector is to the objective.
 
-An objective is a sentence or two, and honest work soon speaks of things that it does not name. So
-a message is also compared with a sketch of the earlier ones. Only a message that is near the
-objective itself adds to the sketch: a chain of small steps cannot carry it away.
+An objective is a sentence or two, and work that is on task soon mentions other things. So a message
+is also compared with a sketch, which is a decaying sum of earlier messages' vectors. Only messages
+near the objective itself are added, so a series of small steps cannot move the sketch off topic.
 """
 
 import base64
@@ -19,32 +19,34 @@ from msgspec import Struct
 Vector = Sequence[float]
 
 SKETCH_SIZE = 384
-_SKETCH_REACH = 3.0  # the sketch counts for at most this many objectives
-_SKETCH_FADE = 0.97
+_SKETCH_MAX_LENGTH = 3.0  # the objective's vector has length 1
+_SKETCH_DECAY = 0.97
 _ADMIT_FROM, _ADMIT_FULLY = 0.2, 0.45
 _FULL_WEIGHT_WORDS = 4
 
 
-class Reading(Struct, frozen=True):
+class Measurement(Struct, frozen=True):
     closeness: float
     """A cosine: about 0 for an unrelated message, 1 for the objective's own words."""
     weight: float = 1.0
     """Below 1 for a message of very few words."""
     sketch: str = ""
-    """The sketch with this message in it."""
+    """The sketch after this message was added."""
 
 
-def read(message: Vector, aims: Sequence[Vector], words: int, sketch: str) -> Reading:
-    """Compares unit vectors: a message's with the nearest of `aims`, and with the sketch."""
-    direct, aim = max(((dot(message, aim), aim) for aim in aims), key=lambda pair: pair[0])
-    message, aim = _fold(message), _fold(aim)
+def measure(message: Vector, objectives: Sequence[Vector], words: int, sketch: str) -> Measurement:
+    """Compare a message with the nearest objective and the sketch. Vectors have length 1."""
+    direct, objective = max(
+        ((dot(message, objective), objective) for objective in objectives), key=lambda pair: pair[0]
+    )
+    message, objective = _project(message), _project(objective)
     earlier = _unpack(sketch, len(message))
-    in_context = dot(message, blend([aim, earlier]))
+    in_context = dot(message, blend([objective, earlier]))
 
     weight = min(1.0, words / _FULL_WEIGHT_WORDS)
     share = weight * min(1.0, max(0.0, (direct - _ADMIT_FROM) / (_ADMIT_FULLY - _ADMIT_FROM)))
-    updated = [_SKETCH_FADE * old + share * new for old, new in zip(earlier, message, strict=True)]
-    return Reading(max(direct, in_context), weight, _pack(updated))
+    updated = [_SKETCH_DECAY * old + share * new for old, new in zip(earlier, message, strict=True)]
+    return Measurement(max(direct, in_context), weight, _pack(updated))
 
 
 def dot(a: Vector, b: Vector) -> float:
@@ -63,7 +65,7 @@ def blend(vectors: Iterable[Vector]) -> list[float]:
     return unit(map(sum, zip(*vectors, strict=True)))
 
 
-def _fold(vector: Vector) -> Vector:
+def _project(vector: Vector) -> Vector:
     """A random projection to the sketch's size, which keeps angles roughly as they were."""
     if len(vector) <= SKETCH_SIZE:
         return vector
@@ -79,7 +81,7 @@ def _signs(count: int) -> list[int]:
 
 def _pack(vector: Vector) -> str:
     """Base64 of signed bytes: the vector's length, then its direction."""
-    length = round(127 * min(1.0, math.hypot(*vector) / _SKETCH_REACH))
+    length = round(127 * min(1.0, math.hypot(*vector) / _SKETCH_MAX_LENGTH))
     if not length:
         return ""
     scale = 127 / max(map(abs, vector))
@@ -95,5 +97,5 @@ def _unpack(sketch: str, size: int) -> list[float]:
         return [0.0] * size
     if len(packed) != size + 1:
         return [0.0] * size
-    length = _SKETCH_REACH * packed[0] / 127
+    length = _SKETCH_MAX_LENGTH * packed[0] / 127
     return [length * value for value in unit(packed[1:])]
