@@ -1,4 +1,4 @@
-"""`Bus`: publishing, serving and deciding, behind one connection."""
+"""`Bus`: publish tasks, serve agents and resolve incidents, over one connection."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
@@ -27,11 +27,11 @@ T = TypeVar("T")
 
 Period = Literal["hour", "day", "week"]
 
-MOST_INCIDENTS = 10_000
+MAX_INCIDENTS = 10_000
 
 
 class Bus:
-    """Use it with `async with`. With no URL here or in the settings, it runs a local broker.
+    """A connection to the broker, for `async with`. With no URL set, it runs a local broker.
 
     `ledger` is a SQLite path or a PostgreSQL URL, opened only when needed. `config` is a settings
     file, or the same settings as a mapping. `embed` measures drift for every agent served.
@@ -68,9 +68,9 @@ class Bus:
     ) -> Receipt:
         """Publish a task, and return once the broker has stored it.
 
-        The same content within the subject's dedup window is the same work. So is the same `key`
-        within retention, and the same key or content within one `period`. `intent` is the
-        session's objective. `cause` is a handler's `ctx.token`, whose chain this continues.
+        A task is a duplicate if it repeats content within the subject's dedup window, a `key`
+        within retention, or either within one `period`. `intent` is the session's objective.
+        `cause` is a handler's `ctx.token`; the task then continues that handler's chain.
         """
         make = self._core.tasks.maker(
             subject, period=period, intent=intent, cause=cause, dedup=dedup
@@ -164,7 +164,8 @@ class Bus:
     ) -> Receipt:
         """Publish if, and only if, your open transaction on the ledger's database commits.
 
-        Any serving process sends it. The broker has not seen it yet, so `duplicate` is False.
+        Any process that serves agents on that ledger then sends the task. The broker has not seen
+        it yet, so the receipt's `duplicate` is always False.
         """
         make = self._core.tasks.maker(subject, period=period, intent=intent, cause=cause)
         task = make(*encode_payload(payload), key)
@@ -190,23 +191,23 @@ class Bus:
     ) -> list[Incident]:
         """The open and observed incidents, newest first.
 
-        With an `id`: that incident, or that session's, in any state and with whole payloads.
+        An `id` selects one incident, or those of one session, in any state and with whole payloads.
         """
         admin = await self._core.admin()
         if id is not None:
             prefix = decisions.check_prefix(id)
             return await admin.ledger.read(lambda tx: named_incidents(tx, prefix))
         return await admin.ledger.read(
-            lambda tx: incidents.listing(tx, settled=include_settled, limit=MOST_INCIDENTS)
+            lambda tx: incidents.listing(tx, settled=include_settled, limit=MAX_INCIDENTS)
         )
 
     async def resume(
         self, id: str, *, happened: bool | None = None, intent: str | None = None
     ) -> list[Incident]:
-        """Let the messages of an incident, or a session, go on with a fresh allowance.
+        """Let the messages of an incident, or a session, continue with their limits reset.
 
-        `happened` settles an effect that is in doubt. `intent` corrects a held session's
-        objective. Returns the incidents concerned, as they were before.
+        `happened` says whether an effect that is in doubt took place. `intent` corrects a held
+        session's objective. Returns the incidents concerned, as they were before.
         """
         if intent is not None:
             check_text(intent, "intent", MAX_INTENT_BYTES)
@@ -215,7 +216,7 @@ class Bus:
         return await admin.decide(lambda tx: decisions.resume(tx, target, happened, intent))
 
     async def cancel(self, id: str) -> list[Incident]:
-        """Skip the messages of an incident, or end a session. Returns as `resume` does."""
+        """Skip the messages of an incident, or end a session. The result is as for `resume`."""
         admin = await self._core.admin(caught_up=True)
         target = await admin.find(id)
         return await admin.decide(lambda tx: decisions.cancel(tx, target))

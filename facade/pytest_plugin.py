@@ -1,4 +1,4 @@
-"""The `fiamme_harness` fixture. Every pytest run loads this file, so it imports nothing of ours."""
+"""The `fiamme_harness` fixture. Every pytest run loads this file, so it imports Fiamme lazily."""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING

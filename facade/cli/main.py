@@ -29,16 +29,16 @@ SECTIONS = {
         "ui": "Open the dashboard",
     },
     "Decide": {
-        "resume": "Let an incident's messages, or a held session, go on",
+        "resume": "Let an incident's messages, or a held session, continue",
         "cancel": "Skip an incident's messages, or end a session",
     },
     "Set up and check": {
-        "demo": "Watch a crash, duplicates and a loop being dealt with",
+        "demo": "Watch a crash, duplicates and a loop being handled",
         "subjects": "The dedup rules in force, and which one a subject gets",
         "scan": "Try the loop-breaker on logged conversations",
         "doctor": "Check the broker, the streams and the ledger",
         "broker": "The local broker's address, for other clients",
-        "ledger": "Move an agent to another ledger, or go on after losing one",
+        "ledger": "Move an agent to another ledger, or recover from losing one",
     },
 }
 COMMANDS = [name for section in SECTIONS.values() for name in section]
@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def exit_status(error: BaseException) -> int:
-    """Say in one line what went wrong. An error that is not the user's to mend is raised again."""
+    """Print an expected error as one line and return its exit status. Re-raise any other."""
     causes = list(_leaves(error))
     for cause in causes:
         if isinstance(cause, FiammeError):
@@ -63,7 +63,7 @@ def exit_status(error: BaseException) -> int:
     if any(isinstance(cause, KeyboardInterrupt) for cause in causes):
         return INTERRUPTED
     if any(isinstance(cause, BrokenPipeError) for cause in causes):
-        with contextlib.suppress(OSError):  # or Python complains when it flushes at exit
+        with contextlib.suppress(OSError):  # or Python's flush at exit fails too
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
     raise error
@@ -101,7 +101,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
-    """Imports make many objects and no garbage, and are most of a short command's time."""
+    """Pause garbage collection for imports, which make no garbage and dominate start-up time."""
     gc.disable()
     try:
         yield
@@ -133,7 +133,7 @@ def _invoke(name: str, arguments: list[str]) -> int:
     except typer.Abort:
         return INTERRUPTED
     except Exception as error:
-        # Typer exports no name for the base of its parser's errors.
+        # Typer does not export the base class of its usage errors.
         if not hasattr(error, "format_message"):
             raise
         message = error.format_message()

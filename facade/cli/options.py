@@ -33,5 +33,5 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def seconds(text: str, option: str) -> float:
-    """A duration such as 90s. On a command line a bare number is seconds, as it is for `sleep`."""
+    """Parse a duration such as 90s. A bare number is seconds, as it is for `sleep`."""
     return parse_duration(float(text) if re.fullmatch(r"[0-9]*\.?[0-9]+", text) else text, option)

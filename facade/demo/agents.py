@@ -12,8 +12,8 @@ from fiamme.agents.agent import Agent
 from fiamme.agents.context.context import Context
 
 BLOG, BILL = "blog.txt", "model-bill.txt"
-DOOMED = "FIAMME_DEMO_DOOMED"
-CUE = "kill me now"
+TO_BE_KILLED = "FIAMME_DEMO_TO_BE_KILLED"
+AT_CRASH_POINT = "kill me now"
 
 
 class Article(msgspec.Struct):
@@ -22,14 +22,14 @@ class Article(msgspec.Struct):
 
 
 @asynccontextmanager
-async def tied_to_the_demo() -> AsyncIterator[None]:
-    """The demo holds the other end of standard input, which closes however the demo ends."""
+async def exit_with_the_demo() -> AsyncIterator[None]:
+    """Exit when standard input closes. The demo holds its other end until the demo ends."""
     asyncio.get_running_loop().add_reader(0, os._exit, 1)
     yield
 
 
 writer, reviewer, publisher, alice, bob = (
-    Agent(name, lifespan=tied_to_the_demo)
+    Agent(name, lifespan=exit_with_the_demo)
     for name in ("writer", "reviewer", "publisher", "alice", "bob")
 )
 
@@ -37,7 +37,7 @@ writer, reviewer, publisher, alice, bob = (
 @writer.on("articles.draft")
 async def draft(article: Article, ctx: Context) -> None:
     text = await ctx.step("write", ask_model, article.title)
-    await worst_moment()
+    await crash_point()
     ctx.publish("articles.review", Article(article.title, text))
 
 
@@ -68,7 +68,7 @@ def ask_model(title: str) -> str:
 
 async def post_to_blog(article: Article) -> str | None:
     _append(BLOG, article.title)
-    await worst_moment()
+    await crash_point()
     return find_on_blog(article)
 
 
@@ -77,10 +77,10 @@ def find_on_blog(article: Article) -> str | None:
     return f"/posts/{titles.index(article.title) + 1}" if article.title in titles else None
 
 
-async def worst_moment() -> None:
-    """A process that is to be killed waits here for it."""
-    if os.environ.get(DOOMED):
-        print(CUE, flush=True)
+async def crash_point() -> None:
+    """If the demo will kill this process, tell the demo and wait."""
+    if os.environ.get(TO_BE_KILLED):
+        print(AT_CRASH_POINT, flush=True)
         await asyncio.Event().wait()
 
 

@@ -1,4 +1,4 @@
-"""What the demo promises, beside what the ledger and the outside world show."""
+"""The demo's checks: each expected count, beside the count that was found."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class Figure(NamedTuple):
 
 
 def figures(night: SessionReport, chat: SessionReport, folder: Path) -> list[Figure]:
-    """Where a file can bear the ledger out, it is a figure too: it would show a double."""
+    """Count from the files as well as the ledger, because a repeat would show in a file."""
     messages = night.messages
     tasks = sum(message.hop == 0 for message in messages)
     stopped = night.duplicates.broker + night.duplicates.inbox

@@ -1,4 +1,4 @@
-"""The demo's processes: `fiamme run`, started and killed for real."""
+"""The demo's processes: each is a real `fiamme run`."""
 
 import asyncio
 import contextlib
@@ -17,66 +17,66 @@ from . import agents
 T = TypeVar("T")
 
 LOG = "agents.log"
-PATIENCE_SECONDS = 60.0
+WAIT_SECONDS = 60.0
 STOP_SECONDS = 5.0
 
 
-class Stage:
+class Processes:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._living: dict[Process, str] = {}
+        self._running: dict[Process, str] = {}
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         for number in (signal.SIGTERM, signal.SIGKILL):
-            for process in self._living:
+            for process in self._running:
                 with contextlib.suppress(ProcessLookupError):
                     process.send_signal(number)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(STOP_SECONDS):
-                    await asyncio.gather(*(process.wait() for process in self._living))
+                    await asyncio.gather(*(process.wait() for process in self._running))
                 return
 
-    async def start(self, *names: str, doomed: bool = False) -> Process:
+    async def start(self, *names: str, to_be_killed: bool = False) -> Process:
         with (self._folder / LOG).open("ab") as log:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "fiamme", "run"),
                 *(f"{agents.__name__}:{name}" for name in names),
                 cwd=self._folder,
-                env=os.environ | {agents.DOOMED: "1" if doomed else ""},
+                env=os.environ | {agents.TO_BE_KILLED: "1" if to_be_killed else ""},
                 stdin=PIPE,
                 stdout=PIPE,
                 stderr=log,
-                start_new_session=True,  # Ctrl-C is the demo's to act on
+                start_new_session=True,  # so that only the demo receives Ctrl-C
             )
-        self._living[process] = " and ".join(names)
+        self._running[process] = " and ".join(names)
         return process
 
-    async def kill_at_its_cue(self, process: Process) -> None:
+    async def kill_at_crash_point(self, process: Process) -> None:
         assert process.stdout
-        cue = asyncio.create_task(process.stdout.readline())
+        line = asyncio.create_task(process.stdout.readline())
 
-        async def heard() -> bool:
-            return cue.done() and cue.result().decode().strip() == agents.CUE
+        async def reached() -> bool:
+            return line.done() and line.result().decode().strip() == agents.AT_CRASH_POINT
 
         try:
-            await self.until(f"the {self._living[process]} to start work", heard)
+            await self.until(f"the {self._running[process]} to start work", reached)
         finally:
-            cue.cancel()
+            line.cancel()
         process.kill()
         await process.wait()
-        del self._living[process]
+        del self._running[process]
 
-    async def until(self, what: str, look: Callable[[], Awaitable[T | None]]) -> T:
-        deadline = asyncio.get_running_loop().time() + PATIENCE_SECONDS
-        while not (found := await look()):
-            for process, name in self._living.items():
+    async def until(self, what: str, check: Callable[[], Awaitable[T | None]]) -> T:
+        deadline = asyncio.get_running_loop().time() + WAIT_SECONDS
+        while not (found := await check()):
+            for process, name in self._running.items():
                 if process.returncode is not None:
                     raise self._failed(f"the process of {name} ended by itself")
             if asyncio.get_running_loop().time() > deadline:
-                raise self._failed(f"it waited {PATIENCE_SECONDS:g} s for {what}")
+                raise self._failed(f"it waited {WAIT_SECONDS:g} s for {what}")
             await asyncio.sleep(0.05)
         return found
 

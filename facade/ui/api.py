@@ -1,4 +1,4 @@
-"""The dashboard's routes. A GET only reads the ledger; a POST is a person's decision."""
+"""The dashboard's routes. A GET only reads the ledger; a POST resumes or cancels."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -29,7 +29,7 @@ STATIC = Path(__file__).with_name("static")
 LONGEST_SEARCH = 1024
 LONGEST_BODY = 65536
 
-# Not left to `mimetypes`, which the machine's own tables can mislead.
+# `mimetypes` is not used, because it reads the machine's tables, which may be wrong.
 _TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -43,8 +43,8 @@ class _Resume(msgspec.Struct, forbid_unknown_fields=True):
     intent: str | None = None
 
 
-def application(bus: Bus, admin: Admin, lookout: StatusPoller, token: str) -> ASGIApp:
-    api = _Api(bus, admin, lookout)
+def application(bus: Bus, admin: Admin, poller: StatusPoller, token: str) -> ASGIApp:
+    api = _Api(bus, admin, poller)
     routes = [
         Route("/", _file),
         Route("/static/{name}", _file),
@@ -62,8 +62,8 @@ def application(bus: Bus, admin: Admin, lookout: StatusPoller, token: str) -> AS
 
 
 class _Api:
-    def __init__(self, bus: Bus, admin: Admin, lookout: StatusPoller) -> None:
-        self._bus, self._admin, self._lookout = bus, admin, lookout
+    def __init__(self, bus: Bus, admin: Admin, poller: StatusPoller) -> None:
+        self._bus, self._admin, self._poller = bus, admin, poller
         self._read = admin.ledger.read
 
     async def pulse(self, _: Request) -> object:
@@ -73,7 +73,7 @@ class _Api:
         return {"now": now, "incidents": count, "namespace": ledger.namespace, "database": database}
 
     async def overview(self, _: Request) -> object:
-        return await self._read(lambda tx: pages.overview(tx, self._lookout.complete))
+        return await self._read(lambda tx: pages.overview(tx, self._poller.add_broker_status))
 
     async def incidents(self, request: Request) -> object:
         page = _number(request, "page") or 0
@@ -105,13 +105,13 @@ class _Api:
 
     async def resume(self, request: Request) -> object:
         try:
-            word = msgspec.json.decode(await _body(request) or b"{}", type=_Resume)
+            body = msgspec.json.decode(await _body(request) or b"{}", type=_Resume)
         except (ValueError, RecursionError) as error:
             raise UsageError(
                 f"the request cannot be read ({error}); send JSON with `happened` or `intent`"
             ) from None
         id = request.path_params["id"]
-        return await self._bus.resume(id, happened=word.happened, intent=word.intent)
+        return await self._bus.resume(id, happened=body.happened, intent=body.intent)
 
     async def cancel(self, request: Request) -> object:
         return await self._bus.cancel(request.path_params["id"])

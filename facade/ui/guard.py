@@ -1,4 +1,4 @@
-"""Who may ask: a holder of the token, on this machine, from the dashboard's own page."""
+"""Access control: a request needs the token, a loopback host and the dashboard's own origin."""
 
 import re
 import secrets
@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-# Any port, so that an SSH tunnel works. Any other name could be pointed here by its owner.
+# Any port is allowed, for SSH tunnels. Other host names are refused, to prevent DNS rebinding.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?")
 
 HEADERS = {
@@ -26,7 +26,7 @@ HEADERS = {
 
 
 class Guard:
-    """The token is never a cookie: browsers send those to every port of a host."""
+    """ASGI middleware. The token is not a cookie, because browsers send cookies to every port."""
 
     def __init__(self, app: ASGIApp, token: str) -> None:
         self._app, self._token = app, token.encode()
@@ -45,7 +45,7 @@ class Guard:
             return PlainTextResponse("the dashboard answers only at 127.0.0.1 or localhost", 403)
         if request.headers.get("origin", f"http://{host}") != f"http://{host}":
             return PlainTextResponse("the dashboard answers only its own page", 403)
-        if request.scope["path"].startswith("/static/"):  # the package's own files, and no data
+        if request.scope["path"].startswith("/static/"):  # static files contain no user data
             return None
         given = request.headers.get("authorization", "").removeprefix("Bearer ")
         if request.method in ("GET", "HEAD"):

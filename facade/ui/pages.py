@@ -22,7 +22,7 @@ from .waterfall import Waterfall, waterfall
 
 FIRST_INCIDENTS = 4
 INCIDENT_PAGE = 25
-SETTLED = 10
+CLOSED_INCIDENTS = 10
 RUNNING_SESSIONS = 5
 DRIFT_POINTS = 300
 
@@ -44,17 +44,17 @@ class DriftPoint(Struct, order=True):
     time: float
     score: float
     action: str
-    """What the rule asked for."""
+    """The action that the drift rule asked for."""
     pins: int = 0
-    """How often `ctx.pin` really pinned, from this reading to the next."""
+    """How often `ctx.pin` pinned the intent between this point and the next."""
 
 
 class Session(Struct):
     report: SessionReport
-    """Without its messages, of which the waterfall has a page."""
+    """The report without its messages. The waterfall has one page of them."""
     messages: int
     since_resume: dict[str, float] | None
-    """What counts against the limits, if that is no longer the whole budget."""
+    """The usage since the last verdict. Only this counts against the limits."""
     drift: list[DriftPoint]
     waterfall: Waterfall
 
@@ -65,9 +65,9 @@ class SessionView(NamedTuple):
     only_trouble: bool
 
 
-def overview(tx: Transaction, complete: Callable[[Status], None]) -> Overview:
+def overview(tx: Transaction, add_broker_status: Callable[[Status], None]) -> Overview:
     status = ledger_status(tx)
-    complete(status)
+    add_broker_status(status)
     running = [session for (session,) in tx.run("running_sessions", limit=RUNNING_SESSIONS)]
     return Overview(
         status,
@@ -80,8 +80,8 @@ def overview(tx: Transaction, complete: Callable[[Status], None]) -> Overview:
 def incident_list(tx: Transaction, page: int) -> IncidentList:
     offset = page * INCIDENT_PAGE
     found = _incidents(tx, "page_of_open_incidents", limit=INCIDENT_PAGE + 1, offset=offset)
-    settled = _incidents(tx, "latest_settled_incidents", limit=SETTLED)
-    return IncidentList(found[:INCIDENT_PAGE], len(found) > INCIDENT_PAGE, settled)
+    closed = _incidents(tx, "latest_settled_incidents", limit=CLOSED_INCIDENTS)
+    return IncidentList(found[:INCIDENT_PAGE], len(found) > INCIDENT_PAGE, closed)
 
 
 def incident(tx: Transaction, prefix: str) -> Incident:
@@ -113,7 +113,7 @@ def _drift(messages: list[TracedMessage]) -> list[DriftPoint]:
             if event.kind == "drift" and event.detail.get("score") is not None:
                 latest = DriftPoint(event.time, event.detail["score"], event.detail["action"])
                 points.append(latest)
-            # A retry goes through the same turns, and pins them again.
+            # A retry pins the same turns again, so count each turn once.
             elif event.kind == "pinned" and event.detail["turn"] not in turns:
                 turns.add(event.detail["turn"])
                 if latest:

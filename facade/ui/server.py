@@ -1,4 +1,4 @@
-"""Serving the dashboard on loopback, for as long as an `async with` lasts."""
+"""The dashboard's HTTP server, on loopback."""
 
 import asyncio
 import contextlib
@@ -25,38 +25,38 @@ except ModuleNotFoundError as error:
 
 @contextlib.asynccontextmanager
 async def dashboard(bus: Bus, port: int = 0) -> AsyncIterator[str]:
-    """Gives the address to open, with its token. Port 0 is any free one."""
+    """Serve the dashboard, and yield its address with the token. Port 0 picks a free port."""
     with _listen(port) as listener:
         admin = await core_of(bus).admin()
-        lookout = StatusPoller(admin)
-        await lookout.look()
+        poller = StatusPoller(admin)
+        await poller.poll()
         token = secrets.token_urlsafe(24)
         config = uvicorn.Config(
-            application(bus, admin, lookout, token),
+            application(bus, admin, poller, token),
             lifespan="off",
             ws="none",
             log_config=None,
-            access_log=False,  # it would hold the token
+            access_log=False,  # it would log the token
             proxy_headers=False,
             server_header=False,
             timeout_graceful_shutdown=3,
         )
         server = _Server(config)
         serving = asyncio.create_task(server.serve([listener]), name="fiamme dashboard")
-        watching = asyncio.create_task(lookout.watch(), name="fiamme dashboard lookout")
+        polling = asyncio.create_task(poller.run(), name="fiamme status poller")
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}/?token={token}"
         finally:
             server.should_exit = True
-            watching.cancel()
-            await asyncio.wait([serving, watching])
+            polling.cancel()
+            await asyncio.wait([serving, polling])
         serving.result()
 
 
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals are the caller's."""
+        """Leave signal handling to the caller."""
         yield
 
 
@@ -68,5 +68,5 @@ def _listen(port: int) -> socket.socket:
         raise UsageError(
             f"cannot listen on port {port} ({cause}); choose another with --port"
         ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer waits 40 ms
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # avoids a 40 ms delay
     return listener

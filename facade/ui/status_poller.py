@@ -1,4 +1,4 @@
-"""Watching the broker in the background, so that no page waits for it, or writes to it."""
+"""Poll the broker in the background, so that no page request waits for it or writes to it."""
 
 import asyncio
 
@@ -8,38 +8,38 @@ from fiamme.protocols.errors import FiammeError
 from fiamme.protocols.text import describe_error
 
 EVERY_SECONDS = 3.0
-PATIENCE_SECONDS = 10.0
+TIMEOUT_SECONDS = 10.0
 
 
 class StatusPoller:
     def __init__(self, admin: Admin) -> None:
         self._admin = admin
-        self._seen = Status(time=0.0)
-        self._trouble: str | None = None
+        self._latest = Status(time=0.0)
+        self._error: str | None = None
 
-    async def watch(self) -> None:
+    async def run(self) -> None:
         while True:
             await asyncio.sleep(EVERY_SECONDS)
-            await self.look()
+            await self.poll()
 
-    async def look(self) -> None:
+    async def poll(self) -> None:
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
                 # While no agent runs, nobody else records the duplicates that the broker drops.
                 await self._admin.catch_up()
-                self._seen = await status_report(self._admin.broker, self._admin.ledger)
-            self._trouble = None
+                self._latest = await status_report(self._admin.broker, self._admin.ledger)
+            self._error = None
         except FiammeError as error:
-            self._trouble = str(error)
+            self._error = str(error)
         except TimeoutError:
-            self._trouble = "the broker is slow to answer; check that it is healthy"
-        except Exception as error:  # the page must not go on showing an old backlog as new
-            self._trouble = describe_error(error)
+            self._error = "the broker is slow to answer; check that it is healthy"
+        except Exception as error:  # the page must say that its backlog is out of date
+            self._error = describe_error(error)
 
-    def complete(self, status: Status) -> None:
-        """Add to the ledger's status what only the broker knows."""
+    def add_broker_status(self, status: Status) -> None:
+        """Add the latest poll to a status that was read from the ledger."""
         agents = {agent.name: agent for agent in status.agents}
-        for seen in self._seen.agents:
+        for seen in self._latest.agents:
             agent = agents.setdefault(seen.name, seen)
             agent.in_broker, agent.patterns = seen.in_broker, seen.patterns
             if (agent.state, seen.state) == ("stopped", "elsewhere"):
@@ -47,8 +47,8 @@ class StatusPoller:
         status.agents = [agents[name] for name in sorted(agents)]
         if problem := wrong_ledger(status.agents):
             status.problems.append(problem)
-        status.problems += [line for each in self._seen.backlog for line in each.warnings()]
+        status.problems += [line for each in self._latest.backlog for line in each.warnings()]
         if not self._admin.broker.connection.up.is_set():
             status.problems.append("the broker is out of reach, so its backlog may be out of date")
-        elif self._trouble:
-            status.problems.append(f"the backlog may be out of date: {self._trouble}")
+        elif self._error:
+            status.problems.append(f"the backlog may be out of date: {self._error}")

@@ -11,8 +11,8 @@ from fiamme.protocols.text import printable
 
 PAGE = 100
 FOLD_ABOVE = 6
-KEPT_OUT = 5
-"""So many troubled siblings stay in sight beside a fold."""
+SHOWN_BESIDE_FOLD = 5
+"""How many unfinished, skipped or retried siblings stay visible beside a fold."""
 DEEPEST = 8
 LATEST_PARTS = 50
 
@@ -22,7 +22,7 @@ class MessageLine(Struct, tag="message"):
     indent: int
     message: TracedMessage
     left_out: int
-    """Its earlier steps, calls, effects and events, beyond LATEST_PARTS of each."""
+    """How many steps, calls, effects and events are omitted. LATEST_PARTS of each are shown."""
 
 
 class FoldLine(Struct, tag="fold"):
@@ -48,7 +48,7 @@ class Waterfall(Struct):
 
 @dataclass(slots=True, eq=False)
 class _Branch:
-    """A message. `troubled`, `size` and `end` cover all that it caused too."""
+    """A message. `troubled`, `size` and `end` include its descendants."""
 
     message: TracedMessage
     troubled: bool
@@ -93,14 +93,14 @@ def _is_troubled(message: TracedMessage) -> bool:
 
 
 def _end(message: TracedMessage, now: float) -> float:
-    """A held message's bar does not grow, or a night's wait would squeeze all else to nothing."""
+    """The bar's end. A held message's bar does not grow, or a long wait would fill the axis."""
     if message.state in ("running", "waiting"):
         return now
     return message.finished or (message.events[-1].time if message.events else message.time)
 
 
 def _tree(messages: list[TracedMessage], now: float) -> list[_Branch]:
-    """From the last message to the first, so that children are finished before their parent."""
+    """Build from the last message to the first, so that children are built before parents."""
     orphans: dict[int, list[_Branch]] = defaultdict(list)
     for message in reversed(messages):
         branch = _Branch(message, _is_troubled(message), _end(message, now))
@@ -121,7 +121,7 @@ def _flat(roots: list[_Branch]) -> Iterator[_Branch]:
 
 
 def _walk(roots: list[_Branch], unfolded: Collection[str]) -> Iterator[tuple[_Branch | _Fold, int]]:
-    """A chain of only children keeps one indent, so that 500 hops fit the page."""
+    """Yield entries with their indents. A chain keeps one indent, so that 500 hops fit."""
     stack = [(each, 0, len(roots) == 1) for each in reversed(_fold(roots, "root"))]
     while stack:
         entry, indent, alone = stack.pop()
@@ -145,7 +145,7 @@ def _fold(siblings: list[_Branch], parent: str) -> list[_Branch | _Fold]:
     entries: list[_Branch | _Fold] = []
     for agent, group in by_agent.items():
         troubled = sorted((b for b in group if b.troubled), key=lambda b: b.message.state != "held")
-        shown = troubled[:KEPT_OUT] if len(group) > FOLD_ABOVE else group
+        shown = troubled[:SHOWN_BESIDE_FOLD] if len(group) > FOLD_ABOVE else group
         entries += shown
         if rest := [each for each in group if each not in shown]:
             entries.append(_Fold(f"{parent}/{agent or ''}", rest))

@@ -1,4 +1,4 @@
-"""What happens in the demo, and what it says."""
+"""The demo's two scenarios, and the text that it prints."""
 
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -10,11 +10,11 @@ from fiamme.cli.render.session import describe_session
 from fiamme.cli.render.terminal import Line, say
 from fiamme.client import Bus, core_of
 from fiamme.demo.figures import TRIGGERS, Figure, figures
-from fiamme.demo.processes import Stage
+from fiamme.demo.processes import Processes
 
 
 def settings() -> str:
-    # Half a day away, so that the five triggers never fall on two days.
+    # Start the day 12 hours from now, so that all five triggers fall on the same day.
     day_starts = datetime.now(UTC) + timedelta(hours=12)
     return (
         f'day_starts = "{day_starts:%H}:00"\n\n'
@@ -23,14 +23,14 @@ def settings() -> str:
     )
 
 
-class Script:
-    def __init__(self, bus: Bus, stage: Stage, folder: Path, options: str) -> None:
-        self._bus, self._stage, self._folder, self._options = bus, stage, folder, options
+class Demo:
+    def __init__(self, bus: Bus, processes: Processes, folder: Path, options: str) -> None:
+        self._bus, self._processes, self._folder, self._options = bus, processes, folder, options
 
-    async def play(self) -> list[Figure]:
-        night = await self._night_shift()
+    async def run(self) -> list[Figure]:
+        night = await self._nightly_article()
         self._trace(night)
-        chat = await self._endless_thanks()
+        chat = await self._thanking_loop()
         self._trace(chat)
         return figures(night, chat, self._folder)
 
@@ -39,45 +39,43 @@ class Script:
             report = replace(report, incidents=[])
         say("", *describe_session(report, options=self._options))
 
-    async def _night_shift(self) -> SessionReport:
-        stage = self._stage
+    async def _nightly_article(self) -> SessionReport:
+        processes = self._processes
         say(Line("1. One article a night: writer → reviewer → publisher", "bold"), "")
-        writer = await stage.start("writer", doomed=True)
-        publisher = await stage.start("publisher", doomed=True)
-        await stage.start("reviewer", "alice", "bob")
+        writer = await processes.start("writer", to_be_killed=True)
+        publisher = await processes.start("publisher", to_be_killed=True)
+        await processes.start("reviewer", "alice", "bob")
         for _ in range(TRIGGERS):
             receipt = await self._bus.publish(
                 "articles.draft", {"title": "On stopping"}, period="day"
             )
         say(f"   Tonight's job is triggered {TRIGGERS} times.")
-        await stage.kill_at_its_cue(writer)
+        await processes.kill_at_crash_point(writer)
         say("   The writer has just paid for a model call.  " + _killed(writer.pid))
-        await stage.start("writer")
-        await stage.kill_at_its_cue(publisher)
+        await processes.start("writer")
+        await processes.kill_at_crash_point(publisher)
         say("   The publisher has just posted to the blog.  " + _killed(publisher.pid))
-        await stage.start("publisher")
+        await processes.start("publisher")
         return await self._session(receipt.session, "the article")
 
-    async def _endless_thanks(self) -> SessionReport:
+    async def _thanking_loop(self) -> SessionReport:
         say("", Line("2. Two agents that would thank each other for ever", "bold"))
         receipt = await self._bus.publish("chat.alice", "Here is the report.")
         return await self._session(receipt.session, "the thanks to stop")
 
     async def _session(self, session: str, what: str) -> SessionReport:
-        ledger, settings = (
-            (await core_of(self._bus).admin()).ledger,
-            core_of(self._bus).project.settings,
-        )
+        core = core_of(self._bus)
+        ledger, settings = (await core.admin()).ledger, core.project.settings
 
-        async def look() -> SessionReport | None:
+        async def finished_report() -> SessionReport | None:
             report = await ledger.read(lambda tx: session_report(tx, session, settings))
             return report if _is_over(report) else None
 
-        return await self._stage.until(what, look)
+        return await self._processes.until(what, finished_report)
 
 
 def _is_over(report: SessionReport) -> bool:
-    """A message that was sent, and that no agent has taken yet, will still be handled."""
+    """A message in the state "sent" is not finished: an agent will still take it."""
     states = {message.state for message in report.messages}
     return bool(states) and states <= {"done", "skipped", "held"}
 

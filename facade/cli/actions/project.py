@@ -1,4 +1,4 @@
-"""Opening a project for a report. Nothing is created where there is nothing."""
+"""Open a project's broker and ledger for a command, without creating either."""
 
 import asyncio
 import os
@@ -26,13 +26,13 @@ from fiamme.protocols.settings.rules import Rules
 
 R = TypeVar("R")
 
-ASKING_SECONDS = 3.0
+REGISTRY_TIMEOUT = 3.0
 
 _warn_once = cache(warn)
 
 
 @dataclass
-class View:
+class Connections:
     """`broker` is None if it is unreachable, or if this namespace has never used it."""
 
     ledger: Ledger | None = None
@@ -41,19 +41,19 @@ class View:
 
 
 def existing_ledger(project: Project) -> str | None:
-    """Where the project's ledger is, or None if it is a file that nothing has made yet."""
+    """The ledger's location, or None if it is a file that does not exist yet."""
     location = project.settings.ledger or str(project.state / "ledger.db")
     return location if is_postgres(location) or os.path.exists(location) else None
 
 
 def has_broker(project: Project) -> bool:
-    """False if connecting would make a local broker, and its state folder, from nothing."""
+    """False if connecting would have to create a local broker and its state folder."""
     return bool(project.settings.urls) or (project.state / FOLDER).is_dir()
 
 
 @asynccontextmanager
 async def open_ledger(location: str, namespace: str) -> AsyncIterator[Ledger]:
-    """A ledger alone, with no broker."""
+    """Open a ledger without a broker."""
     ledger = Ledger(location, namespace)
     try:
         await ledger.open()
@@ -63,29 +63,29 @@ async def open_ledger(location: str, namespace: str) -> AsyncIterator[Ledger]:
 
 
 @asynccontextmanager
-async def view_of(project: Project) -> AsyncIterator[View]:
-    """Both sides, with what was announced while no agent ran brought into the ledger."""
-    view, location = View(), ledger_of(project)
+async def open_connections(project: Project) -> AsyncIterator[Connections]:
+    """Open the broker and the ledger, and copy the broker's waiting notices into the ledger."""
+    opened, location = Connections(), ledger_of(project)
     async with AsyncExitStack() as stack:
         try:
-            view.broker = await stack.enter_async_context(broker_of(project))
+            opened.broker = await stack.enter_async_context(broker_of(project))
         except BrokerError as error:
-            view.unreachable = error
-        if location and view.broker:
-            view.ledger = Ledger(location, project.settings.namespace)
-            admin = Admin(view.broker, view.ledger)
+            opened.unreachable = error
+        if location and opened.broker:
+            opened.ledger = Ledger(location, project.settings.namespace)
+            admin = Admin(opened.broker, opened.ledger)
             stack.push_async_callback(admin.close)
-            await view.ledger.open()
+            await opened.ledger.open()
             await admin.catch_up()
         elif location:
             opening = open_ledger(location, project.settings.namespace)
-            view.ledger = await stack.enter_async_context(opening)
-        yield view
+            opened.ledger = await stack.enter_async_context(opening)
+        yield opened
 
 
 @asynccontextmanager
 async def broker_of(project: Project) -> AsyncIterator[Broker | None]:
-    """Unlike a Bus, it does not set up a namespace that it is the first to use."""
+    """Yield None for a namespace that is not in use yet. A `Bus` would set it up instead."""
     if not has_broker(project):
         yield None
         return
@@ -101,7 +101,7 @@ async def broker_of(project: Project) -> AsyncIterator[Broker | None]:
 
 
 def ledger_of(project: Project) -> str | None:
-    """Where the ledger is, or None if opening it would have to make it."""
+    """The ledger's location, or None if its file or its tables do not exist yet."""
     location, namespace = existing_ledger(project), project.settings.namespace
     if location:
         with closing(connect(location, namespace)) as database:
@@ -117,14 +117,15 @@ def ledger_of(project: Project) -> str | None:
         )
         if not (is_postgres(named) or Path(named).parent.is_dir()):
             raise UsageError(missing)
-        _warn_once(missing)  # tasks can be published, looked at and cancelled before a first run
+        _warn_once(missing)  # not an error: tasks can be published before an agent has run
     return None
 
 
-def mind_other_ledgers(project: Project, *, found: bool) -> bool:
-    """Warn of agents that a report on this ledger leaves out, and say whether there are any.
+def check_other_ledgers(project: Project, *, found: bool) -> bool:
+    """Warn about agents that use other ledgers, and return whether there are any.
 
-    Having `found` nothing where no agent writes is an error, lest it pass for an all-clear.
+    It is an error if the report `found` nothing and no agent uses this ledger. An empty report
+    would otherwise suggest that all is well.
     """
     try:
         agents = asyncio.run(_registered_agents(project))
@@ -141,7 +142,7 @@ def mind_other_ledgers(project: Project, *, found: bool) -> bool:
 
 async def _registered_agents(project: Project) -> list[AgentStatus]:
     # A local broker may have to start first, which has a time limit of its own.
-    seconds = ASKING_SECONDS if project.settings.urls else None
+    seconds = REGISTRY_TIMEOUT if project.settings.urls else None
     async with asyncio.timeout(seconds), broker_of(project) as broker:
         records = await broker.streams.registry.agents() if broker else []
     ledger_id = None
@@ -155,7 +156,7 @@ async def _registered_agents(project: Project) -> list[AgentStatus]:
 
 
 def read_ledgers(project: Project, query: Callable[[Transaction], list[R]]) -> list[R]:
-    """From the project's ledger and from that of `fiamme once`, where they exist."""
+    """Run the query on the project's ledger and on that of `fiamme once`, if they exist."""
 
     async def read(location: str) -> list[R]:
         async with open_ledger(location, project.settings.namespace) as ledger:

@@ -1,4 +1,4 @@
-"""What `resume` and `cancel` share: finding the target, and saying what became of it."""
+"""`resume` and `cancel`: apply the decision to an incident or a session, and report it."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -22,36 +22,36 @@ from .project import ledger_of
 Action = Literal["resumed", "cancelled"]
 
 
-class Decision(msgspec.Struct, kw_only=True):
+class Resolution(msgspec.Struct, kw_only=True):
     action: Action
     changed: bool
     session: str | None = None
-    """If a session was named, rather than an incident."""
+    """Set if the id named a session, not an incident."""
     incidents: list[Incident]
-    """As they were before."""
+    """The incidents as they were before the command."""
 
 
-def resume(bus: Bus, id: str, happened: bool | None, intent: str | None) -> Decision:
+def resume(bus: Bus, id: str, happened: bool | None, intent: str | None) -> Resolution:
     if (incidents := once.resume(core_of(bus).project, id, happened)) is not None:
-        return _decision("resumed", incidents)
+        return _resolution("resumed", incidents)
     apply = partial(bus.resume, happened=happened, intent=intent)
     return asyncio.run(_decide(bus, id, "resumed", apply))
 
 
-def cancel(bus: Bus, id: str) -> Decision:
+def cancel(bus: Bus, id: str) -> Resolution:
     if (incidents := once.cancel(core_of(bus).project, id)) is not None:
-        return _decision("cancelled", incidents)
+        return _resolution("cancelled", incidents)
     return asyncio.run(_decide(bus, id, "cancelled", bus.cancel))
 
 
-def _decision(action: Action, incidents: list[Incident]) -> Decision:
+def _resolution(action: Action, incidents: list[Incident]) -> Resolution:
     changed = any(incident.closed is None for incident in incidents)
-    return Decision(action=action, changed=changed, incidents=incidents)
+    return Resolution(action=action, changed=changed, incidents=incidents)
 
 
 async def _decide(
     bus: Bus, id: str, action: Action, apply: Callable[[str], Awaitable[list[Incident]]]
-) -> Decision:
+) -> Resolution:
     core, prefix = core_of(bus), decisions.check_prefix(id)
     if not (ledger_of(core.project) or has_broker(core.project)):
         raise UsageError(
@@ -62,26 +62,31 @@ async def _decide(
         admin = await core.admin(caught_up=True)
         target = await admin.find(id)
         before = await admin.ledger.read(lambda tx: verdicts.current(tx, target.id))
-        decision = _decision(action, await apply(target.id))
+        resolution = _resolution(action, await apply(target.id))
         if target.kind == "session":
             after = await admin.ledger.read(lambda tx: verdicts.current(tx, target.id))
-            decision.session, decision.changed = target.id, decision.changed or after != before
-        return decision
+            resolution.session, resolution.changed = (
+                target.id,
+                resolution.changed or after != before,
+            )
+        return resolution
 
 
-def report(decision: Decision, as_json: bool, happened: bool | None = None) -> None:
+def report(resolution: Resolution, as_json: bool, happened: bool | None = None) -> None:
     if as_json:
-        print_json(decision)
+        print_json(resolution)
         return
-    for incident in decision.incidents:
-        say(_about(incident, decision.action, happened))
-    if decision.session:
-        session = f"Session {short(decision.session)}"
-        if decision.action == "cancelled":
+    for incident in resolution.incidents:
+        say(_about(incident, resolution.action, happened))
+    if resolution.session:
+        session = f"Session {short(resolution.session)}"
+        if resolution.action == "cancelled":
             done = "is cancelled: its messages will be skipped"
-            say(f"{session} {done if decision.changed else 'was cancelled already'}.")
-        elif not decision.incidents:
-            say(f"{session} {'is resumed' if decision.changed else 'is not held: nothing to do'}.")
+            say(f"{session} {done if resolution.changed else 'was cancelled already'}.")
+        elif not resolution.incidents:
+            say(
+                f"{session} {'is resumed' if resolution.changed else 'is not held: nothing to do'}."
+            )
 
 
 def _about(incident: Incident, action: Action, happened: bool | None) -> str:

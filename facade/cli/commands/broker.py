@@ -26,7 +26,7 @@ class Address(msgspec.Struct, kw_only=True):
 
 def command(
     keep: Annotated[
-        bool, typer.Option("--keep", help="Start it if need be, and keep it up until Ctrl-C.")
+        bool, typer.Option("--keep", help="Start it if needed, and keep it running until Ctrl-C.")
     ] = False,
     show_token: Annotated[
         bool, typer.Option("--show-token", help="With --json: leave the token in the address.")

@@ -11,7 +11,7 @@ from fiamme.client import Bus
 
 def command(
     id: Annotated[
-        str, typer.Argument(metavar="ID", help="An incident or a session. A prefix will do.")
+        str, typer.Argument(metavar="ID", help="An incident or a session. A prefix is enough.")
     ],
     as_json: JsonOption = False,
     url: UrlOption = None,

@@ -14,16 +14,16 @@ from typing import Annotated
 import typer
 
 from fiamme.bus.config import SETTINGS_FILE, STATE_FOLDER
-from fiamme.cli.actions.demo_script import Script, settings
+from fiamme.cli.actions.demo_script import Demo, settings
 from fiamme.cli.render.terminal import Line, say, table
 from fiamme.client import Bus
 from fiamme.demo.figures import Figure
-from fiamme.demo.processes import Stage
+from fiamme.demo.processes import Processes
 from fiamme.protocols.errors import FiammeError, UsageError
 
 from .ui import show
 
-# These say where nats-server comes from. All others are about the user's own project.
+# These locate nats-server. The other variables configure the user's project, so they are unset.
 _KEPT_VARIABLES = ("FIAMME_NATS_SERVER", "FIAMME_NATS_MIRROR", "FIAMME_FETCH_BROKER")
 
 
@@ -34,7 +34,7 @@ def command(
         typer.Option("--keep-in", metavar="FOLDER", help="Leave its data in this new folder."),
     ] = None,
 ) -> None:
-    """Watch duplicates, two crashes and a loop being dealt with, in real processes.
+    """Watch duplicates, two crashes and a loop being handled, in real processes.
 
     It uses a broker and a ledger of its own, and exits non-zero if a promise is not kept.
     """
@@ -44,24 +44,24 @@ def command(
         if name.startswith(("FIAMME_", "OTEL_")) and name not in _KEPT_VARIABLES:
             del os.environ[name]
     with _folder(keep) as folder:
-        status = asyncio.run(_interruptible(_perform(folder, ui=ui, kept=keep is not None)))
+        status = asyncio.run(_interruptible(_run_demo(folder, ui=ui, kept=keep is not None)))
     raise typer.Exit(status)
 
 
 async def _interruptible(work: Coroutine[None, None, None]) -> int:
-    """Only the first signal counts: a second would cut short the clearing up."""
-    task, heard = asyncio.create_task(work), list[int]()
+    """Cancel `work` on the first signal. Ignore later ones, which would interrupt the clean-up."""
+    task, received = asyncio.create_task(work), list[int]()
 
     def stop(number: int) -> None:
-        if not heard:
-            heard.append(number)
+        if not received:
+            received.append(number)
             task.cancel()
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stop, number)
     with contextlib.suppress(asyncio.CancelledError):
         await task
-    return 128 + heard[0] if heard else 0
+    return 128 + received[0] if received else 0
 
 
 @contextlib.contextmanager
@@ -83,12 +83,12 @@ def _folder(keep: str | None) -> Iterator[Path]:
         yield folder
 
 
-async def _perform(folder: Path, *, ui: bool, kept: bool) -> None:
+async def _run_demo(folder: Path, *, ui: bool, kept: bool) -> None:
     place = shlex.quote(str(folder))
-    async with Bus(config=folder) as bus, Stage(folder) as stage:
-        figures = await Script(
-            bus, stage, folder, f" --config {place}" if kept or ui else ""
-        ).play()
+    async with Bus(config=folder) as bus, Processes(folder) as processes:
+        figures = await Demo(
+            bus, processes, folder, f" --config {place}" if kept or ui else ""
+        ).run()
         say("", Line("Read back from the ledger", "bold"), "", *table((), map(_row, figures)), "")
         if broken := [figure.name.strip() for figure in figures if figure.found != figure.promised]:
             raise FiammeError(f"not as promised: {', '.join(broken)}; please report this")

@@ -10,7 +10,7 @@ from fiamme.bus.config import Project, load_project
 from fiamme.bus.reports.session import named_incidents
 from fiamme.bus.store import decisions, incidents
 from fiamme.bus.store.incidents import Incident
-from fiamme.cli.actions.project import mind_other_ledgers, newest, read_ledgers
+from fiamme.cli.actions.project import check_other_ledgers, newest, read_ledgers
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
 from fiamme.cli.render.json_output import print_json
 from fiamme.cli.render.terminal import Line, say, table
@@ -25,9 +25,9 @@ def command(
         typer.Argument(metavar="ID", help="Show this incident, or this session's, in full."),
     ] = None,
     everything: Annotated[
-        bool, typer.Option("--all", help="Resumed and cancelled ones too.")
+        bool, typer.Option("--all", help="Include resumed and cancelled incidents.")
     ] = False,
-    limit: Annotated[int, typer.Option(min=1, metavar="N", help="The most to list.")] = 1000,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="List at most N.")] = 1000,
     as_json: JsonOption = False,
     url: UrlOption = None,
     ledger: LedgerOption = None,
@@ -39,7 +39,7 @@ def command(
     """
     project, options = load_project(url, ledger, config), repeated_options(url, ledger, config)
     found = _listing(project, everything, limit) if id is None else _named(project, id)
-    partial = id is None and mind_other_ledgers(project, found=bool(found))
+    incomplete = id is None and check_other_ledgers(project, found=bool(found))
     if as_json:
         print_json(found)
     elif id is not None:
@@ -50,7 +50,9 @@ def command(
         say(*table(heading, map(_row, found)), "")
         say(f"For the evidence and what to do: fiamme incidents {short(found[0].id)}{options}")
     else:
-        say(f"No {'' if everything else 'open '}incidents{' in this ledger' if partial else ''}.")
+        say(
+            f"No {'' if everything else 'open '}incidents{' in this ledger' if incomplete else ''}."
+        )
 
 
 def _listing(project: Project, closed: bool, limit: int) -> list[Incident]:
@@ -62,7 +64,7 @@ def _named(project: Project, id: str) -> list[Incident]:
     prefix = decisions.check_prefix(id)
     if found := read_ledgers(project, lambda tx: named_incidents(tx, prefix)):
         return sorted(found, key=lambda one: -one.opened)
-    mind_other_ledgers(project, found=False)
+    check_other_ledgers(project, found=False)
     raise UsageError(f"no incident starts with {prefix}; `fiamme incidents --all` lists them")
 
 
@@ -144,22 +146,22 @@ def _setting(incident: Incident) -> str | None:
 def _next(incident: Incident) -> Iterator[tuple[str, str]]:
     id = short(incident.id)
     if incident.session:
-        yield f"trace {short(incident.session)}", "see how it came to this"
+        yield f"trace {short(incident.session)}", "see what led to this"
     if incident.closed is not None:
         return
     if incident.state == "observed":
         yield f"resume {id}", "dismiss it: nothing was stopped"
         return
     if incident.kind == "in_doubt":
-        yield f"resume {id} --happened", "you found that it did: it is not done again"
-        yield f"resume {id} --not-happened", "you found that it did not: it is done now"
+        yield f"resume {id} --happened", "it happened: do not repeat it"
+        yield f"resume {id} --not-happened", "it did not happen: do it now"
     elif incident.kind in ("failed", "invalid"):
-        yield f"resume {id}", "try again, once the cause is mended"
+        yield f"resume {id}", "try again, once the cause is fixed"
     elif incident.kind == "stale":
-        yield f"resume {id}", "handle it, if you know that it never was"
+        yield f"resume {id}", "handle it, if you know that it was never handled"
     else:
-        yield f"resume {id}", "go on, with a fresh allowance"
+        yield f"resume {id}", "continue, with the limits reset"
     if incident.kind == "drift":
-        yield f'resume {id} --intent "..."', "go on, with a corrected objective"
+        yield f'resume {id} --intent "..."', "continue, with a corrected objective"
     if incident.held:
         yield f"cancel {id}", "end the session" if incident.whole_session else "skip what it holds"

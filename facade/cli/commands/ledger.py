@@ -1,4 +1,4 @@
-"""`fiamme ledger`: move agents to another ledger, go on after losing one, or retire them."""
+"""`fiamme ledger`: move agents to another ledger, recover from losing one, or retire them."""
 
 import asyncio
 import math
@@ -29,7 +29,7 @@ app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
     no_args_is_help=True,
-    help="Move agents to another ledger, go on after losing one, or retire agents that are gone.",
+    help="Move agents to another ledger, recover from losing one, or retire agents that are gone.",
 )
 
 Agents = Annotated[list[str] | None, typer.Argument(metavar="[AGENT]...", show_default=False)]
@@ -80,7 +80,7 @@ def move(
         )
 
 
-@app.command(short_help="Go on after a ledger was lost, or restored from a backup.")
+@app.command(short_help="Recover after a ledger was lost, or restored from a backup.")
 def recover(
     agents: Annotated[list[str], typer.Argument(metavar="AGENT...", show_default=False)],
     since: Annotated[
@@ -96,13 +96,13 @@ def recover(
     ledger: LedgerOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Go on with this ledger, after the agents' own was lost or restored from a backup.
+    """Continue with this ledger, after the agents' own was lost or restored from a backup.
 
     Unfinished messages lived only in the ledger, so the broker delivers again what it still has.
     Work that this ledger does not remember is done again.
     """
     core = _core(url, ledger, config)
-    start = _moment(since, core.project)
+    start = _parse_since(since, core.project)
 
     async def run() -> None:
         async with core:
@@ -122,7 +122,7 @@ def recover(
                 "Lost, unless this ledger has them: staged rows, agents' tables, and unfinished "
                 + ("messages from earlier." if start else "messages past retention."),
             )
-            _need(yes)
+            _require_yes(yes)
             await recovery.recover(core.broker, (await core.admin()).ledger, records, start)
             say(f"recovered; {', '.join(agents)} can start on this ledger")
 
@@ -158,7 +158,7 @@ def retire(
                 return
             if names:
                 say("An agent that comes back is new: on another ledger it would repeat its work.")
-            _need(yes)
+            _require_yes(yes)
             await recovery.retire(core.broker, names)
             say(f"removed {len(found)} consumer(s) and {len(names)} agent(s)")
 
@@ -171,12 +171,12 @@ def _core(url: str | None, ledger: str | None, config: str | None) -> Core:
     return Core(project)
 
 
-def _need(yes: bool) -> None:
+def _require_yes(yes: bool) -> None:
     if not yes:
         raise UsageError("nothing was changed; add --yes to go ahead")
 
 
-def _moment(text: str, project: Project) -> float:
+def _parse_since(text: str, project: Project) -> float:
     if text in ("all", "none"):
         return 0.0 if text == "all" else math.inf
     try:

@@ -32,7 +32,7 @@ def command(
     period: Annotated[
         str | None,
         typer.Option(
-            "--period", metavar="hour|day|week", help="Once in each. Default: once for good."
+            "--period", metavar="hour|day|week", help="Once per period. Default: only once."
         ),
     ] = None,
     retry_failed: Annotated[
@@ -55,21 +55,21 @@ def command(
     """Run a command once for a key, or once in each period. It needs no broker.
 
     If the work is done or running, this says so and exits 0. A run that was killed or exited
-    non-zero may have acted: later runs exit 75, and say how to settle it.
+    non-zero may have acted: later runs exit 75, and say how to resolve it.
     """
     job = Job(load_project(None, ledger, config), key, period)
-    with open_sync_ledger(job.project) as book:
-        standing = job.begin(book, retry=retry_failed)
+    with open_sync_ledger(job.project) as sync_ledger:
+        standing = job.begin(sync_ledger, retry=retry_failed)
         if standing.action == "run":
-            status = _run(job, book, Turn(job, book, standing), arguments)
+            status = _run(job, sync_ledger, Turn(job, sync_ledger, standing), arguments)
         else:
-            status = _decline(job, book, standing, quiet=quiet)
+            status = _decline(job, sync_ledger, standing, quiet=quiet)
     if status < 0:
         child.die_of(-status)
     raise typer.Exit(status if status >= 0 else 128 - status)
 
 
-def _run(job: Job, book: SyncLedger, turn: Turn, arguments: list[str]) -> int:
+def _run(job: Job, ledger: SyncLedger, turn: Turn, arguments: list[str]) -> int:
     try:
         pid = child.start(arguments)
     except (OSError, ValueError) as error:
@@ -85,7 +85,7 @@ def _run(job: Job, book: SyncLedger, turn: Turn, arguments: list[str]) -> int:
         if status == 0:
             turn.end("done")
         elif incident := turn.end("unknown", cause=_cause(status)):
-            _explain(job, book, incident)
+            _explain(job, ledger, incident)
     except LedgerError as error:
         _tell(str(error))
         return status or NOT_NOW
@@ -98,10 +98,10 @@ def _cause(status: int) -> str:
     return f"its command was killed by signal {-status} ({signal.strsignal(-status)})"
 
 
-def _decline(job: Job, book: SyncLedger, standing: Standing, *, quiet: bool) -> int:
+def _decline(job: Job, ledger: SyncLedger, standing: Standing, *, quiet: bool) -> int:
     run = standing.run
     if standing.incident:
-        _explain(job, book, standing.incident)
+        _explain(job, ledger, standing.incident)
         if standing.process:
             _tell(f"its command lives on as {standing.process}; let that end, or end it, first")
         return NOT_NOW
@@ -111,7 +111,7 @@ def _decline(job: Job, book: SyncLedger, standing: Standing, *, quiet: bool) -> 
     )
     when = f"{moment:%Y-%m-%d %H:%M:%S %Z}"
     if run.period != job.period:
-        # Nobody is doing this period's work, and a job that hangs must not pass for a success.
+        # This period's work is not being done, so a hung earlier run must not exit with 0.
         _tell(
             f"{job} was not started: {describe(job.key, run.period)} is still running as "
             f"{standing.process}, since {when}; let that end, or end it"
@@ -124,8 +124,8 @@ def _decline(job: Job, book: SyncLedger, standing: Standing, *, quiet: bool) -> 
     return 0
 
 
-def _explain(job: Job, book: SyncLedger, incident: Incident) -> None:
-    resume = resume_command(job.project, book.location, incident.id)
+def _explain(job: Job, ledger: SyncLedger, incident: Incident) -> None:
+    resume = resume_command(job.project, ledger.location, incident.id)
     _tell(
         f"in doubt: {incident.reason}. Find out, then run one of:",
         f"  {resume} --happened",
@@ -134,7 +134,7 @@ def _explain(job: Job, book: SyncLedger, incident: Incident) -> None:
 
 
 def _tell(first: str, *more: str) -> None:
-    """On standard error, since standard output is the command's."""
+    """Print to standard error, because standard output belongs to the command."""
     lines = (printable(line, 20_000) for line in (f"fiamme once: {first}", *more))
     with contextlib.suppress(OSError):  # a closed pipe must not change the exit status
         print("\n".join(lines), file=sys.stderr, flush=True)

@@ -11,7 +11,7 @@ import typer
 from fiamme.bus.config import load_project
 from fiamme.bus.reports.outputs import Output, outputs
 from fiamme.bus.store.decisions import check_prefix
-from fiamme.cli.actions.project import mind_other_ledgers, newest, read_ledgers
+from fiamme.cli.actions.project import check_other_ledgers, newest, read_ledgers
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
 from fiamme.cli.render.json_output import print_json
 from fiamme.cli.render.terminal import Line, say, table
@@ -26,13 +26,15 @@ from fiamme.protocols.text import one_line
 
 def command(
     session: Annotated[
-        str | None, typer.Option(metavar="ID", help="Of this session. A prefix will do.")
+        str | None, typer.Option(metavar="ID", help="Only this session. A prefix is enough.")
     ] = None,
-    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Of this agent.")] = None,
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Only this agent.")] = None,
     name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="Of the effect with this name.")
+        str | None, typer.Option("--name", metavar="NAME", help="Only effects with this name.")
     ] = None,
-    key: Annotated[str | None, typer.Option(metavar="TEXT", help="With this key.")] = None,
+    key: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Only effects with this key.")
+    ] = None,
     day: Annotated[
         str | None,
         typer.Option("--date", metavar="DAY", help="On this day: 2026-12-25, today or yesterday."),
@@ -41,7 +43,7 @@ def command(
         str | None,
         typer.Option(metavar="WHEN", help="From a day, a date and time, or a while ago, as in 2h."),
     ] = None,
-    limit: Annotated[int, typer.Option(min=1, metavar="N", help="The most to list.")] = 1000,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="List at most N.")] = 1000,
     as_json: JsonOption = False,
     url: UrlOption = None,
     ledger: LedgerOption = None,
@@ -49,7 +51,7 @@ def command(
 ) -> None:
     """List effects and their results, newest first. It needs no broker.
 
-    A day is the one that --period day means: it follows the settings timezone and day_starts.
+    A day follows the settings `timezone` and `day_starts`, as it does for --period day.
     """
     if day is not None and since is not None:
         raise UsageError("give --date or --since, not both")
@@ -71,7 +73,7 @@ def command(
             until=end,
         ),
     )
-    mind_other_ledgers(project, found=bool(found))
+    check_other_ledgers(project, found=bool(found))
     found = newest(found, lambda one: one.started, limit)
     if as_json:
         print_json(found)

@@ -33,7 +33,7 @@ from fiamme.protocols.wire.envelope import check_key
 from fiamme.protocols.wire.notices import Answer
 from fiamme.protocols.wire.outgoing import Receipt
 
-LONGEST_INPUT = 64 << 20  # no broker takes more
+LONGEST_INPUT = 64 << 20  # the largest message that any broker accepts
 
 
 def command(
@@ -77,9 +77,9 @@ def command(
     ledger: LedgerOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Publish a task, and print its session. A duplicate is reported, and is no error."""
+    """Publish a task, and print its session. A duplicate is reported, and is not an error."""
     check_subject(subject)
-    _refuse(
+    _refuse_conflicts(
         (file is not None and payload is not None, "give a payload or --file, not both"),
         (file is not None and key is not None, "with --file, use --key-field instead of --key"),
         (file is not None and (wait or text), "--wait and --text do not go with --file"),
@@ -91,7 +91,7 @@ def command(
         ),
     )
     core = Core(load_project(url, ledger, config))
-    # Before a broker is started for nothing.
+    # Check the options before a broker is started.
     check_key(key)
     if period is not None:
         period_at(period, time.time(), "UTC", core.project.settings.day_starts)
@@ -102,28 +102,28 @@ def command(
                 subject, period=period, intent=intent, cause=cause, dedup=not no_dedup, reply=wait
             )
             if file is not None:
-                await _warn_if_unheard(core, subject)
+                await _warn_if_no_subscriber(core, subject)
             await work(make)
 
     export = Export()
     export.start()
     try:
         if file is not None:
-            with bulk_publish.opened(file) as source:
+            with bulk_publish.open_input(file) as source:
                 asyncio.run(
                     publish(partial(bulk_publish.load, core, subject, source, key_field, as_json))
                 )
         else:
             content = _content(payload, text)
-            patience = seconds(timeout or "1m", "--timeout") if wait else None
-            asyncio.run(publish(partial(_publish_one, core, content, key, patience, as_json)))
+            wait_seconds = seconds(timeout or "1m", "--timeout") if wait else None
+            asyncio.run(publish(partial(_publish_one, core, content, key, wait_seconds, as_json)))
     except asyncio.CancelledError:
         raise typer.Exit(128 + signal.SIGTERM) from None
     finally:
         export.finish()
 
 
-def _refuse(*conflicts: tuple[bool, str]) -> None:
+def _refuse_conflicts(*conflicts: tuple[bool, str]) -> None:
     for applies, message in conflicts:
         if applies:
             raise UsageError(message)
@@ -153,7 +153,7 @@ def _content(payload: str | None, text: bool) -> tuple[bytes, str]:
     return bulk_publish.as_from_python(body)
 
 
-async def _warn_if_unheard(core: Core, subject: str) -> None:
+async def _warn_if_no_subscriber(core: Core, subject: str) -> None:
     streams = core.broker.streams
     patterns = [pattern for agent in await streams.registry.agents() for pattern in agent.patterns]
     if not any(matches(pattern, subject) for pattern in patterns):
@@ -167,25 +167,25 @@ async def _publish_one(
     core: Core,
     content: tuple[bytes, str],
     key: str | None,
-    patience: float | None,
+    wait_seconds: float | None,
     as_json: bool,
     make: Maker,
 ) -> None:
     task = make(*content, key)
-    await _warn_if_unheard(core, task.envelope.subject)
+    await _warn_if_no_subscriber(core, task.envelope.subject)
     receipts: list[Receipt] = []
 
     def stored(receipt: Receipt) -> None:
         receipts.append(receipt)
         if not as_json:
-            say(_describe(receipt, task.envelope.subject), stderr=patience is not None)
+            say(_describe(receipt, task.envelope.subject), stderr=wait_seconds is not None)
 
-    if patience is None:
+    if wait_seconds is None:
         stored((await core.tasks.send([task]))[0])
         if as_json:
             print_json(receipts[0])
         return
-    answer = await core.tasks.ask(task, patience, stored)
+    answer = await core.tasks.ask(task, wait_seconds, stored)
     if as_json:
         print_json(msgspec.structs.asdict(receipts[0]) | {"result": _result(answer)})
     else:
@@ -201,7 +201,7 @@ def _describe(receipt: Receipt, subject: str) -> Line:
 
 
 def _result(answer: Answer) -> object:
-    """Bytes become base64 in JSON."""
+    """The answer as a value for --json, which prints bytes as base64."""
     kind = kind_of(answer.content_type)
     if kind == "json":
         return msgspec.json.decode(answer.body)
@@ -209,7 +209,7 @@ def _result(answer: Answer) -> object:
 
 
 def _print_answer(answer: Answer) -> None:
-    """A pipe gets the very bytes, and a terminal only text."""
+    """Write the raw bytes to a pipe, and only printable text to a terminal."""
     if sys.stdout.isatty():
         shown = printable(answer.body.decode(errors="replace"), sys.maxsize, keep="\n")
         say(*shown.split("\n"))

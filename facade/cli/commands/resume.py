@@ -12,7 +12,7 @@ from fiamme.protocols.errors import UsageError
 
 def command(
     id: Annotated[
-        str, typer.Argument(metavar="ID", help="An incident or a session. A prefix will do.")
+        str, typer.Argument(metavar="ID", help="An incident or a session. A prefix is enough.")
     ],
     did: Annotated[
         bool, typer.Option("--happened", help="The effect in doubt happened: do not repeat it.")
@@ -28,7 +28,7 @@ def command(
     ledger: LedgerOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Let held messages go on, with a fresh allowance. It is safe to repeat."""
+    """Let held messages continue, with their limits reset. It is safe to repeat."""
     if did and did_not:
         raise UsageError("give --happened or --not-happened, not both")
     happened = did if did or did_not else None

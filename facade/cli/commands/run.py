@@ -54,22 +54,20 @@ def command(
         ),
     ] = False,
     max_messages: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Stop after this many handlings.")
+        int | None, typer.Option(min=1, metavar="N", help="Stop after handling this many.")
     ] = None,
     max_runtime: Annotated[
         str | None, typer.Option(metavar="TIME", help="Stop after this long, such as 8h.")
     ] = None,
     grace: Annotated[
         str | None,
-        typer.Option(
-            metavar="TIME", help="How long handlers may go on after a stop. Default: 30s."
-        ),
+        typer.Option(metavar="TIME", help="How long handlers may run after a stop. Default: 30s."),
     ] = None,
     log_format: Annotated[
-        Format, typer.Option(case_sensitive=False, help="Of the records on stderr.")
+        Format, typer.Option(case_sensitive=False, help="The format of the logs on stderr.")
     ] = Format.text,
     log_level: Annotated[
-        Level, typer.Option(case_sensitive=False, help="The least that is logged.")
+        Level, typer.Option(case_sensitive=False, help="The lowest level that is logged.")
     ] = Level.info,
     url: UrlOption = None,
     ledger: LedgerOption = None,
@@ -77,8 +75,8 @@ def command(
 ) -> None:
     """Run agents until they are stopped.
 
-    Ctrl-C or SIGTERM takes no more messages, and lets handlers finish within the grace time.
-    A second one cancels them. Spans and metrics are exported if the OTEL_* variables say so.
+    After Ctrl-C or SIGTERM, agents take no more messages, and handlers have the grace time to
+    finish. A second signal cancels them. The OTEL_* variables turn on spans and metrics.
     """
     _set_up_output(log_format, log_level)
     export, loop, status = Export(), asyncio.new_event_loop(), 0
@@ -88,7 +86,7 @@ def command(
         core = Core(load_project(url, ledger, config))
         if grace is not None:
             _set_grace(core, seconds(grace, "--grace"))
-        # After the lifespans, so that a provider which one of them sets is the one in force.
+        # Start exporting after the lifespans, so that a provider set by a lifespan is used.
         options = Options(max_messages=max_messages, before_start=export.start)
         asyncio.set_event_loop(loop)
         loop.run_until_complete(_serve(core, agents, options, until_idle, limit))
@@ -102,8 +100,8 @@ def command(
         all_ended = shutdown.end_tasks(loop)
         export.finish()
     if not all_ended:
-        shutdown.leave(status)
-    shutdown.outlast_threads(status)
+        shutdown.force_exit(status)
+    shutdown.exit_despite_threads(status)
     raise typer.Exit(status)
 
 
@@ -155,4 +153,4 @@ def _set_up_output(log_format: Format, level: Level) -> None:
     logging.getLogger("fiamme").setLevel(logging.NOTSET)
     logging.captureWarnings(True)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # or a handler's print waits in a pipe
+        sys.stdout.reconfigure(line_buffering=True)  # or a pipe would delay print()

@@ -8,7 +8,7 @@ import typer
 
 from fiamme.bus.config import Project, load_project
 from fiamme.bus.reports.status import AgentStatus, Status, other_ledgers, status_report
-from fiamme.cli.actions.project import view_of
+from fiamme.cli.actions.project import open_connections
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
 from fiamme.cli.render.json_output import print_json
 from fiamme.cli.render.terminal import Line, Style, complain, say, table
@@ -51,9 +51,9 @@ def command(
 
 
 async def _read(project: Project) -> tuple[Status, str | None]:
-    async with view_of(project) as view:
-        status = await status_report(view.broker, view.ledger)
-        return status, str(view.unreachable) if view.unreachable else None
+    async with open_connections(project) as opened:
+        status = await status_report(opened.broker, opened.ledger)
+        return status, str(opened.unreachable) if opened.unreachable else None
 
 
 def _lines(status: Status, unreachable: str | None) -> Iterator[Line | str]:

@@ -10,7 +10,7 @@ from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.reports.session import SessionReport, session_report
 from fiamme.bus.reports.waiting import waiting_session
 from fiamme.bus.store import decisions, incidents
-from fiamme.cli.actions.project import view_of
+from fiamme.cli.actions.project import open_connections
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
 from fiamme.cli.render.json_output import print_json
 from fiamme.cli.render.session import describe_session
@@ -21,17 +21,17 @@ from fiamme.protocols.errors import UsageError
 
 def command(
     id: Annotated[
-        str, typer.Argument(metavar="SESSION", help="A session or an incident. A prefix will do.")
+        str, typer.Argument(metavar="SESSION", help="A session or an incident. A prefix is enough.")
     ],
     everything: Annotated[
-        bool, typer.Option("--all", help="Do not fold long runs of like messages.")
+        bool, typer.Option("--all", help="Do not collapse long runs of similar messages.")
     ] = False,
     as_json: JsonOption = False,
     url: UrlOption = None,
     ledger: LedgerOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Show a session: who sent what to whom, when, and what came of it."""
+    """Show a session: who sent what to whom, when, and with what result."""
     prefix = decisions.check_prefix(id)
     report = asyncio.run(_read(load_project(url, ledger, config), prefix))
     if as_json:
@@ -50,15 +50,15 @@ async def _read(project: Project, prefix: str) -> SessionReport:
             raise UsageError(f"this incident has no session; see `fiamme incidents {prefix}`")
         return session_report(tx, session, project.settings)
 
-    async with view_of(project) as view:
-        report = await view.ledger.read(in_ledger) if view.ledger else None
-        if not report and view.broker:
-            report = await waiting_session(view.broker, prefix, project.settings)
+    async with open_connections(project) as opened:
+        report = await opened.ledger.read(in_ledger) if opened.ledger else None
+        if not report and opened.broker:
+            report = await waiting_session(opened.broker, prefix, project.settings)
     if not report:
-        raise view.unreachable or UsageError(
+        raise opened.unreachable or UsageError(
             f"no session or incident starts with {prefix}; `fiamme publish` prints the session, "
             "and it is forgotten after its retention"
         )
-    if view.unreachable:
-        warn(f"this is only what the ledger has recorded: {view.unreachable}")
+    if opened.unreachable:
+        warn(f"this is only what the ledger has recorded: {opened.unreachable}")
     return report

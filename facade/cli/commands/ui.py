@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from fiamme.bus.config import load_project
-from fiamme.cli.actions.project import ledger_of, mind_other_ledgers
+from fiamme.cli.actions.project import check_other_ledgers, ledger_of
 from fiamme.cli.options import ConfigOption, LedgerOption, UrlOption
 from fiamme.cli.process.shutdown import stop_event
 from fiamme.cli.render.terminal import say
@@ -29,9 +29,9 @@ def command(
     config: ConfigOption = None,
 ) -> None:
     """Serve the dashboard on this machine, and open it in a browser."""
-    # Serving would make an empty ledger, which `status --check` would then take for a sound one.
+    # Serving would create an empty ledger, and `status --check` would then wrongly pass.
     if not ledger_of(project := load_project(url, ledger, config)):
-        mind_other_ledgers(project, found=False)
+        check_other_ledgers(project, found=False)
         raise UsageError(
             "there is no ledger here yet; start an agent with `fiamme run`, give --ledger, "
             "or try `fiamme demo --ui`"
@@ -61,7 +61,7 @@ async def show(bus: Bus, port: int = 0, *, open_browser: bool = True) -> None:
 
 
 def _has_screen() -> bool:
-    """Without one, `webbrowser` would start a text browser in this terminal."""
+    """Without a screen, `webbrowser` would start a text browser in this terminal."""
     return sys.platform != "linux" or any(
         os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")
     )

@@ -1,4 +1,4 @@
-"""Finding the agents in a user's files and modules."""
+"""Find the agents in a user's files and modules."""
 
 import importlib
 import importlib.machinery
@@ -36,7 +36,7 @@ def load_agents(targets: Sequence[str]) -> list[Agent]:
 
 
 def in_users_code(error: BaseException) -> UsageError | None:
-    """The error as one line with its file and line, if it passed through the user's code."""
+    """Describe the error with its file and line. Return None if no user code was involved."""
     if isinstance(error, SyntaxError) and error.filename:
         places = [(error.filename, error.lineno)]
         problem = f"{type(error).__name__}: {error.msg}"
@@ -78,7 +78,7 @@ def _import(source: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Under the name that its siblings would import it by, so that it runs only once."""
+    """Import the file under the name that its siblings use for it, so that it runs only once."""
     root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
     while (root / "__init__.py").is_file():
         root, parts = root.parent, [root.name, *parts]

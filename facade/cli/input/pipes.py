@@ -1,4 +1,4 @@
-"""Reading tasks from a pipe that may pause, without stopping the event loop."""
+"""Read tasks from a pipe without blocking the event loop."""
 
 import asyncio
 import contextlib
@@ -7,24 +7,24 @@ from collections.abc import AsyncGenerator, Iterable, Iterator
 
 from .task_file import Task
 
-BURST_TASKS = 1024
-BURST_BYTES = 4 * 2**20
+BATCH_TASKS = 1024
+BATCH_BYTES = 4 * 2**20
 
 
-async def as_they_come(
-    tasks: Iterator[Task], *, may_wait: bool
+async def read_in_batches(
+    tasks: Iterator[Task], *, may_block: bool
 ) -> AsyncGenerator[Iterable[Task], None]:
-    """Whatever has been read since the last burst. An error comes after the tasks before it."""
-    if not may_wait:
+    """Yield the tasks read since the last batch. An error is raised after the earlier tasks."""
+    if not may_block:
         yield tasks
         return
     reader = _Reader(tasks)
-    # Not an executor's thread, which an exit would wait for.
+    # A daemon thread, because Python would wait for an executor's thread at exit.
     threading.Thread(target=reader.run, name="fiamme-pipe", daemon=True).start()
     ended = False
     while not ended:
-        burst, ended = await reader.take()
-        yield burst
+        batch, ended = await reader.take()
+        yield batch
     if reader.error:
         raise reader.error
 
@@ -33,37 +33,37 @@ class _Reader:
     def __init__(self, tasks: Iterator[Task]) -> None:
         self.error: Exception | None = None
         self._tasks, self._loop = tasks, asyncio.get_running_loop()
-        self._burst: list[Task] = []
+        self._batch: list[Task] = []
         self._size = 0
         self._ended = False
-        self._news, self._room = asyncio.Event(), threading.Condition()
+        self._readable, self._condition = asyncio.Event(), threading.Condition()
 
     def run(self) -> None:
         try:
             for task in self._tasks:
-                with self._room:
-                    self._room.wait_for(self._has_room)
-                    if not self._burst:
-                        self._tell()
-                    self._burst.append(task)
+                with self._condition:
+                    self._condition.wait_for(self._has_space)
+                    if not self._batch:
+                        self._wake_consumer()
+                    self._batch.append(task)
                     self._size += len(task.body)
         except Exception as error:
             self.error = error
-        with self._room:
+        with self._condition:
             self._ended = True
-            self._tell()
+            self._wake_consumer()
 
     async def take(self) -> tuple[list[Task], bool]:
-        await self._news.wait()
-        self._news.clear()
-        with self._room:
-            burst, self._burst, self._size = self._burst, [], 0
-            self._room.notify()
-            return burst, self._ended
+        await self._readable.wait()
+        self._readable.clear()
+        with self._condition:
+            batch, self._batch, self._size = self._batch, [], 0
+            self._condition.notify()
+            return batch, self._ended
 
-    def _has_room(self) -> bool:
-        return len(self._burst) < BURST_TASKS and self._size < BURST_BYTES
+    def _has_space(self) -> bool:
+        return len(self._batch) < BATCH_TASKS and self._size < BATCH_BYTES
 
-    def _tell(self) -> None:
+    def _wake_consumer(self) -> None:
         with contextlib.suppress(RuntimeError):  # the load was stopped, and its loop is closed
-            self._loop.call_soon_threadsafe(self._news.set)
+            self._loop.call_soon_threadsafe(self._readable.set)

@@ -1,4 +1,4 @@
-"""Running a command in the foreground, as if nothing stood between it and its caller."""
+"""Run a command in the foreground, forwarding signals to it and returning its exit status."""
 
 import os
 import resource
@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-_PASSED_ON = {
+_FORWARDED = {
     signal.SIGHUP,
     signal.SIGINT,
     signal.SIGQUIT,
@@ -15,14 +15,14 @@ _PASSED_ON = {
     signal.SIGUSR2,
     signal.SIGALRM,
 }
-_AWAITED = _PASSED_ON | {signal.SIGCHLD}
+_AWAITED = _FORWARDED | {signal.SIGCHLD}
 _FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 def start(command: Sequence[str]) -> int:
-    """Returns its process id. From here on signals are held back, for `wait` to pass on."""
-    signal.signal(signal.SIGCHLD, lambda *_: None)  # an ignored one would leave no exit status
+    """Start the command and return its process id. Signals are blocked, for `wait` to forward."""
+    signal.signal(signal.SIGCHLD, lambda *_: None)  # ignoring it would discard the exit status
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     return os.posix_spawnp(
         command[0], list(command), os.environ, setsigmask=before, setsigdef=_IGNORED_BY_PYTHON
@@ -30,18 +30,21 @@ def start(command: Sequence[str]) -> int:
 
 
 def wait(pid: int) -> int:
-    """The exit status, or minus the signal that killed it."""
+    """Return the exit status, or the negated number of the signal that killed the command."""
     while True:
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
             return os.waitstatus_to_exitcode(status)
-        number, reached_both = _next_signal()
-        if number in _PASSED_ON and not reached_both:
+        number, child_has_it = _next_signal()
+        if number in _FORWARDED and not child_has_it:
             os.kill(pid, number)
 
 
 def die_of(number: int) -> None:
-    """A shell stops its script only for a child that the signal really killed."""
+    """End this process with the signal.
+
+    A shell aborts its script only if the signal killed its child. An exit status is not enough.
+    """
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if number != signal.SIGKILL:
         signal.signal(number, signal.SIG_DFL)
@@ -50,7 +53,10 @@ def die_of(number: int) -> None:
 
 
 def _next_signal() -> tuple[int, bool]:
-    """A terminal sends Ctrl-C to the command as well, and many programs take two for "abort"."""
+    """Return the next signal, and whether the terminal also sent it to the command.
+
+    Such a signal must not be forwarded, because many programs abort on a second Ctrl-C.
+    """
     if sys.platform == "darwin":
         number = signal.sigwait(_AWAITED)
         return number, number in _FROM_KEYBOARD and os.isatty(0)

@@ -1,4 +1,4 @@
-"""Ending `fiamme run`: gently at first, and for certain whatever a handler does."""
+"""Shut down on a signal: drain first, then cancel, and exit even if a handler will not stop."""
 
 import asyncio
 import contextlib
@@ -15,16 +15,16 @@ from fiamme.protocols.calendar.durations import format_duration
 log = logging.getLogger("fiamme")
 
 CLOSING_SECONDS = 10.0
-"""After the grace time: for cancelled handlers, lifespans, the outbox and the ledger."""
-HURRIED_SECONDS = 5.0
+"""The time after the grace period to close handlers, lifespans, the outbox and the ledger."""
+FORCED_SECONDS = 5.0
 
 
 class Stopper:
-    """Signals and timers reach it even while a handler blocks the event loop."""
+    """Stops `fiamme run`. It works even while a handler blocks the event loop."""
 
     def __init__(self, task: asyncio.Task[Any], grace: float) -> None:
         self.ready = False
-        """Until then there is nothing to drain, so a stop cancels the start."""
+        """Whether the agents have started. Before that, a stop cancels the start."""
         self.requested = asyncio.Event()
         self._task, self._grace = task, grace
         self._stopping = False
@@ -36,12 +36,12 @@ class Stopper:
     def stop(self, why: str) -> None:
         if not self._stopping:
             self._stopping = True
-            after(self._grace + CLOSING_SECONDS, lambda: leave(1))
+            after(self._grace + CLOSING_SECONDS, lambda: force_exit(1))
             self._in_loop(lambda: self._drain(why))
 
     def _on_signal(self, name: str) -> None:
         if self._stopping:
-            after(HURRIED_SECONDS, lambda: leave(1))
+            after(FORCED_SECONDS, lambda: force_exit(1))
             self._in_loop(self._cancel)
         else:
             self.stop(name)
@@ -58,7 +58,7 @@ class Stopper:
         self._task.cancel()
 
     def _in_loop(self, callback: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):  # it has closed, so all is over
+        with contextlib.suppress(RuntimeError):  # the loop is already closed
             self._task.get_loop().call_soon_threadsafe(callback)
 
 
@@ -76,7 +76,7 @@ def after(seconds: float, callback: Callable[[], object]) -> None:
     timer.start()
 
 
-def leave(status: int) -> NoReturn:
+def force_exit(status: int) -> NoReturn:
     log.warning("exiting, although some code would not stop; unfinished messages are kept")
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
@@ -84,7 +84,7 @@ def leave(status: int) -> NoReturn:
 
 
 def end_tasks(loop: asyncio.AbstractEventLoop) -> bool:
-    """Whether they all ended. `asyncio.run` would wait for ever for one that refuses."""
+    """Cancel all tasks and say whether they ended. `asyncio.run` could wait for ever instead."""
     if tasks := asyncio.all_tasks(loop):
         for task in tasks:
             task.cancel()
@@ -95,7 +95,9 @@ def end_tasks(loop: asyncio.AbstractEventLoop) -> bool:
     return True
 
 
-def outlast_threads(status: int) -> None:
-    """Python does not exit while a thread that a handler left behind is still running."""
+def exit_despite_threads(status: int) -> None:
+    """Force the exit if a handler left a thread running, because Python would wait for it."""
     threads = [t for t in threading.enumerate() if not (t.daemon or t is threading.main_thread())]
-    after(HURRIED_SECONDS, lambda: any(thread.is_alive() for thread in threads) and leave(status))
+    after(
+        FORCED_SECONDS, lambda: any(thread.is_alive() for thread in threads) and force_exit(status)
+    )

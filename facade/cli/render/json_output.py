@@ -7,6 +7,6 @@ import msgspec
 
 
 def print_json(value: object) -> None:
-    """Indented for a terminal, one line otherwise. ASCII, so that it holds no escape codes."""
+    """Indent for a terminal, and otherwise print one line. ASCII output has no escape codes."""
     indent = 2 if sys.stdout.isatty() else None
     print(json.dumps(msgspec.to_builtins(value), indent=indent), flush=True)

@@ -1,4 +1,4 @@
-"""Log records on stderr: short for a passing command, and stamped or JSON for `fiamme run`."""
+"""Log formats: timestamped text or JSON for `fiamme run`, and brief text for other commands."""
 
 import json
 import logging
@@ -28,7 +28,7 @@ class Stamped(logging.Formatter):
         words = [self.formatTime(record, "%Y-%m-%d %H:%M:%S"), f"{record.levelname:<7}"]
         if where:
             words.append(f"[{' '.join(where)}]")
-        # Indented, so that a line break in a payload cannot pass for another record.
+        # Indent further lines, so that a line break in a payload cannot forge a record.
         return _safe(" ".join([*words, super().format(record)])).replace("\n", "\n    ")
 
 
@@ -55,7 +55,7 @@ _handler = logging.StreamHandler()
 
 
 def log_to_stderr(formatter: logging.Formatter | None = None) -> logging.Handler:
-    """Fiamme's own notes, and everybody's warnings."""
+    """Log Fiamme's records from INFO up, and other loggers' from WARNING up."""
     _handler.setFormatter(formatter or Brief())
     logging.getLogger().addHandler(_handler)
     logging.getLogger("fiamme").setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""Writing to a terminal. Text is never read as markup, never wrapped, and has no escape codes."""
+"""Write to a terminal. Text is never wrapped or read as markup, and its escape codes are shown."""
 
 import os
 import sys
@@ -61,7 +61,7 @@ def warn(message: str) -> None:
 
 
 def table(heading: Sequence[str], rows: Iterable[Sequence[Line | str]]) -> list[Line]:
-    """Columns as wide as their cells. With no heading, just the rows."""
+    """Align the rows in columns. `heading` may be empty."""
     cells = [[_as_line(cell) for cell in row] for row in rows]
     if heading:
         cells.insert(0, [Line(title, "dim") for title in heading])

@@ -1,4 +1,4 @@
-"""Drawing a session's messages. Only a fork indents, so a long chain stays at the margin."""
+"""Draw a session's messages. Only a fork indents, so a long chain stays at the margin."""
 
 import json
 from collections import Counter
@@ -20,8 +20,8 @@ STYLES: dict[str, Style] = {
     "skipped": "yellow",
     "duplicate": "yellow",
 }
-LIKE_SIBLINGS = 20
-"""After so many with nothing to remark on, the rest of a fan-out is counted instead of drawn."""
+SIMILAR_SIBLINGS = 20
+"""How many uneventful messages of a fan-out are drawn. The rest are only counted."""
 DEEPEST_MARGIN = 60
 PREVIEW_LENGTH = 60
 MARGIN = " " * 9
@@ -31,7 +31,7 @@ _DRIFT_ACTIONS = {"pin": ", pin asked for", "replan": ", new plan asked for", "h
 def tree(report: SessionReport, *, fold: bool) -> Iterator[Line]:
     messages, origin = report.messages, report.started or 0.0
     children, plain = _shape(messages)
-    # Each entry is a message or a remark, with the margins of its first line and of the rest.
+    # An entry is a message's index or a note, its first line's prefix, and its other lines' prefix.
     stack: list[tuple[int | str, str, str]] = [(root, "", "") for root in reversed(children[-1])]
     while stack:
         entry, lead, margin = stack.pop()
@@ -46,7 +46,7 @@ def tree(report: SessionReport, *, fold: bool) -> Iterator[Line]:
         yield Line(f"{offset:>7}  {lead}", "dim") + _headline(message)
         for detail in _details(message):
             yield Line(MARGIN + margin + ("│   " if below else "    "), "dim") + detail
-        # A chain that sheds a leaf at each hop would otherwise walk off the screen.
+        # A chain with a leaf at each hop is not indented either, or it would leave the screen.
         chain = len(below) == 1 or [c for c in children[entry] if children[c]] == below[-1:]
         for place, child in enumerate(reversed(below)):
             branch, rest = ("├─ ", "│  ") if place else ("↳ ", "") if chain else ("└─ ", "   ")
@@ -54,7 +54,7 @@ def tree(report: SessionReport, *, fold: bool) -> Iterator[Line]:
 
 
 def _shape(messages: list[TracedMessage]) -> tuple[dict[int, list[int]], list[bool]]:
-    """Children by index, with the roots under -1; and whether each subtree is unremarkable."""
+    """Return each index's children (the roots are under -1), and which subtrees are uneventful."""
     children: dict[int, list[int]] = {-1: []}
     path = [-1]
     for index, message in enumerate(messages):
@@ -77,12 +77,12 @@ def _folded(
     for index in siblings:
         kind = messages[index].agent, messages[index].state
         seen[kind] += plain[index]
-        if not plain[index] or seen[kind] <= LIKE_SIBLINGS:
+        if not plain[index] or seen[kind] <= SIMILAR_SIBLINGS:
             shown.append(index)
     for (agent, state), total in seen.items():
-        if total > LIKE_SIBLINGS:
+        if total > SIMILAR_SIBLINGS:
             to = f" to {agent}" if agent else ""
-            shown.append(f"… and {total - LIKE_SIBLINGS:,} more{to}, {state} (--all shows them)")
+            shown.append(f"… and {total - SIMILAR_SIBLINGS:,} more{to}, {state} (--all shows them)")
     return shown
 
 

@@ -18,12 +18,12 @@ def short(id: str) -> str:
 
 
 def moment(time: float) -> str:
-    """In this machine's time zone."""
+    """Format a time in this machine's time zone."""
     return datetime.fromtimestamp(time).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
 
 
 def span(seconds: float) -> str:
-    """To two or three figures."""
+    """Format a duration to two or three significant figures."""
     seconds = max(seconds, 0.0)
     if seconds < 0.9995:
         return f"{seconds * 1000:.0f}ms"
@@ -34,7 +34,7 @@ def span(seconds: float) -> str:
 
 
 def repeated_options(url: str | None, ledger: str | None, config: str | None) -> str:
-    """What a suggested command needs in order to reach the same place as this one."""
+    """The options that a suggested command needs to reach the same broker and ledger."""
     given = {"--url": url, "--ledger": ledger, "--config": config}
     return "".join(
         f" {name} {shlex.quote(redact(value))}" for name, value in given.items() if value

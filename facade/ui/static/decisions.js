@@ -1,10 +1,10 @@
-// The buttons that change something. What cannot be undone is asked twice.
+// The buttons that change something. Those that cannot be undone ask for confirmation.
 
 import { h } from "./dom.js";
 import { ask, redraw, refresh, toast } from "./live.js";
 import { count, short } from "./parts.js";
 
-// By incident or session: { confirming, busy, error, intent }.
+// The state of the buttons, by incident or session id: { confirming, busy, error, intent }.
 const states = new Map();
 
 function stateOf(id) {
@@ -33,7 +33,7 @@ function buttons(id, choices, explanation) {
     state.confirming = label;
     redraw();
   };
-  // The second half of a double click would land on whatever has taken the button's place.
+  // Ignore the second click of a double click: it would land on the button that replaced this one.
   const button = (label, className, act) =>
     h("button", { key: label, class: className, disabled: state.busy, onclick: (e) => e.detail < 2 && act() }, label);
   const offer = (choice) =>
@@ -51,8 +51,8 @@ function buttons(id, choices, explanation) {
 
 const resume = { verb: "resume", label: "Resume", done: "Resumed", class: "primary" };
 const cancel = (label, warning) => ({ verb: "cancel", label, done: "Cancelled", warning });
-const settle = (happened, label, warning) =>
-  ({ verb: "resume", happened, label, done: "Settled", warning });
+const resolve = (happened, label, warning) =>
+  ({ verb: "resume", happened, label, done: "Resolved", warning });
 const cancelSession = cancel("Cancel session", "End the session, and skip all that is left of it?");
 
 const AFTER_RESUME = {
@@ -79,8 +79,8 @@ export function incidentButtons(incident) {
   }
   if (kind !== "in_doubt") return buttons(id, [resume, drop], AFTER_RESUME[kind]);
   return buttons(id, [
-    settle(true, "It happened", "Record the effect as done, and go on without running it?"),
-    settle(false, "It did not happen", "Run the effect again? If it did happen, that makes twice."),
+    resolve(true, "It happened", "Record the effect as done, and go on without running it?"),
+    resolve(false, "It did not happen", "Run the effect again? If it did happen, that makes twice."),
     drop,
   ], "Look on the other side first.");
 }

@@ -1,4 +1,4 @@
-// Building elements, and bringing the page up to date without disturbing whoever is using it.
+// Build elements, and update the page without losing focus, selection or scroll position.
 // Strings only ever become text nodes and attribute values.
 
 export const h = (tag, ...rest) => build(document.createElement.bind(document), tag, rest);

@@ -1,5 +1,5 @@
-// A session's distance from its intent, message by message, with what the rule asked for
-// marked on the line, and the pins that handlers really made above it.
+// A chart of a session's drift from its intent, message by message. Marks on the line show what
+// the drift rule asked for. Marks above it show the pins that handlers made.
 
 import { h, svg } from "./dom.js";
 import { clock } from "./parts.js";

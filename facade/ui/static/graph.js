@@ -1,4 +1,4 @@
-// Agents and subjects, with the traffic on each edge and the stopped cycles picked out.
+// Agents and subjects, with the traffic on each edge and the stopped cycles highlighted.
 
 import { h, svg } from "./dom.js";
 import { layOut } from "./layout.js";

@@ -21,7 +21,7 @@ export function incidentsView(id) {
         open.length ? open.map((each) => incidentCard(each, now)) : empty("No incident is open in this ledger."),
         h("div.actions", page > 0 && turn("Previous", -1), more && turn("Next", 1))),
       settled.length > 0 &&
-        section("Settled", "The latest decisions.", settled.map((each) => incidentCard(each, now))),
+        section("Closed", "The latest decisions.", settled.map((each) => incidentCard(each, now))),
     ],
   };
 }

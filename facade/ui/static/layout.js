@@ -48,7 +48,7 @@ function inFlowOrder(nodes, edges) {
 }
 
 // An edge gets a place of its own in each column that it crosses, so that it runs behind no node.
-// One that goes back also passes right under both its ends.
+// A back edge also passes directly under both of its nodes.
 function reserveWay(edge) {
   const [first, last] = edge.back ? [edge.to, edge.from] : [edge.from, edge.to];
   const inset = edge.back ? 0 : 1;
@@ -65,11 +65,11 @@ function reserveWay(edge) {
 
 const mean = (values) => values.reduce((a, b) => a + b, 0) / (values.length || 1);
 
-// Each place goes as near as it can to what feeds it.
+// Put each place as near as possible to its predecessors.
 function stack(column) {
   const free = column.filter((place) => !place.under);
   for (const place of free) place.wish = mean(place.feeders.map((each) => each.y));
-  // Of equals, one with an edge back goes lowest, since that edge passes under it.
+  // In a tie, a node with a back edge goes lowest, because that edge passes under it.
   const hasLane = (place) => column.some(({ under }) => under === place);
   free.sort((a, b) => a.wish - b.wish || hasLane(a) - hasLane(b));
   let floor = -Infinity;

@@ -1,4 +1,4 @@
-// Talking to the server, and keeping one view on the page up to date.
+// Call the server, and keep one view on the page up to date.
 
 import { h, patch } from "./dom.js";
 

@@ -13,8 +13,8 @@ export function searchView(parameters) {
   let typing = null;
   let found = null;
 
-  // The server searches for a limited time, and says where to go on from. What it has found so
-  // far is shown meanwhile. A finished search has read much, so only a person repeats it.
+  // The server searches for a limited time, and returns where to continue. Results are shown as
+  // they arrive. A full search is expensive, so it is never repeated automatically.
   async function load(superseded) {
     if (query && found && !found.cut_short) return found;
     const earlier = found?.cut_short ? found : { sessions: [], before: starts.at(-1) };

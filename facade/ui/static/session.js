@@ -1,4 +1,4 @@
-// One session: where it stands, its budget and drift, and its waterfall.
+// One session: its state, its budget and drift, and its waterfall.
 
 import { sessionButtons } from "./decisions.js";
 import { h } from "./dom.js";
@@ -45,7 +45,7 @@ export function sessionView(id) {
 function about(report, now) {
   const { session, state, key, intent, started, finished, verdict, duplicates, incidents } = report;
   const copies = duplicates.broker + duplicates.inbox;
-  const settled = incidents.filter((incident) => incident.closed !== null);
+  const closed = incidents.filter((incident) => incident.closed !== null);
   const trace = report.trace_url
     ? h("a.id", { href: report.trace_url, target: "_blank", rel: "noreferrer" }, report.trace_id)
     : h("code", { title: "Set [telemetry] trace_url to make this a link" }, report.trace_id);
@@ -60,7 +60,7 @@ function about(report, now) {
       ["Took", finished && duration(finished - started)],
       ["Duplicates", copies > 0 && `${number(duplicates.broker)} stopped by the broker, ${number(duplicates.inbox)} by the inbox`],
       ["Verdict", verdict && state !== "held" && [`${verdict.state} `, ago(verdict.time, now), verdict.reason && `: ${verdict.reason}`]],
-      ["Settled", settled.length > 0 && settled.map(({ id, kind, state }) =>
+      ["Closed", closed.length > 0 && closed.map(({ id, kind, state }) =>
         h("div", h("a", { href: `#/incidents/${id}` }, `${kind.replace("_", " ")} incident`), `, ${state}`))],
     ]),
     ["running", "waiting"].includes(state) && sessionButtons(session));

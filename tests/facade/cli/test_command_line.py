@@ -18,7 +18,7 @@ from .conftest import COMMAND
 
 
 def invoke(capsys, *arguments):
-    """In this process, for what is settled before anything is opened."""
+    """Run in this process, for results that need no broker or ledger."""
     with pytest.raises(SystemExit) as exit:
         main.main(arguments)
     return exit.value.code, *capsys.readouterr()

@@ -38,7 +38,7 @@ async def test_a_loop_is_explained_and_cancelled(cli, bus):
     assert (await report_on(bus, session)).state == "cancelled"
 
 
-async def test_an_effect_in_doubt_is_marked_and_settled(cli, bus):
+async def test_an_effect_in_doubt_is_marked_and_resolved(cli, bus):
     session = (await bus.publish("articles.ready", {"title": "A", "cut": True})).session
     await bus.serve(publisher, until_idle=True)
     [output] = cli.json("outputs", "--since", "1h")
@@ -135,7 +135,7 @@ async def test_an_effect_in_doubt_shows_the_key_that_the_other_side_got(cli, bus
     assert re.search(rf"Idempotency key +{sent[0]}\n", cli("incidents", session).stdout)
 
 
-def test_a_run_of_once_is_settled_with_no_project(cli):
+def test_a_run_of_once_is_resolved_with_no_project(cli):
     cli("once", "--key", "nightly", "--", sys.executable, "-c", "exit(3)", status=3)
     [incident] = cli.json("incidents")
     assert "counts as done" in cli("resume", incident["id"], "--happened").stdout

@@ -5,7 +5,8 @@ import tracemalloc
 
 import pytest
 
-from fiamme.cli.input.task_file import MAX_TASK_BYTES, Task, read_tasks
+from fiamme.cli.input.json_stream import MAX_TASK_BYTES
+from fiamme.cli.input.task_file import Task, read_tasks
 from fiamme.protocols.errors import UsageError
 
 TASKS = [{"id": "é😀", "text": 'a\u2028"]\n'}, {"id": 2**70, "more": [1.5e30, None, {"x": False}]}]

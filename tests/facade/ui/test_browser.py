@@ -29,7 +29,7 @@ pytestmark = [
 
 @contextlib.asynccontextmanager
 async def browse(site, fragment=""):
-    """Fails on a script's error, a dialog, a breach of the policy, or a request to elsewhere."""
+    """Fails on a script's error, a dialog, a CSP violation, or a request to another host."""
     surprises = []
     base = site.address.partition("?")[0]
     async with playwright.async_playwright() as driver:

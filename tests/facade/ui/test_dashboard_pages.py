@@ -7,7 +7,7 @@ from fiamme import Agent, Context
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.queries import PARAMETER, queries
 from fiamme.bus.reports import search, traffic
-from fiamme.ui import status_poller as lookout
+from fiamme.ui import status_poller
 from tests.support import eventually
 
 pytestmark = pytest.mark.once_only
@@ -21,7 +21,7 @@ def edges_of(overview):
 
 
 async def test_the_overview_and_the_rules(open_site, ledger, monkeypatch):
-    monkeypatch.setattr(lookout, "EVERY_SECONDS", 0.1)
+    monkeypatch.setattr(status_poller, "EVERY_SECONDS", 0.1)
     auditor = Agent("auditor")
 
     @auditor.on("invoices.*")
@@ -37,7 +37,7 @@ async def test_the_overview_and_the_rules(open_site, ledger, monkeypatch):
         for n in [*range(10), 3, 3]:
             await site.until((await site.bus.publish(f"invoices.{n}", str(n))).session, "done")
 
-        async def settled():
+        async def finished():
             overview = await site.get("overview")
             edges = edges_of(overview)
             counts = [edges["invoices.*", name][0] for name in ("auditor", "billing")]
@@ -45,7 +45,7 @@ async def test_the_overview_and_the_rules(open_site, ledger, monkeypatch):
             duplicates = overview["status"]["duplicates"]["broker"]
             return (counts, running, duplicates) == ([10, 10], [slow.session], 2) and overview
 
-        overview = await eventually(settled)
+        overview = await eventually(finished)
         edges = edges_of(overview)
         assert [each["id"] for each in overview["incidents"]] == [loop.id]
         assert edges["client", "invoices.*"] == edges["auditor", "receipts.>"] == (10, False)
