@@ -10,7 +10,7 @@ import pytest
 from fiamme import Agent, Bus
 from fiamme.bus.reports.outputs import outputs
 from fiamme.bus.reports.status import status_report
-from fiamme.cli.commands.trace import describe
+from fiamme.cli.render.session import describe_session
 from fiamme.client import core_of
 from tests.support import eventually
 
@@ -32,7 +32,7 @@ async def status_of(bus):
 
 
 def drawn(report, **options):
-    return [str(line) for line in describe(report, **options)]
+    return [str(line) for line in describe_session(report, **options)]
 
 
 async def test_a_session_tells_all_that_happened(bus):
