@@ -67,17 +67,17 @@ def main() -> int:
     for name in list(os.environ):  # every contender runs with its defaults
         if name.startswith(("FIAMME_", "OTEL_", "DBOS")) and not name.startswith(KEPT):
             del os.environ[name]
-    targets = [target for name in options.only for target in MEASURES.get(name, [])]
-    wanted = {*options.only, *(trial for target in targets for trial in target.trials)}
+    rows = [row for name in options.only for row in MEASURES.get(name, [])]
+    wanted = {*options.only, *(trial for row in rows for trial in row.trials)}
     trials = [trial for trial in TRIALS if trial in wanted]
     heading = report.hardware()
     with Rig(quick=options.quick, py_spy=options.py_spy) as rig:
         runs = asyncio.run(run(rig, trials, options.repeats))
     if options.quick:
-        heading += " **A quick run, at a tenth of the stated sizes: the verdicts are only a hint.**"
+        heading += " **A quick run, at a tenth of the stated sizes.**"
     print(f"\n{heading}\n")
-    if targets:
-        print(*report.targets_table(targets, runs), "", sep="\n")
+    if rows:
+        print(*report.measures_table(rows, runs), "", sep="\n")
     print(*report.trials_table(runs), sep="\n")
     return 0 if len(runs) == len(trials) else 1
 

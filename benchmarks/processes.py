@@ -9,6 +9,8 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import NamedTuple
 
+from tests.release.versions import Version
+
 from .workload import Job, encode
 
 ROOT = Path(__file__).parent.parent
@@ -50,12 +52,14 @@ class Contender:
 
 
 @asynccontextmanager
-async def started(job: Job, log: Path, py_spy: Sequence[str] = ()) -> AsyncIterator[Contender]:
+async def started(
+    job: Job, log: Path, py_spy: Sequence[str], version: Version
+) -> AsyncIterator[Contender]:
     """Enters when the contender is ready. On exit it must stop cleanly."""
     command = [sys.executable, "-m", "benchmarks.contenders", encode(job).decode()]
     with log.open("ab") as errors:
         process = await asyncio.create_subprocess_exec(
-            *command, cwd=ROOT, stdin=PIPE, stdout=PIPE, stderr=errors
+            *command, cwd=ROOT, env=version.environment(), stdin=PIPE, stdout=PIPE, stderr=errors
         )
     contender, profiler = Contender(process, log), None
     try:

@@ -11,13 +11,11 @@ from statistics import median
 
 from fiamme.bus.local.binary import find_server, server_version
 
-from .measures import Target
+from .measures import Row
 from .trials import Figures
 
 Runs = dict[str, list[Figures]]
 """Each trial's runs. One that failed is absent."""
-
-VERDICTS = {True: "met", False: "**missed**", None: ""}
 
 
 def hardware() -> str:
@@ -48,15 +46,15 @@ def medians(runs: list[Figures]) -> Figures:
     return figures
 
 
-def targets_table(targets: Iterable[Target], runs: Runs) -> Iterator[str]:
-    yield "| Measure | Target | Median | |"
-    yield "|---|---|---|---|"
-    for target in targets:
-        if all(trial in runs for trial in target.trials):
-            result, met = target.judge(*(medians(runs[trial]) for trial in target.trials))
-            yield f"| {target.title} | {target.goal} | {result} | {VERDICTS[met]} |"
+def measures_table(rows: Iterable[Row], runs: Runs) -> Iterator[str]:
+    yield "| Measure | Compared with | Median |"
+    yield "|---|---|---|"
+    for row in rows:
+        if all(trial in runs for trial in row.trials):
+            result = row.describe(*(medians(runs[trial]) for trial in row.trials))
         else:
-            yield f"| {target.title} | {target.goal} | a trial failed | **not measured** |"
+            result = "not measured: a trial failed"
+        yield f"| {row.title} | {row.peer} | {result} |"
 
 
 def trials_table(runs: Runs) -> Iterator[str]:

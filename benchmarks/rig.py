@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from tests.release.versions import TODAY, Version, unpack_release
 from tests.support import NatsServer, PostgresServer
 
 from .processes import Failed, started
@@ -26,6 +27,10 @@ class Rig(ExitStack):
     @cached_property
     def postgres(self) -> PostgresServer:
         return self.enter_context(PostgresServer(self.folder))
+
+    @cached_property
+    def release(self) -> Version:
+        return unpack_release(self.folder / "release")
 
     @asynccontextmanager
     async def bench(self, *, sync_always: bool = False) -> AsyncIterator["Bench"]:
@@ -56,7 +61,14 @@ class Bench:
         else:
             await self.stream.load_plain(count)
 
-    def start(self, contender: str, count: int, ledger: str | None = None, **options):
+    def start(
+        self,
+        contender: str,
+        count: int,
+        ledger: str | None = None,
+        version: Version = TODAY,
+        **options,
+    ):
         url, ledger = self.broker.url, ledger or self.ledger
         job = Job(contender=contender, url=url, ledger=ledger, count=count, **options)
-        return started(job, self.folder / "contender.log", self.py_spy)
+        return started(job, self.folder / "contender.log", self.py_spy, version)

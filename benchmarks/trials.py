@@ -74,6 +74,10 @@ async def relay(
         return figures
 
 
+async def released(rig: Rig) -> Figures:
+    return await relay(rig, concurrency=256, version=rig.release)
+
+
 async def traced(rig: Rig) -> Figures:
     with Collector() as collector:
         figures = await relay(rig, concurrency=256, collector=collector.url)
@@ -195,6 +199,7 @@ def _relay(contender: str = OURS, count: int = BACKLOG, repeated: bool = True, *
 
 TRIALS = {
     "fiamme": _relay(concurrency=256),
+    "release": Trial(released),
     "nats-raw": _relay("nats_py.raw"),
     "nats-fetch": _relay("nats_py.fetch"),
     "faststream": _relay("fast_stream.batched"),

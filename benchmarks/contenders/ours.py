@@ -2,18 +2,13 @@
 
 import asyncio
 import os
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 
 from benchmarks.workload import OUTPUTS, TASKS, Job, Ready, Task, next_hop, task
 from fiamme import Agent, Bus, Context
-from fiamme.bus.telemetry.export import Export
 
 
 async def relay(job: Job, ready: Ready) -> None:
-    export = Export()
-    if job.collector:
-        os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = f"{job.collector}/v1/traces"
-        export.start()
     agent = gated_agent(ready)
     options = {"concurrency": job.concurrency} if job.concurrency else {}
 
@@ -23,10 +18,8 @@ async def relay(job: Job, ready: Ready) -> None:
             await asyncio.sleep(job.wait)
         ctx.publish(OUTPUTS, task)
 
-    try:
+    with exporting(job.collector) if job.collector else nullcontext():
         await serve(job, agent)
-    finally:
-        export.finish()
 
 
 async def chain(job: Job, ready: Ready) -> None:
@@ -56,6 +49,20 @@ async def publish(job: Job, ready: Ready) -> None:
     async with Bus(job.url, config={}) as bus:
         await ready()
         await bus.publish_many(OUTPUTS, tasks)
+
+
+@contextmanager
+def exporting(collector: str):
+    # Imported here, since the first release runs this file too, and this module is internal.
+    from fiamme.bus.telemetry.export import Export
+
+    os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = f"{collector}/v1/traces"
+    export = Export()
+    export.start()
+    try:
+        yield
+    finally:
+        export.finish()
 
 
 def gated_agent(ready: Ready) -> Agent:
