@@ -7,7 +7,6 @@ import shlex
 import signal
 import tempfile
 from collections.abc import Coroutine, Iterator
-from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +20,7 @@ from fiamme.demo.figures import Figure
 from fiamme.demo.processes import Processes
 from fiamme.protocols.errors import FiammeError, UsageError
 
-from .ui import show
+from .ui import require_extra, show
 
 # These locate nats-server. The other variables configure the user's project, so they are unset.
 _KEPT_VARIABLES = ("FIAMME_NATS_SERVER", "FIAMME_NATS_MIRROR", "FIAMME_FETCH_BROKER")
@@ -39,7 +38,7 @@ def command(
     It uses a broker and a ledger of its own, and exits non-zero if a promise is not kept.
     """
     if ui:
-        import_module("fiamme.ui.server")  # without the `ui` extra, fail before the demo starts
+        require_extra()
     for name in list(os.environ):
         if name.startswith(("FIAMME_", "OTEL_")) and name not in _KEPT_VARIABLES:
             del os.environ[name]

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import webbrowser
+from importlib import import_module
 from typing import Annotated
 
 import typer
@@ -29,6 +30,7 @@ def command(
     config: ConfigOption = None,
 ) -> None:
     """Serve the dashboard on this machine, and open it in a browser."""
+    require_extra()
     # Serving would create an empty ledger, and `status --check` would then wrongly pass.
     if not ledger_of(project := load_project(url, ledger, config)):
         check_other_ledgers(project, found=False)
@@ -42,6 +44,11 @@ def command(
             await show(bus, port, open_browser=not no_open)
 
     asyncio.run(serve())
+
+
+def require_extra() -> None:
+    """Fail before anything starts if the `ui` extra is not installed."""
+    import_module("fiamme.ui.server")
 
 
 async def show(bus: Bus, port: int = 0, *, open_browser: bool = True) -> None:

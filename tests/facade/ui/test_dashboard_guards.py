@@ -136,9 +136,12 @@ async def test_the_command_prints_its_address_and_stops_on_a_signal(nats, namesp
     socket.create_server(("127.0.0.1", port)).close()
 
 
-def test_without_the_extra_the_command_says_how_to_get_it(tmp_path):
+@pytest.mark.parametrize("arguments", [["ui"], ["demo", "--ui"]])
+def test_without_the_extra_the_command_says_how_to_get_it(tmp_path, arguments):
     script = f"import sys; sys.modules['starlette'] = None; {FIAMME[2]}"
-    done = subprocess.run([sys.executable, "-c", script, "ui"], capture_output=True, text=True)
-    assert done.returncode == 1
+    done = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.count("\n") == 1 and "`ui` extra" in done.stderr
     assert not (tmp_path / ".fiamme").exists()
