@@ -7,25 +7,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fiamme.agents.agent import Agent, Message
-    from fiamme.agents.context.context import Context
-    from fiamme.agents.errors import Reject, Retry
-    from fiamme.agents.once import once
-    from fiamme.bus.store.incidents import HeldMessage, Incident
-    from fiamme.bus.telemetry.logs import log_context
-    from fiamme.protocols.errors import (
-        BrokerError,
-        FiammeError,
-        InDoubt,
-        LedgerError,
-        NoAnswer,
-        SettingsError,
-        TaskFailed,
-        UsageError,
-    )
-    from fiamme.protocols.wire.outgoing import Receipt
+    from fiamme.agents.agent import Agent as Agent
+    from fiamme.agents.agent import Message as Message
+    from fiamme.agents.context.context import Context as Context
+    from fiamme.agents.errors import Reject as Reject
+    from fiamme.agents.errors import Retry as Retry
+    from fiamme.agents.once import once as once
+    from fiamme.bus.store.incidents import HeldMessage as HeldMessage
+    from fiamme.bus.store.incidents import Incident as Incident
+    from fiamme.bus.telemetry.logs import log_context as log_context
+    from fiamme.protocols.errors import BrokerError as BrokerError
+    from fiamme.protocols.errors import FiammeError as FiammeError
+    from fiamme.protocols.errors import InDoubt as InDoubt
+    from fiamme.protocols.errors import LedgerError as LedgerError
+    from fiamme.protocols.errors import NoAnswer as NoAnswer
+    from fiamme.protocols.errors import SettingsError as SettingsError
+    from fiamme.protocols.errors import TaskFailed as TaskFailed
+    from fiamme.protocols.errors import UsageError as UsageError
+    from fiamme.protocols.wire.outgoing import Receipt as Receipt
 
-    from .client import Bus
+    from .client import Bus as Bus
 
     __version__: str
 else:
@@ -51,6 +52,7 @@ else:
         "log_context": "bus.telemetry.logs",
         "once": "agents.once",
     }
+    __all__ = list(_HOMES)
 
     def __getattr__(name: str) -> object:
         if name == "__version__":
@@ -66,26 +68,3 @@ else:
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]
-
-
-__all__ = [
-    "Agent",
-    "BrokerError",
-    "Bus",
-    "Context",
-    "FiammeError",
-    "HeldMessage",
-    "InDoubt",
-    "Incident",
-    "LedgerError",
-    "Message",
-    "NoAnswer",
-    "Receipt",
-    "Reject",
-    "Retry",
-    "SettingsError",
-    "TaskFailed",
-    "UsageError",
-    "log_context",
-    "once",
-]

@@ -133,14 +133,9 @@ def _facts(incident: Incident) -> Iterator[tuple[str, str]]:
         "Messages per lap": ", ".join(map(str, evidence.get("growth", ()))),
         "Intent": evidence.get("intent"),
         "Latest content": evidence.get("latest"),
-        "To allow it": _setting(incident),
+        "To allow it": (setting := evidence.get("setting")) and f"{setting}, in fiamme.toml",
     }
     return ((name, str(value)) for name, value in facts.items() if value)
-
-
-def _setting(incident: Incident) -> str | None:
-    setting: str | None = incident.evidence.get("setting")
-    return setting and f"{setting}, in fiamme.toml"
 
 
 def _next(incident: Incident) -> Iterator[tuple[str, str]]:

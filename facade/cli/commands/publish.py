@@ -79,7 +79,7 @@ def command(
 ) -> None:
     """Publish a task, and print its session. A duplicate is reported, and is not an error."""
     check_subject(subject)
-    _refuse_conflicts(
+    for conflicts, message in (
         (file is not None and payload is not None, "give a payload or --file, not both"),
         (file is not None and key is not None, "with --file, use --key-field instead of --key"),
         (file is not None and (wait or text), "--wait and --text do not go with --file"),
@@ -89,7 +89,9 @@ def command(
             no_dedup and (key, key_field, period) != (None, None, None),
             "--no-dedup contradicts a key or a period; leave one out",
         ),
-    )
+    ):
+        if conflicts:
+            raise UsageError(message)
     core = Core(load_project(url, ledger, config))
     # Check the options before a broker is started.
     check_key(key)
@@ -121,12 +123,6 @@ def command(
         raise typer.Exit(128 + signal.SIGTERM) from None
     finally:
         export.finish()
-
-
-def _refuse_conflicts(*conflicts: tuple[bool, str]) -> None:
-    for applies, message in conflicts:
-        if applies:
-            raise UsageError(message)
 
 
 def _content(payload: str | None, text: bool) -> tuple[bytes, str]:

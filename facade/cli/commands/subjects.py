@@ -7,7 +7,6 @@ from typing import Annotated
 import msgspec
 import typer
 
-from fiamme.bus.broker.broker import Broker
 from fiamme.bus.broker.names import Names
 from fiamme.bus.config import SETTINGS_FILE, Project, load_project
 from fiamme.bus.reports.rules import RuleReport, rule_reports, window_text
@@ -15,6 +14,7 @@ from fiamme.cli.actions.project import broker_of
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
 from fiamme.cli.render.json_output import print_json
 from fiamme.cli.render.terminal import Line, say, table
+from fiamme.core import Core
 from fiamme.protocols.calendar.durations import format_duration, format_rate
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.subjects import check_subject, matches
@@ -56,7 +56,7 @@ def command(
         return
     if apply:
         say(f"Applied the rules in {project.file}.", "")
-    say(*(_subject_lines(one) if one else _rule_lines(rules)))
+    say(*(table((), _facts(one)) if one else _rule_lines(rules)))
     concerned = [r for r in rules if subject is None or matches(r.pattern or ">", subject)]
     if differences := [f"  {_title(r)}: {text}" for r in concerned for text in r.differences]:
         say("", Line("Differences:", "yellow"), *differences)
@@ -72,12 +72,8 @@ async def _apply(project: Project) -> None:
             f"there is no {SETTINGS_FILE} to apply, and the defaults would remove every rule; "
             "write one, or name it with --config"
         )
-    broker = Broker(project)
-    try:
-        await broker.open()
-        await broker.streams.apply(shorten=True)
-    finally:
-        await broker.close()
+    async with Core(project) as core:
+        await core.broker.streams.apply(shorten=True)
 
 
 async def _read(
@@ -120,22 +116,19 @@ def _rule_lines(rules: list[RuleReport]) -> list[Line]:
     return table(("SUBJECTS", "DEDUP WINDOW", "RETENTION", "MESSAGES", "STREAM", ""), rows)
 
 
-def _subject_lines(report: SubjectReport) -> list[Line]:
-    def facts() -> Iterator[tuple[str, str]]:
-        rule = report.rule
-        yield "Subject", report.subject
-        yield "Rule", _title(rule)
-        yield "Dedup window", window_text(rule.dedup_window)
-        yield "Retention", format_duration(rule.retention)
-        if report.hold_above:
-            yield "Hold above", report.hold_above
-        if stream := rule.stream:
-            window = window_text(stream.dedup_window)
-            if not rule.dedup_window:
-                window += " (for retried publishes only)"
-            has = f"window {window}, retention {window_text(stream.retention)}"
-            yield "Stream", f"{stream.name}: {has}, {stream.messages:,} stored"
-        yield "On the wire", report.wire_subject
-        yield "Agents", ", ".join(report.agents) or "none"
-
-    return table((), facts())
+def _facts(report: SubjectReport) -> Iterator[tuple[str, str]]:
+    rule = report.rule
+    yield "Subject", report.subject
+    yield "Rule", _title(rule)
+    yield "Dedup window", window_text(rule.dedup_window)
+    yield "Retention", format_duration(rule.retention)
+    if report.hold_above:
+        yield "Hold above", report.hold_above
+    if stream := rule.stream:
+        window = window_text(stream.dedup_window)
+        if not rule.dedup_window:
+            window += " (for retried publishes only)"
+        has = f"window {window}, retention {window_text(stream.retention)}"
+        yield "Stream", f"{stream.name}: {has}, {stream.messages:,} stored"
+    yield "On the wire", report.wire_subject
+    yield "Agents", ", ".join(report.agents) or "none"
