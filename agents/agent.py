@@ -3,24 +3,22 @@
 import re
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
+from fiamme.agents.context.context import Context
+from fiamme.bus.meter import Embedder
 from fiamme.protocols.calendar.ticks import Cron
 from fiamme.protocols.codec.payloads import decoder_for
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.subjects import by_specificity, check_pattern, matches
+from fiamme.protocols.subjects import by_specificity, check_pattern
 from fiamme.protocols.wire.envelope import MAX_INTENT_BYTES, check_text
 from fiamme.protocols.wire.fingerprints import slug
 
 from .errors import Duration
 from .handler import Handler, Missed, Schedule, check_count, check_timeout, payload_type
-
-if TYPE_CHECKING:
-    from fiamme.agents.context.context import Context
-    from fiamme.bus.meter import Embedder
+from .spec import AgentSpec, Lifespan
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
@@ -34,8 +32,7 @@ class Message(Struct, frozen=True):
     headers: Mapping[str, str]
 
 
-Middleware = Callable[[Message, "Context", Callable[..., Awaitable[Any]]], Awaitable[Any]]
-Lifespan = AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContextManager[Any]]
+Middleware = Callable[[Message, Context, Callable[..., Awaitable[Any]]], Awaitable[Any]]
 
 
 class Agent:
@@ -55,7 +52,7 @@ class Agent:
         lifespan: Lifespan | None = None,
         middleware: Sequence[Middleware] = (),
         start: Literal["all", "new"] | None = None,
-        embed: "Embedder | None" = None,
+        embed: Embedder | None = None,
     ) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"\w([\w .-]{0,62}\w)?", name):
             raise UsageError(
@@ -127,7 +124,7 @@ class Agent:
         seconds = check_timeout(timeout)
 
         def register(function: F) -> F:
-            # Named by its times and not its function, so that a rename repeats nothing.
+            # A schedule is named by its times, so renaming its function repeats no tick.
             name = " ".join([*cron.split(), timezone or ""]).strip()
             while (subject := f"fiamme.ticks.{slug(name)}") in self._handlers:
                 name += "+"
@@ -147,11 +144,14 @@ class Agent:
         handlers = self._handlers | {handler.pattern: handler}
         self._handlers = {pattern: handlers[pattern] for pattern in by_specificity(handlers)}
 
-    def _handler_for(self, subject: str) -> Handler | None:
-        return self._handlers.get(subject) or next(
-            (handler for pattern, handler in self._handlers.items() if matches(pattern, subject)),
-            None,
-        )
 
-    def _patterns(self) -> tuple[str, ...]:
-        return tuple(pattern for pattern, h in self._handlers.items() if not h.schedule)
+def spec_of(agent: Agent) -> AgentSpec:
+    return AgentSpec(
+        name=agent.name,
+        schema=agent._schema,
+        lifespan=agent._lifespan,
+        middleware=agent._middleware,
+        start=agent._start,
+        embed=agent._embed,
+        handlers=agent._handlers,
+    )

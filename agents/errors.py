@@ -25,4 +25,4 @@ class HandlerTimeout(FiammeError, TimeoutError):
 
 
 class Interrupted(BaseException):
-    """Unwinds a handler whose outcome is already decided. `except Exception` does not stop it."""
+    """Stops a handler whose outcome is already decided. `except Exception` does not stop it."""

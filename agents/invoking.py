@@ -6,12 +6,23 @@ import contextvars
 import inspect
 import threading
 import typing
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any
 
-from fiamme.protocols.errors import UsageError
+from fiamme.bus.background import unawaited
+from fiamme.protocols.codec.payloads import decode_result, encode_result
+from fiamme.protocols.errors import FiammeError, UsageError
 
 from .handler import is_async, resolve
+
+ErrorTypes = type[BaseException] | Iterable[type[BaseException]]
+
+
+def check_not_done_on(given: ErrorTypes) -> tuple[type[BaseException], ...]:
+    errors = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in errors):
+        raise UsageError("not_done_on= takes exception classes, such as ConnectionRefusedError")
+    return errors
 
 
 def check_callable(kind: str, function: object) -> None:
@@ -50,23 +61,25 @@ async def resolved(result: Any) -> Any:
 
 
 def _in_thread(function: Callable[..., Any], args: tuple[Any, ...]) -> asyncio.Future[Any]:
-    """Its own daemon thread: a pool would queue calls, and keep the process from exiting."""
+    """Each call gets a daemon thread. A pool would queue calls, and delay the process's exit."""
     loop, context = asyncio.get_running_loop(), contextvars.copy_context()
-    future: asyncio.Future[Any] = loop.create_future()
-    future.add_done_callback(lambda done: done.exception())
+    future: asyncio.Future[Any] = unawaited(loop.create_future())
 
     def run() -> None:
-        settle: Callable[[Any], None] = future.set_result
+        resolve_with: Callable[[Any], None] = future.set_result
         try:
             outcome = context.run(function, *args)
         except Exception as error:
-            settle, outcome = future.set_exception, error
+            resolve_with, outcome = future.set_exception, error
         except BaseException as error:
-            settle, outcome = future.set_exception, RuntimeError(f"the function raised {error!r}")
+            resolve_with, outcome = (
+                future.set_exception,
+                RuntimeError(f"the function raised {error!r}"),
+            )
         if isinstance(outcome, StopIteration):  # a future cannot carry one
             outcome = RuntimeError("the function raised StopIteration")
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(settle, outcome)
+            loop.call_soon_threadsafe(resolve_with, outcome)
 
     threading.Thread(target=run, name="fiamme-step", daemon=True).start()
     return future
@@ -85,3 +98,20 @@ def result_type(function: Callable[..., Any], returns: object) -> object:
     if typing.get_origin(annotation) in (Awaitable, Coroutine):
         return typing.get_args(annotation)[-1]
     return annotation
+
+
+def encode_if_possible(result: object, annotation: object) -> bytes | None:
+    """For the result of an act that has happened, which must not fail over its type."""
+    for form in (annotation, Any):
+        with contextlib.suppress(UsageError):
+            return encode_result(result, form)
+    return None
+
+
+def decode_stored(stored: bytes | None, annotation: object) -> Any:
+    if stored is None:
+        return None
+    try:
+        return decode_result(stored, annotation)
+    except FiammeError:
+        return decode_result(stored, Any)  # it came from `check`, or has another type now

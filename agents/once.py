@@ -6,27 +6,27 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from os import PathLike
 from typing import Any, Literal, TypeVar, cast
 
 from fiamme.bus.config import Project, load_project
+from fiamme.bus.ledger.blocking import SyncLedger
 from fiamme.bus.ledger.database import Unavailable
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.once import SyncLedger, open_sync_ledger, resume_command
+from fiamme.bus.once import open_sync_ledger, resume_command
 from fiamme.bus.store import runs
-from fiamme.bus.store.effects import State
+from fiamme.bus.store.effects import EffectState
 from fiamme.bus.store.incidents import Incident
-from fiamme.bus.store.runs import Process, Standing
+from fiamme.bus.store.runs import Process, RunStatus
 from fiamme.protocols.calendar.periods import period_at
-from fiamme.protocols.codec.payloads import decode_result, encode_result
 from fiamme.protocols.errors import FiammeError, InDoubt, LedgerError, UsageError
 from fiamme.protocols.text import describe_error, printable
 from fiamme.protocols.wire.envelope import check_key
 
 from .handler import is_async
-from .invoking import result_type
+from .invoking import ErrorTypes, check_not_done_on, decode_stored, encode_if_possible, result_type
 
 log = logging.getLogger("fiamme")
 
@@ -54,16 +54,16 @@ class Job:
     def __str__(self) -> str:
         return runs.describe(self.key, self.period)
 
-    def begin(self, book: SyncLedger, *, retry: bool) -> Standing:
+    def begin(self, store: SyncLedger, *, retry: bool) -> RunStatus:
         lease = self.project.settings.worker.lease
-        return book.write(lambda tx: runs.begin(tx, self.key, self.period, lease, retry=retry))
+        return store.write(lambda tx: runs.begin(tx, self.key, self.period, lease, retry=retry))
 
 
-class Turn:
+class ActiveRun:
     """The run that this process owns. It keeps the lease until `end`."""
 
-    def __init__(self, job: Job, book: SyncLedger, standing: Standing) -> None:
-        self._job, self._book, self._run = job, book, standing.run
+    def __init__(self, job: Job, store: SyncLedger, status: RunStatus) -> None:
+        self._job, self._store, self._run = job, store, status.run
         self._lease = job.project.settings.worker.lease
         self._command: Process | None = None
         self._ended = threading.Event()
@@ -74,12 +74,14 @@ class Turn:
         self._command = Process.local(pid)
         self._beat()
 
-    def end(self, state: State, *, result: bytes | None = None, cause: str = "") -> Incident | None:
+    def end(
+        self, state: EffectState, *, result: bytes | None = None, cause: str = ""
+    ) -> Incident | None:
         self._ended.set()
         deadline = time.monotonic() + RECORD_WAIT_SECONDS
         while True:
             try:
-                return self._book.write(
+                return self._store.write(
                     lambda tx: runs.end(tx, self._job.key, self._run, state, result, cause)
                 )
             except Unavailable as error:
@@ -91,7 +93,9 @@ class Turn:
                 time.sleep(0.5)
 
     def _keep_beating(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the caller's
+        signal.pthread_sigmask(
+            signal.SIG_BLOCK, signal.valid_signals()
+        )  # they are for the caller's thread
         while not self._ended.wait(self._lease / 4):
             self._beat()
 
@@ -100,9 +104,9 @@ class Turn:
             if not self._ended.is_set():
                 runs.beat(tx, self._lease, self._command)
 
-        with contextlib.suppress(FiammeError):  # `end` will meet it too, if it lasts
+        with contextlib.suppress(FiammeError):  # `end` reports an outage that lasts
             if not self._ended.is_set():
-                self._book.write(renew)
+                self._store.write(renew)
 
 
 def once(
@@ -111,7 +115,7 @@ def once(
     *,
     period: Literal["hour", "day", "week"] | None = None,
     retry_failed: bool = False,
-    not_done_on: type[BaseException] | Iterable[type[BaseException]] = (),
+    not_done_on: ErrorTypes = (),
     returns: object = None,
     ledger: str | PathLike[str] | None = None,
     config: str | PathLike[str] | Mapping[str, Any] | None = None,
@@ -123,39 +127,37 @@ def once(
     a person settles it, unless `retry_failed` is set.
     """
     _check_function(fn)
-    harmless = tuple(not_done_on) if isinstance(not_done_on, Iterable) else (not_done_on,)
-    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in harmless):
-        raise UsageError("not_done_on= takes exception classes, such as ConnectionRefusedError")
+    harmless = check_not_done_on(not_done_on)
     job, annotation = Job(load_project(None, ledger, config), key, period), result_type(fn, returns)
-    with open_sync_ledger(job.project) as book:
-        if (book.location, job.key) in _within.get():
+    with open_sync_ledger(job.project) as store:
+        if (store.location, job.key) in _within.get():
             raise UsageError(f"once({job.key!r}) is called inside itself; give each its own key")
         pause = 0.01
-        while (standing := job.begin(book, retry=retry_failed)).action == "running":
+        while (status := job.begin(store, retry=retry_failed)).action == "running":
             time.sleep(pause := min(pause * 1.5, 0.5))
-        if standing.incident:
-            command = resume_command(job.project, book.location, standing.incident.id)
+        if status.incident:
+            command = resume_command(job.project, store.location, status.incident.id)
             raise InDoubt(
-                f"{standing.incident.reason}; find out, then run `{command} --happened` "
+                f"{status.incident.reason}; find out, then run `{command} --happened` "
                 "or the same with --not-happened"
             )
-        if standing.action == "done":
-            return cast(T, _thaw(standing.run.result, annotation))
-        turn = Turn(job, book, standing)
-        token = _within.set((*_within.get(), (book.location, job.key)))
+        if status.action == "done":
+            return cast(T, decode_stored(status.run.result, annotation))
+        run = ActiveRun(job, store, status)
+        token = _within.set((*_within.get(), (store.location, job.key)))
         try:
             result = fn()
         except BaseException as error:
-            state: State = "not_done" if isinstance(error, harmless) else "unknown"
-            turn.end(state, cause=f"it raised {describe_error(error)}")
+            state: EffectState = "not_done" if isinstance(error, harmless) else "unknown"
+            run.end(state, cause=f"it raised {describe_error(error)}")
             raise
         finally:
             _within.reset(token)
         if inspect.iscoroutine(result):
             result.close()
-            turn.end("not_done")
+            run.end("not_done")
             raise UsageError(_NOT_ASYNC)
-        turn.end("done", result=_freeze(job, result, annotation))
+        run.end("done", result=_encode(job, result, annotation))
         return result
 
 
@@ -174,23 +176,12 @@ def _check_function(fn: object) -> None:
         pass  # a built-in with no signature
 
 
-def _freeze(job: Job, result: object, annotation: object) -> bytes | None:
-    for form in (annotation, Any):
-        with contextlib.suppress(UsageError):
-            return encode_result(result, form)
-    log.warning(
-        "%s is done, but its %s result cannot be stored, so a repeat will get None; "
-        "return plain data, or name the type with returns=",
-        job,
-        type(result).__name__,
-    )
-    return None
-
-
-def _thaw(stored: bytes | None, annotation: object) -> Any:
-    if stored is None:
-        return None
-    try:
-        return decode_result(stored, annotation)
-    except FiammeError:
-        return decode_result(stored, Any)  # it was stored under another type
+def _encode(job: Job, result: object, annotation: object) -> bytes | None:
+    if (data := encode_if_possible(result, annotation)) is None:
+        log.warning(
+            "%s is done, but its %s result cannot be stored, so a repeat will get None; "
+            "return plain data, or name the type with returns=",
+            job,
+            type(result).__name__,
+        )
+    return data

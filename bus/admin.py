@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
+from fiamme.bus.background import Background
 from fiamme.bus.broker.broker import Broker
 from fiamme.bus.broker.search import find_session
 from fiamme.bus.ledger.ledger import Ledger
@@ -27,26 +28,32 @@ class Admin:
     def __init__(self, broker: Broker, ledger: Ledger) -> None:
         self.broker, self.ledger = broker, ledger
         self._outbox = Outbox(broker, ledger)
-        ledger.on_commit = lambda tx: self._outbox.add(tx.to_send)
+        self._background = Background()
+        ledger.on_events = self._outbox.on_events
+
+    async def open(self) -> None:
+        await self.ledger.open()
+        await self._background.open()
+        self._outbox.start(self._background)
 
     async def close(self) -> None:
         await self._outbox.flush(FLUSH_SECONDS)
-        await self._outbox.close()
+        await self._background.close()
         await self.ledger.close()
 
     async def catch_up(self) -> None:
         """Record the verdicts and duplicates that were announced while no agent ran."""
         notices = Notices(self.broker, self.ledger)
-        await notices.feed.ensure()
-        if await notices.feed.progress() is None:
-            await notices.feed.start()
+        await notices.consumer.ensure()
+        if await notices.consumer.progress() is None:
+            await notices.consumer.start()
             try:
                 await notices.catch_up(CATCH_UP_SECONDS)
             finally:
                 await notices.close()
 
     async def find(self, id: str) -> Target:
-        """The incident or session whose id starts so."""
+        """The incident or session whose id starts with `id`."""
         prefix = decisions.check_prefix(id)
         if target := await self.ledger.read(lambda tx: decisions.find(tx, prefix)):
             return target

@@ -1,19 +1,16 @@
-"""The ledger of `once`: where it is, and using it with no broker and no event loop."""
+"""Finding the ledger of `once`, and deciding its incidents with no broker."""
 
 import contextlib
 import os
 import shlex
 import shutil
 import sys
-import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar
 
-from fiamme.bus.ledger.database import Unavailable
-from fiamme.bus.ledger.migrations import connect, location_of, migrate
+from fiamme.bus.ledger.blocking import SyncLedger
+from fiamme.bus.ledger.migrations import connect, location_of
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.store.decisions import Target
 from fiamme.bus.store.incidents import Incident
@@ -25,63 +22,8 @@ from fiamme.protocols.settings.model import Settings
 from .config import Project, load_project
 from .store import decisions, incidents, runs
 
-R = TypeVar("R")
-
 # XDG_STATE_HOME is not followed: a shell has it and cron does not, and they must agree.
 USER_LEDGER = "~/.local/state/fiamme/once.db"
-LOCK_WAIT_SECONDS = 30.0
-
-
-class SyncLedger:
-    """One blocking connection, which threads take in turn."""
-
-    def __init__(self, location: str, namespace: str) -> None:
-        self.location = location
-        self._owner = os.urandom(8).hex()
-        self._database = connect(location, namespace)
-        self._database.giving_up.set()
-        self._turn = threading.Lock()
-
-    def __enter__(self) -> Self:
-        try:
-            _when_unlocked(lambda: migrate(self._database, self.location))
-        except BaseException:
-            self._database.close()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._turn:
-            self._database.close()
-
-    def read(self, logic: Callable[[Transaction], R]) -> R:
-        return _when_unlocked(lambda: self._transact(logic, write=False))
-
-    def write(self, logic: Callable[[Transaction], R]) -> R:
-        return _when_unlocked(lambda: self._transact(logic, write=True))
-
-    def _transact(self, logic: Callable[[Transaction], R], *, write: bool) -> R:
-        database = self._database
-        with self._turn:
-            try:
-                result = logic(Transaction(database, database.begin(write=write), self._owner))
-                database.commit()
-            except BaseException:
-                database.rollback()
-                raise
-        return result
-
-
-def _when_unlocked(attempt: Callable[[], R]) -> R:
-    """Jobs that cron starts in the same second all want the ledger at once."""
-    deadline = time.monotonic() + LOCK_WAIT_SECONDS
-    while True:
-        try:
-            return attempt()
-        except Unavailable as error:
-            if "is locked" not in str(error) or time.monotonic() > deadline:
-                raise
-            time.sleep(0.05)
 
 
 def open_sync_ledger(project: Project) -> SyncLedger:
@@ -106,9 +48,9 @@ def separate_ledger(project: Project) -> str | None:
 def review(project: Project) -> None:
     """Open an incident for each run that was killed. Writes only if there is one."""
     if location := _existing(project):
-        with SyncLedger(location, project.settings.namespace) as book:
-            if book.read(runs.abandoned):
-                book.write(runs.review)
+        with SyncLedger(location, project.settings.namespace) as ledger:
+            if ledger.read(runs.abandoned):
+                ledger.write(runs.review)
 
 
 def resume(project: Project, id: str, happened: bool | None) -> list[Incident] | None:
@@ -136,7 +78,7 @@ def resume_command(project: Project, location: str, incident: str) -> str:
 
 
 def _program() -> str:
-    """Cron's PATH seldom holds a virtual environment, and nor need the reader's."""
+    """A full path, unless `fiamme` is on PATH: the reader may not be in the virtual environment."""
     script = Path(sys.executable).with_name("fiamme")
     with contextlib.suppress(OSError):
         if (found := shutil.which("fiamme")) and script.samefile(found):
@@ -162,15 +104,14 @@ def _decide(
     places = [(here, project.settings.namespace), (here, usual), (_existing_user_ledger(), usual)]
     for location, namespace in dict.fromkeys(places):
         if location and _is_set_up(location, namespace):
-            with SyncLedger(location, namespace) as book:
-                if target := book.read(find):
-                    return book.write(partial(decide, target=target))
+            with SyncLedger(location, namespace) as ledger:
+                if target := ledger.read(find):
+                    return ledger.write(partial(decide, target=target))
     return None
 
 
 def _is_set_up(location: str, namespace: str) -> bool:
     with contextlib.closing(connect(location, namespace)) as database:
-        database.giving_up.set()
         database.begin(write=False)
         return database.is_set_up()
 

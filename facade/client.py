@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, TypeVar, overload
 
 from fiamme.agents.agent import Agent
 from fiamme.agents.errors import Duration
-from fiamme.agents.worker.runtime import Options
+from fiamme.agents.worker.worker import Options
 from fiamme.bus import staging
 from fiamme.bus.broker.answers import result_of
 from fiamme.bus.config import load_project
@@ -198,7 +198,7 @@ class Bus:
             prefix = decisions.check_prefix(id)
             return await admin.ledger.read(lambda tx: named_incidents(tx, prefix))
         return await admin.ledger.read(
-            lambda tx: incidents.listing(tx, settled=include_settled, limit=MAX_INCIDENTS)
+            lambda tx: incidents.listing(tx, closed=include_settled, limit=MAX_INCIDENTS)
         )
 
     async def resume(

@@ -7,9 +7,9 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Self
 
 from fiamme.agents.agent import Agent
-from fiamme.agents.worker.runtime import Options
-from fiamme.agents.worker.worker import Worker, running, shielded
+from fiamme.agents.worker.worker import Options, Worker, running
 from fiamme.bus.admin import Admin
+from fiamme.bus.background import shielded
 from fiamme.bus.broker.broker import Broker
 from fiamme.bus.config import Project
 from fiamme.bus.ledger.ledger import Ledger
@@ -78,7 +78,7 @@ class Core:
                 ledger = Ledger(location_of(self.project), self.project.settings.namespace)
                 admin = Admin(self.broker, ledger)
                 self._stack.push_async_callback(admin.close)
-                await ledger.open()
+                await admin.open()
                 self._admin = admin
         if caught_up:
             await self._admin.catch_up()

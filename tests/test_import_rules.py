@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 PYPROJECT = Path(__file__).parents[1] / "pyproject.toml"
+CYCLE = "No import cycles"
+TYPING_ONLY = "from typing import TYPE_CHECKING\nif TYPE_CHECKING:\n    from . import b"
 SOUND = {
     "__init__.py": "from .agents import agent",
     "cli.py": "import fiamme.agents.agent, fiamme.bus.inbox",
@@ -25,9 +27,11 @@ SOUND = {
     ("added", "broken"),
     [
         ({}, []),
-        ({"bus/bad.py": "import fiamme.agents.agent"}, ["Imports run one way"]),
-        ({"agents/bad.py": "import fiamme.cli"}, ["Nothing imports the facade"]),
+        ({"bus/bad.py": "import fiamme.agents.agent"}, ["Imports run one way", CYCLE]),
+        ({"agents/bad.py": "import fiamme.cli"}, [CYCLE, "Nothing imports the facade"]),
         ({"agents/bad.py": "from fiamme import Agent"}, ["Nothing imports the facade"]),
+        ({"bus/a.py": TYPING_ONLY, "bus/b.py": "from . import a"}, [CYCLE]),
+        ({"bus/ledger.py": "from . import broker", "bus/broker.py": ""}, ["The bus is layered"]),
         ({"protocols/bad.py": "import socket"}, ["Protocols do no I/O"]),
     ],
 )
@@ -44,4 +48,4 @@ def test_contracts(tmp_path, added, broken):
         text=True,
     )
     assert re.findall(r"^(.*) BROKEN", done.stdout, re.MULTILINE) == broken
-    assert done.returncode == len(broken), done.stdout + done.stderr
+    assert done.returncode == bool(broken), done.stdout + done.stderr

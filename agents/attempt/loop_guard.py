@@ -1,48 +1,53 @@
-"""Where a handling stands in its chain, and whether the loop-breaker lets it go on."""
+"""Where a message stands in its chain, and whether the loop-breaker lets it go on."""
 
 import time
-import weakref
 
 from msgspec.structs import replace
 
-from fiamme.bus.store.sessions import obstacle_among
+from fiamme.bus.store.journal import Entries
 from fiamme.bus.store.verdicts import Stop
+from fiamme.bus.store.work import Claim
 from fiamme.protocols.drift.plan import Plan
 from fiamme.protocols.loops.budgets import Breach, Usage, check_chain, check_spending
 from fiamme.protocols.loops.cycles import examine
 from fiamme.protocols.loops.trail import UNKNOWN_BRANCH
+from fiamme.protocols.settings.model import Settings
 from fiamme.protocols.subjects import matches
 from fiamme.protocols.wire.envelope import Chain, Envelope, Spared
 from fiamme.protocols.wire.headers import CHAIN_VERSION
-from fiamme.protocols.wire.verdicts import Verdict
+from fiamme.protocols.wire.verdicts import Verdict, blocking_verdict
 
-from .attempt import Blocked, Handling
+from .interruptions import SessionEnded, SessionHeld
+from .session_cache import SessionCache
 
 _UNUSED = Usage()
 _PASSED_ON = 2
 
 
-class Course:
+class LoopGuard:
     _plan: Plan | None = None
     observed: Stop | None = None
     """What would have stopped the session, in observe mode."""
 
-    def __init__(self, handling: Handling) -> None:
-        self._handling: Handling = weakref.proxy(handling)  # it holds this
-        claim, runtime = handling.claim, handling.runtime
-        self._standings = runtime.standings
+    def __init__(self, claim: Claim, pattern: str, settings: Settings, cache: SessionCache) -> None:
+        self._agent, self._pattern, self._settings, self._cache = (
+            claim.agent,
+            pattern,
+            settings,
+            cache,
+        )
         self.envelope = envelope = claim.envelope
-        self.limits = runtime.settings.loop_limits(claim.agent, envelope.subject)
+        self.limits = settings.loop_limits(claim.agent, envelope.subject)
         self.chain, self.intent, self.drift = envelope.chain, envelope.intent, envelope.drift
         self.since = self.chain.started
-        verdict = self._standings.verdicts.get(envelope.session)
+        verdict = self._cache.verdicts.get(envelope.session)
         self.generation = verdict.generation if verdict else 0
         if verdict and verdict.state == "resumed" and verdict.covers(envelope):
             self._start_afresh(verdict)
         self.examination = examine(
             self.chain.trail,
             claim.agent,
-            handling.lane.handler.pattern,
+            pattern,
             claim.body,
             self.limits,
             progress=self.chain.progress,
@@ -70,33 +75,30 @@ class Course:
         return self._plan
 
     @property
-    def outstayed_its_ending(self) -> bool:
-        """What an ending spares goes on only until it re-enters a handler."""
-        return self.chain.spared is Spared.DESCENDANT and self.examination.reentry
-
-    @property
     def is_multiplying(self) -> bool:
         return self._usage()[0].reentries > 0
 
     def may_multiply(self, subjects: list[str]) -> bool:
-        """Whether this handling counts towards `max_reentries`, if it publishes to these."""
-        found, pattern = self.examination, self._handling.lane.handler.pattern
+        """Whether this message counts towards `max_reentries`, if it publishes to these."""
+        found, pattern = self.examination, self._pattern
         if not found.reentry:
-            # One more voice on a subject where the others already answer each other.
+            # A new agent joins a subject on which other agents already answer each other.
             return self.envelope.subject in subjects and found.trail.went_round_before()
         if found.trail.retraces(found.lap):
             return False
-        # A result that returns may be passed on. If that comes back as well, it counts then.
+        # Passing a returned result on does not count, unless the chain has gone round before.
         passed_on = len(subjects) <= _PASSED_ON and not any(matches(pattern, s) for s in subjects)
         return not passed_on or found.trail.went_round_before()
 
-    def check_message(self) -> None:
-        """Before the handler starts."""
-        if self.envelope.session in self._standings.stopping:
-            self._handling.interrupt(Blocked())
+    def check_message(self) -> SessionHeld | SessionEnded | None:
+        """Why the handler must not start, if it must not."""
+        if self.chain.spared is Spared.DESCENDANT and self.examination.reentry:
+            return SessionEnded()
+        if self.envelope.session in self._cache.stopping:
+            return SessionHeld()
         found = self.examination
         usage, generation = self._usage()
-        if self.chain.spared:  # last words, which cannot go round again
+        if self.chain.spared:  # it is skipped as soon as it re-enters a handler
             breach: Breach | None = None
         elif found.stop:
             stop = found.stop
@@ -104,48 +106,47 @@ class Course:
         else:
             hops = self.chain.hop - self.chain.base_hop
             if hops or usage is not _UNUSED:
-                # This handling is among those running, and a first message is not.
-                session, standings = self.envelope.session, self._standings
-                messages = usage.messages + standings.running.get(session, 1) - 1
-                reentries = usage.reentries + standings.reentering.get(session, 0)
+                # `running` includes this message, unless it is the session's first.
+                session, cache = self.envelope.session, self._cache
+                messages = usage.messages + cache.running.get(session, 1) - 1
+                reentries = usage.reentries + cache.reentering.get(session, 0)
                 usage = Usage(messages, reentries, usage.tokens, usage.cost)
             breach = check_chain(self.limits, usage, hops, found.reentry)
-        self._enforce(breach or check_spending(self.limits, usage, self._age()), generation)
-        if found.stalled:
-            self._handling.note_event("stalled", cycle=found.cycle)
+        return self._enforce(breach or check_spending(self.limits, usage, self._age()), generation)
 
-    def check_budget(self) -> None:
-        """Before a new step, effect or call."""
-        handling = self._handling
-        handling.check_uninterrupted()
+    def check_budget(self, unsaved: Entries | None) -> SessionHeld | None:
+        """Why no new step, effect or call may start, if none may."""
         usage, generation = self._usage()
-        if notes := handling.notes:
-            usage = replace(usage, tokens=usage.tokens + notes.tokens, cost=usage.cost + notes.cost)
-        self._enforce(check_spending(self.limits, usage, self._age()), generation)
+        if unsaved:
+            tokens, cost = usage.tokens + unsaved.tokens, usage.cost + unsaved.cost
+            usage = replace(usage, tokens=tokens, cost=cost)
+        return self._enforce(check_spending(self.limits, usage, self._age()), generation)
 
-    def heard(self) -> list[Verdict]:
+    def verdicts(self) -> list[Verdict]:
+        """What this worker has heard about the message's session and sub-tasks."""
         scopes = self.envelope.session, *self.chain.scopes
-        return [verdict for scope in scopes if (verdict := self._standings.verdicts.get(scope))]
+        return [verdict for scope in scopes if (verdict := self._cache.verdicts.get(scope))]
 
-    def stop(self, found: Stop, *, enforce: bool) -> None:
+    def stop(self, found: Stop, *, enforce: bool) -> SessionHeld | None:
         """Hold the session or, in observe mode, only report it."""
         if enforce:
-            self._handling.interrupt(Blocked(found))
+            return SessionHeld(found)
         self.observed = self.observed or found
+        return None
 
-    def _enforce(self, breach: Breach | None, generation: int) -> None:
-        if obstacle_among(self._standings.verdicts, self.envelope):
-            self._handling.interrupt(Blocked())
-        if breach:
-            agent, settings = self._handling.claim.agent, self._handling.runtime.settings
-            setting = settings.placed(breach.setting, agent, self.envelope.subject)
-            breach = replace(breach, setting=setting)
-            found = Stop(breach, self.examination.cycle, self.examination.lap, generation)
-            self.stop(found, enforce=self.limits.mode == "enforce")
+    def _enforce(self, breach: Breach | None, generation: int) -> SessionHeld | None:
+        if blocking_verdict(self._cache.verdicts, self.envelope):
+            return SessionHeld()
+        if breach is None:
+            return None
+        setting = self._settings.placed(breach.setting, self._agent, self.envelope.subject)
+        cycle, lap = self.examination.cycle, self.examination.lap
+        found = Stop(replace(breach, setting=setting), cycle, lap, generation)
+        return self.stop(found, enforce=self.limits.mode == "enforce")
 
     def _usage(self) -> tuple[Usage, int]:
-        """And the oldest resume that what we know rests on."""
-        reading = self._standings.readings.get((self.envelope.session, self.chain.started))
+        """The session's usage, and the generation of the oldest verdict that this rests on."""
+        reading = self._cache.usage.get((self.envelope.session, self.chain.started))
         if reading is None:
             return _UNUSED, self.generation
         return reading.usage, min(reading.generation, self.generation)
@@ -153,11 +154,10 @@ class Course:
     def _age(self) -> float:
         return 0.0 if self.limits.max_age is None else time.time() - self.since
 
-    def legacy(self, branch: int = UNKNOWN_BRANCH) -> Envelope:
+    def child_envelope(self, branch: int | None, *, ends: bool) -> Envelope:
         """This message's envelope, with the chain and context that its children inherit."""
         chain, envelope, plan = self.chain, self.envelope, self._plan
         # An ending is not renewed, or two agents could say goodbye to each other for ever.
-        ends = self._handling.ending is not None
         spared = Spared.DESCENDANT if chain.spared else Spared.CHILD if ends else Spared.NO
         onward = Chain(
             v=CHAIN_VERSION,
@@ -170,7 +170,7 @@ class Course:
             spared=spared,
             notice=chain.notice,
             progress=True if plan is not None and plan.advanced else None,
-            branch=branch,
+            branch=UNKNOWN_BRANCH if branch is None else branch,
         )
         dumped = envelope.plan if plan is None else plan.dump()
         return replace(envelope, chain=onward, intent=self.intent, plan=dumped, drift=self.drift)

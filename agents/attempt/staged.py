@@ -1,29 +1,28 @@
-"""The messages that a handler publishes. They get their envelopes when it commits."""
+"""What a handler stages. All of it takes effect with the commit, or none of it does."""
 
 import time
 from functools import partial
 
 import msgspec
 from msgspec.structs import replace
+from opentelemetry.trace import Span
 
-from fiamme.agents.errors import Duration
+from fiamme.bus.ledger.user_sql import Statement
 from fiamme.bus.telemetry.tracing import end_send
-from fiamme.protocols.calendar.durations import parse_duration
-from fiamme.protocols.codec.canonical import canonical
-from fiamme.protocols.codec.payloads import encode_payload
 from fiamme.protocols.loops.trail import LAST_BRANCH, ONLY_BRANCH, branches_for
 from fiamme.protocols.wire import fingerprints, identity
-from fiamme.protocols.wire.envelope import AGENT_SOURCE, Envelope, check_key
+from fiamme.protocols.wire.envelope import AGENT_SOURCE, Envelope
 from fiamme.protocols.wire.headers import MAX_HEADER_BYTES
 from fiamme.protocols.wire.outgoing import Outgoing
 
-from .attempt import Handling
+from .loop_guard import LoopGuard
+from .services import Services
 
 PACED_SECONDS = 1.0
-"""A message delayed this long is polling: the loop-breaker leaves its content alone."""
+"""A message that is delayed this long is polling, so the loop-breaker ignores its content."""
 
 
-class Child(msgspec.Struct):
+class StagedMessage(msgspec.Struct):
     subject: str
     body: bytes
     content_type: str
@@ -32,68 +31,66 @@ class Child(msgspec.Struct):
     progress: str | bool | None
 
 
-def stage(
-    handling: Handling,
-    subject: str,
-    payload: object,
-    key: object,
-    delay: Duration | None,
-    progress: object,
-) -> None:
-    handling.check_can_stage("ctx.publish")
-    broker = handling.runtime.broker
-    broker.streams.route(subject)
-    body, content_type = encode_payload(payload)
-    if progress is not None and not isinstance(progress, bool):
-        progress = fingerprints.fingerprint(canonical(*encode_payload(progress)))[:16]
-    seconds = 0.0 if delay is None else parse_duration(delay, "delay")
-    child = Child(subject, body, content_type, check_key(key), seconds, progress)
-    if len(body) + MAX_HEADER_BYTES > broker.connection.max_payload:
-        # It may be too large: say so here, where the handler can do something about it.
-        legacy = handling.course.legacy(LAST_BRANCH)
-        envelope = _envelope(handling, legacy, child, 0, time.time())
-        handling.runtime.tracing.send(envelope, body, handling.span)
-        broker.prepare(envelope, body)
-    handling.children.append(child)
+class Staged:
+    ending: str | None = None
+    """The reason that was given to `ctx.end_session`."""
 
+    def __init__(self, agent: str, services: Services, guard: LoopGuard, span: Span | None) -> None:
+        self._agent, self._services, self._guard, self._span = agent, services, guard, span
+        self._messages: list[StagedMessage] = []
+        self.statements: list[Statement] = []
 
-def seal(handling: Handling) -> tuple[list[Outgoing], str | None]:
-    """The outbox rows, and the inbox's note of what was sent."""
-    if not handling.children:
-        return [], None
-    runtime, legacy, now = handling.runtime, handling.course.legacy(ONLY_BRANCH), time.time()
-    branches = branches_for([child.subject for child in handling.children])
-    messages, sent = [], []
-    for position, child in enumerate(handling.children):
-        envelope = _envelope(handling, legacy, child, position, now)
-        if branches[position] != ONLY_BRANCH:
-            envelope.chain = replace(envelope.chain, branch=branches[position])
-        # A span that is never ended is never exported, so one that does not commit leaves none.
-        span = runtime.tracing.send(envelope, child.body, handling.span)
-        message = runtime.broker.prepare(envelope, child.body)
-        message.agent, message.delay = handling.claim.agent, child.delay
-        if span:
-            message.on_sent = partial(end_send, span)
-        messages.append(message)
-        sent.append((envelope.id, child.subject))
-    return messages, msgspec.json.encode(sent).decode()
+    def child_envelope(self, branch: int | None = None) -> Envelope:
+        return self._guard.child_envelope(branch, ends=self.ending is not None)
 
+    def add(self, message: StagedMessage) -> None:
+        broker = self._services.broker
+        if len(message.body) + MAX_HEADER_BYTES > broker.connection.max_payload:
+            # If it is too large, raise that now, while the handler can still react.
+            envelope = self._envelope(self.child_envelope(LAST_BRANCH), message, 0, time.time())
+            self._services.tracing.send(envelope, message.body, self._span)
+            broker.prepare(envelope, message.body)
+        self._messages.append(message)
 
-def _envelope(
-    handling: Handling, legacy: Envelope, child: Child, position: int, now: float
-) -> Envelope:
-    agent = handling.claim.agent
-    if child.key:
-        id = fingerprints.of_key(child.subject, child.key)
-    else:
-        id = fingerprints.of_descendant(legacy.id, legacy.time, "publish", agent, str(position))
-    due = round(now + child.delay, 6)
-    envelope = identity.descendant(legacy, id, child.subject, child.content_type, due)
-    envelope.source, envelope.key = AGENT_SOURCE + agent, child.key
-    if child.delay or child.progress is not None:
-        envelope.chain = replace(
-            legacy.chain,
-            paced=child.delay >= PACED_SECONDS,
-            progress=legacy.chain.progress or child.progress,
-        )
-    return envelope
+    def outbox_rows(self) -> tuple[list[Outgoing], str | None]:
+        """The messages with their envelopes, and the inbox's JSON list of what was sent."""
+        if not self._messages:
+            return [], None
+        services, parent, now = self._services, self.child_envelope(ONLY_BRANCH), time.time()
+        branches = branches_for([staged.subject for staged in self._messages])
+        rows, sent = [], []
+        for position, staged in enumerate(self._messages):
+            envelope = self._envelope(parent, staged, position, now)
+            if branches[position] != ONLY_BRANCH:
+                envelope.chain = replace(envelope.chain, branch=branches[position])
+            # Only an ended span is exported, so an attempt that does not commit leaves none.
+            span = services.tracing.send(envelope, staged.body, self._span)
+            row = services.broker.prepare(envelope, staged.body)
+            row.agent, row.delay = self._agent, staged.delay
+            if span:
+                row.on_sent = partial(end_send, span)
+            rows.append(row)
+            sent.append((envelope.id, staged.subject))
+        return rows, msgspec.json.encode(sent).decode()
+
+    def clear(self) -> None:
+        self._messages.clear()
+
+    def _envelope(
+        self, parent: Envelope, staged: StagedMessage, position: int, now: float
+    ) -> Envelope:
+        if staged.key:
+            id = fingerprints.of_key(staged.subject, staged.key)
+        else:
+            place = "publish", self._agent, str(position)
+            id = fingerprints.of_descendant(parent.id, parent.time, *place)
+        due = round(now + staged.delay, 6)
+        envelope = identity.descendant(parent, id, staged.subject, staged.content_type, due)
+        envelope.source, envelope.key = AGENT_SOURCE + self._agent, staged.key
+        if staged.delay or staged.progress is not None:
+            envelope.chain = replace(
+                parent.chain,
+                paced=staged.delay >= PACED_SECONDS,
+                progress=parent.chain.progress or staged.progress,
+            )
+        return envelope

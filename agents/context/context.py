@@ -3,11 +3,14 @@
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar, overload
 
-from fiamme.agents.attempt import staged as children
-from fiamme.agents.attempt.attempt import Handling
+from fiamme.agents.attempt.attempt import Attempt
+from fiamme.agents.attempt.staged import StagedMessage
 from fiamme.agents.errors import Duration
-from fiamme.agents.invoking import check_callable, result_type
-from fiamme.bus.store.effects import is_done
+from fiamme.agents.invoking import ErrorTypes, check_callable, check_not_done_on, result_type
+from fiamme.bus.store.effects import state_of
+from fiamme.protocols.calendar.durations import parse_duration
+from fiamme.protocols.codec.canonical import canonical
+from fiamme.protocols.codec.payloads import encode_payload
 from fiamme.protocols.drift.fit import AsyncSummarize, Count, Summarize, fit
 from fiamme.protocols.drift.pins import pin
 from fiamme.protocols.drift.plan import Plan
@@ -15,98 +18,97 @@ from fiamme.protocols.errors import UsageError
 from fiamme.protocols.text import printable
 from fiamme.protocols.wire import identity
 from fiamme.protocols.wire.envelope import check_key
+from fiamme.protocols.wire.fingerprints import fingerprint
 
 from . import effects, steps
-from .calls import Gathering
+from .calls import CallGroup
 from .db import Db
 from .drift import Drift
 
 T = TypeVar("T")
 
-ErrorTypes = type[BaseException] | Iterable[type[BaseException]]
-
 
 class Context:
     """Made by Fiamme for each attempt at a message. It works until the handler returns."""
 
-    __slots__ = ("_drift", "_handling", "_turns")
+    __slots__ = ("_attempt", "_drift", "_turns")
 
-    def __init__(self, handling: Handling) -> None:
-        self._handling = handling
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
         self._drift: Drift | None = None
         self._turns = 0
 
     @property
     def id(self) -> str:
-        return self._handling.claim.envelope.id
+        return self._attempt.claim.envelope.id
 
     @property
     def session(self) -> str:
         """The fingerprint of everything that the same published task causes."""
-        return self._handling.claim.envelope.session
+        return self._attempt.claim.envelope.session
 
     @property
     def subject(self) -> str:
-        return self._handling.claim.envelope.subject
+        return self._attempt.claim.envelope.subject
 
     @property
     def agent(self) -> str:
-        return self._handling.claim.agent
+        return self._attempt.claim.agent
 
     @property
     def hop(self) -> int:
         """0 for a published task, 1 for what its handler published, and so on."""
-        return self._handling.claim.envelope.chain.hop
+        return self._attempt.claim.envelope.chain.hop
 
     @property
     def attempt(self) -> int:
         """1, plus earlier failures and crashes."""
-        return self._handling.attempt
+        return self._attempt.number
 
     @property
     def period(self) -> str | None:
         """Such as "2026-12-25". Fixed at publish, so a retry after midnight sees the same."""
-        return self._handling.claim.envelope.period
+        return self._attempt.claim.envelope.period
 
     @property
     def intent(self) -> str | None:
         """The session's objective."""
-        return self._handling.course.intent
+        return self._attempt.guard.intent
 
     @property
     def goal(self) -> str | None:
         """In a sub-task, the part of the objective that its caller gave it."""
-        return self._handling.claim.envelope.goal
+        return self._attempt.claim.envelope.goal
 
     @property
     def stalled(self) -> bool:
         """The chain is going round without progress, and will be held unless that changes."""
-        return self._handling.course.examination.stalled
+        return self._attempt.guard.examination.stalled
 
     @property
     def token(self) -> str:
         """Send it to an outside system. Given back as `cause=`, it continues this chain."""
-        legacy = self._handling.course.legacy()
-        self._handling.runtime.tracing.carry(legacy, self._handling.span)
-        return identity.to_token(legacy)
+        parent = self._attempt.staged.child_envelope()
+        self._attempt.services.tracing.carry(parent, self._attempt.span)
+        return identity.to_token(parent)
 
     @property
     def state(self) -> Any:
         """The value of the agent's lifespan."""
-        return self._handling.lane.member.state
+        return self._attempt.agent.state
 
     @property
     def db(self) -> Db:
-        return Db(self._handling)
+        return Db(self._attempt)
 
     @property
     def plan(self) -> Plan:
         """The chain's to-do list. Changes pass to what this handler publishes."""
-        return self._handling.course.plan
+        return self._attempt.guard.plan
 
     @property
     def drift(self) -> Drift:
-        self._drift = self._drift or Drift(self._handling)
+        self._drift = self._drift or Drift(self._attempt)
         return self._drift
 
     def publish(
@@ -123,7 +125,14 @@ class Context:
         With `key`, it is handled once across sessions. `progress` stands in for the content when
         the loop-breaker looks for repeats: a cursor, say, or True for "this is progress".
         """
-        children.stage(self._handling, subject, payload, key, delay, progress)
+        self._attempt.check_can_stage("ctx.publish")
+        self._attempt.services.broker.streams.route(subject)
+        body, content_type = encode_payload(payload)
+        if progress is not None and not isinstance(progress, bool):
+            progress = fingerprint(canonical(*encode_payload(progress)))[:16]
+        seconds = 0.0 if delay is None else parse_duration(delay, "delay")
+        message = StagedMessage(subject, body, content_type, check_key(key), seconds, progress)
+        self._attempt.staged.add(message)
 
     @overload
     async def step(
@@ -140,7 +149,7 @@ class Context:
 
         A sync function runs in a thread. The result's type is `returns`, or its annotation.
         """
-        return await steps.step(self._handling, name, fn, args, returns)
+        return await steps.step(self._attempt, name, fn, args, returns)
 
     async def effect(
         self,
@@ -162,23 +171,23 @@ class Context:
         check_callable("effect", fn)
         if check is not None and not callable(check):
             raise UsageError("check= takes a function, which gets the effect's arguments")
-        errors = tuple(not_done_on) if isinstance(not_done_on, Iterable) else (not_done_on,)
-        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in errors):
-            raise UsageError("not_done_on= takes exception classes, such as ConnectionRefusedError")
+        errors = check_not_done_on(not_done_on)
         annotation = result_type(fn, returns)
         effect = effects.Effect(
-            self._handling, name, check_key(key), fn, args, check, idempotent, errors, annotation
+            self._attempt, name, check_key(key), fn, args, check, idempotent, errors, annotation
         )
         return await effect.perform()
 
     def effect_key(self, name: str, key: str | int | None = None) -> str:
         """An idempotency key for the other side: the same at every attempt at that effect."""
-        return effects.idempotency_key(self._handling, name, check_key(key))
+        return effects.idempotency_key(self._attempt, name, check_key(key))
 
     async def already(self, name: str, key: str | int | None = None) -> bool:
         """Whether this agent's effect of that name and key is known to have happened."""
-        effect = effects.identify(self._handling, name, check_key(key))
-        return await self._handling.runtime.ledger.write(lambda tx: is_done(tx, effect))
+        effect = effects.identify(self._attempt, name, check_key(key))
+        return await self._attempt.services.ledger.write(
+            lambda tx: state_of(tx, effect)[0] == "done"
+        )
 
     async def call(
         self,
@@ -205,23 +214,23 @@ class Context:
         """`call` for many payloads at once. Results come in the payloads' order."""
         if isinstance(payloads, str | bytes | dict):
             raise UsageError("ctx.gather takes a list of payloads; use ctx.call for a single one")
-        gathering = Gathering(self._handling, name, subject, goal)
-        return await gathering.gather(payloads, returns, return_exceptions=return_exceptions)
+        group = CallGroup(self._attempt, name, subject, goal)
+        return await group.gather(payloads, returns, return_exceptions=return_exceptions)
 
     def spend(self, *, tokens: int = 0, cost: float = 0.0) -> None:
         """Count against the session's budget. A replayed step's spending is not counted again."""
-        steps.spend(self._handling, tokens, cost)
+        steps.spend(self._attempt, tokens, cost)
 
     def end_session(self, reason: str = "") -> None:
         """End the session, or this sub-task, when the handler commits. Its messages go on."""
-        self._handling.check_can_stage("ctx.end_session")
-        self._handling.ending = printable(str(reason), 1000)
+        self._attempt.check_can_stage("ctx.end_session")
+        self._attempt.staged.ending = printable(str(reason), 1000)
 
     def pin(
         self, messages: Iterable[Any], *, every: int | None = None, restate: bool = False
     ) -> list[Any]:
         """The chat with the objective and plan as its newest message, when a reminder is due."""
-        settings = self._handling.runtime.settings.drift
+        settings = self._attempt.services.settings.drift
         action = self.drift.action if settings.mode == "enforce" else "none"
         given = list(messages)
         chat = pin(
@@ -237,9 +246,9 @@ class Context:
         )
         self._turns += 1
         # A fresh pin is the only message that can be new.
-        if self._handling.in_handler and set(map(id, chat)) - set(map(id, given)):
+        if self._attempt.in_handler and set(map(id, chat)) - set(map(id, given)):
             reason = "drift" if action != "none" else "stalled" if self.stalled else "routine"
-            self._handling.note_event("pinned", reason=reason, turn=self._turns)
+            self._attempt.add_event("pinned", reason=reason, turn=self._turns)
         return chat
 
     @overload

@@ -3,25 +3,25 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fiamme.agents.attempt.attempt import Handling
+from fiamme.agents.attempt.attempt import Attempt
 from fiamme.bus.ledger.user_sql import statement
 
 
 class Db:
     """Parameters are written `:name`, on SQLite and PostgreSQL alike."""
 
-    def __init__(self, handling: Handling) -> None:
-        self._handling = handling
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
 
     def stage(
         self, sql: str, params: Mapping[str, Any] | None = None, *, expect_rows: int | None = None
     ) -> None:
         """Run a write when the handler commits. An unexpected row count fails the attempt."""
-        self._handling.check_can_stage("ctx.db.stage")
-        self._handling.statements.append(statement(sql, params, expect_rows))
+        self._attempt.check_can_stage("ctx.db.stage")
+        self._attempt.staged.statements.append(statement(sql, params, expect_rows))
 
     async def fetch(
         self, sql: str, params: Mapping[str, Any] | None = None
     ) -> list[dict[str, Any]]:
         """Read committed rows. Staged writes are not among them, and nothing is locked."""
-        return await self._handling.runtime.user_reads.fetch(statement(sql, params, None))
+        return await self._attempt.services.user_reads.fetch(statement(sql, params, None))

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from fiamme.agents.attempt.attempt import Handling
+from fiamme.agents.attempt.attempt import Attempt
 from fiamme.bus.store.verdicts import Stop
 from fiamme.bus.telemetry.metrics import AGENT
 from fiamme.protocols.drift.control import Action, DriftState
@@ -17,15 +17,15 @@ class _Observation(msgspec.Struct, array_like=True):
 
 
 class Drift:
-    def __init__(self, handling: Handling) -> None:
-        self._handling = handling
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
         self._observations = 0
         self._state = DriftState()
-        if handling.course.drift:
+        if attempt.guard.drift:
             try:
-                self._state = msgspec.json.decode(handling.course.drift, type=DriftState)
+                self._state = msgspec.json.decode(attempt.guard.drift, type=DriftState)
             except (ValueError, RecursionError):
-                handling.course.drift = None
+                attempt.guard.drift = None
 
     @property
     def score(self) -> float | None:
@@ -39,19 +39,19 @@ class Drift:
 
     async def observe(self, text: str | bytes) -> Action:
         """Measure one turn of a handler's own model loop, as the bus measures a message."""
-        handling, course = self._handling, self._handling.course
-        meter, goal = handling.lane.member.meter, course.envelope.goal
-        if not (meter.available and (course.intent or goal)):
+        attempt, guard = self._attempt, self._attempt.guard
+        meter, goal = attempt.agent.meter, guard.envelope.goal
+        if not (meter.available and (guard.intent or goal)):
             return self.action
         self._observations += 1
         content = text if isinstance(text, bytes) else str(text).encode(errors="replace")
         name = f"{self._observations} {fingerprint(content)}"
-        if stored := (await handling.recorded()).get(("drift", name)):
-            # A replayed turn was judged before. After a resume it is not held against the agent.
+        if stored := (await attempt.journal.stored()).get(("drift", name)):
+            # An earlier attempt measured this turn. After a resume, the turn no longer counts.
             earlier = msgspec.json.decode(stored, type=_Observation)
-            if earlier.generation == course.chain.generation:
+            if earlier.generation == guard.chain.generation:
                 self._adopt(earlier.state)
-        elif state := await meter.observe(self._state, course.intent or "", text, goal=goal):
+        elif state := await meter.observe(self._state, guard.intent or "", text, goal=goal):
             self._adopt(state)
             self._report(name, state)
         if self.action == "halt":
@@ -60,31 +60,32 @@ class Drift:
 
     def _adopt(self, state: DriftState) -> None:
         self._state = state
-        self._handling.course.drift = msgspec.json.encode(state).decode()
+        self._attempt.guard.drift = msgspec.json.encode(state).decode()
 
     def _report(self, name: str, state: DriftState) -> None:
-        handling = self._handling
-        observation = _Observation(handling.course.chain.generation, state)
-        handling.note_step("drift", name, msgspec.json.encode(observation))
-        handling.note_event("drift", score=state.score, action=state.action)
-        if handling.span and state.score is not None:
-            handling.span.set_attribute("fiamme.drift.score", state.score)
-            handling.span.set_attribute("fiamme.drift.action", state.action)
-        if (metrics := handling.runtime.metrics) and state.score is not None:
-            labels = {AGENT: handling.claim.agent, "fiamme.drift.action": state.action}
+        attempt = self._attempt
+        observation = _Observation(attempt.guard.chain.generation, state)
+        attempt.journal.add("drift", name, msgspec.json.encode(observation))
+        attempt.add_event("drift", score=state.score, action=state.action)
+        if attempt.span and state.score is not None:
+            attempt.span.set_attribute("fiamme.drift.score", state.score)
+            attempt.span.set_attribute("fiamme.drift.action", state.action)
+        if (metrics := attempt.services.metrics) and state.score is not None:
+            labels = {AGENT: attempt.claim.agent, "fiamme.drift.action": state.action}
             metrics.drift.record(state.score, labels)
 
     def _halt(self, content: bytes) -> None:
-        course, settings = self._handling.course, self._handling.runtime.settings.drift
+        guard, settings = self._attempt.guard, self._attempt.services.settings.drift
         reason = (
             f"the work has drifted from its intent (distance {self.score:.2f}), "
             "and neither a pin nor a new plan brought it back"
         )
         breach = Breach("drift", "drift", reason, f"[drift] gain = {settings.gain / 2:g}")
         evidence = {
-            "intent": printable(course.intent or "", 5000),
+            "intent": printable(guard.intent or "", 5000),
             "score": self.score,
             "latest": printable(content[:500].decode(errors="replace")),
         }
-        found = Stop(breach, "", 0, course.generation, evidence)
-        course.stop(found, enforce=settings.mode == "enforce")
+        found = Stop(breach, "", 0, guard.generation, evidence)
+        if why := guard.stop(found, enforce=settings.mode == "enforce"):
+            self._attempt.interrupt(why)

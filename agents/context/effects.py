@@ -9,14 +9,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fiamme.agents.attempt.attempt import ClaimLost, Handling, inside
-from fiamme.agents.invoking import invoke
+from fiamme.agents.attempt.attempt import Attempt
+from fiamme.agents.attempt.interruptions import ClaimLost
+from fiamme.agents.attempt.operations import Operation, inside
+from fiamme.agents.invoking import decode_stored, encode_if_possible, invoke
+from fiamme.bus.background import unawaited
+from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.store import effects
-from fiamme.bus.store.effects import EffectId, Policy, State, Turn
+from fiamme.bus.store.effects import EffectId, EffectState, EffectTurn, Policy
 from fiamme.bus.store.incidents import Problem
 from fiamme.protocols.codec.json_writing import write_json
-from fiamme.protocols.codec.payloads import decode_result, encode_result
-from fiamme.protocols.errors import InvalidPayload, UsageError
+from fiamme.protocols.errors import UsageError
 from fiamme.protocols.text import describe_error, printable
 from fiamme.protocols.wire.fingerprints import fingerprint
 
@@ -25,27 +28,27 @@ log = logging.getLogger("fiamme")
 Errors = tuple[type[BaseException], ...]
 
 
-def identify(handling: Handling, name: str, key: str | None) -> EffectId:
-    claim = handling.claim
+def identify(attempt: Attempt, name: str, key: str | None) -> EffectId:
+    claim = attempt.claim
     if key is not None:
         return EffectId(claim.agent, name, 1, printable(key, 10_000))
     return EffectId(claim.agent, name, 0, f"{claim.envelope.id} {claim.envelope.time:.6f}")
 
 
-def idempotency_key(handling: Handling, name: str, key: str | None) -> str:
+def idempotency_key(attempt: Attempt, name: str, key: str | None) -> str:
     within = inside.get()
     if key is None and within and within[:2] == ("effect", name):
-        key = within[2]
-    return _outside_key(handling, identify(handling, name, key))
+        key = within.key
+    return _outside_key(attempt, identify(attempt, name, key))
 
 
-def _outside_key(handling: Handling, effect: EffectId) -> str:
-    return fingerprint("effect", handling.runtime.settings.namespace, *map(str, effect))
+def _outside_key(attempt: Attempt, effect: EffectId) -> str:
+    return fingerprint("effect", attempt.services.settings.namespace, *map(str, effect))
 
 
 @dataclass
 class Effect:
-    handling: Handling
+    attempt: Attempt
     name: str
     key: str | None
     function: Callable[..., Any]
@@ -56,94 +59,95 @@ class Effect:
     annotation: object
 
     def __post_init__(self) -> None:
-        self._runtime = self.handling.runtime
-        self._id = identify(self.handling, self.name, self.key)
-        self._settle = self._runtime.settings.worker.settle
+        self._services = self.attempt.services
+        self._id = identify(self.attempt, self.name, self.key)
+        self._settle = self._services.settings.worker.settle
         self._turn = 0
         self._granted = 0.0
         self._abandoned = False
 
     async def perform(self) -> Any:
-        handling = self.handling
+        attempt = self.attempt
+        attempt.check_open("ctx.effect")
         with (
-            handling.named("effect", self.name, keyed=self.key is not None),
-            self._runtime.tracing.inner("effect", self.name) as span,
+            attempt.operations.named("effect", self.name, keyed=self.key is not None),
+            self._services.tracing.inner("effect", self.name) as span,
         ):
-            await handling.recorded()
+            await attempt.journal.stored()
             turn = await self._await_turn()
             span.set_attribute("fiamme.replayed", turn.action == "done")
             if turn.action == "doubt":
-                handling.interrupt(self._doubt("its process stopped, or it was cut short"))
+                attempt.interrupt(self._doubt("its process stopped, or it was cut short"))
             if turn.action == "done":
-                result = self._thaw(turn.result)
+                result = decode_stored(turn.result, self.annotation)
             else:
                 self._turn, self._granted = turn.number, turn.granted
-                with handling.working("effect", self.name, self.key):
+                with attempt.operations.running(Operation("effect", self.name, self.key)):
                     result = await self._take_turn(ask_first=turn.action == "check")
-                self._runtime.reach("effect", handling)
-        handling.after_step(replayed=turn.action == "done")
+                self._services.failpoint(Failpoint.EFFECT_STORED)
+        attempt.journal.passed_step(replayed=turn.action == "done")
         return result
 
-    async def _await_turn(self) -> Turn:
+    async def _await_turn(self) -> EffectTurn:
         turn = await self._begin()
         pause = 0.02
         while turn.action == "wait":
-            async with self.handling.standing_aside():
+            async with self.attempt.suspended():
                 await asyncio.sleep(pause := min(pause * 1.5, 0.5))
             turn = await self._begin()
         return turn
 
-    async def _begin(self) -> Turn:
-        handling = self.handling
-        handling.course.check_budget()
+    async def _begin(self) -> EffectTurn:
+        attempt = self.attempt
+        attempt.check_budget()
         policy = Policy(self.idempotent, self.check is not None, self._settle)
-        request = effects.Request(self._id, policy, handling.claim, handling.take_notes())
-        begun = self._runtime.ledger.submit(effects.begin, request)
+        request = effects.Request(self._id, policy, attempt.claim, attempt.journal.take())
+        begun = self._services.ledger.submit(effects.begin, request)
         try:
             turn = await asyncio.shield(begun)
         except asyncio.CancelledError:
             begun.add_done_callback(self._hand_back)
             raise
-        return turn or handling.interrupt(ClaimLost())
+        return turn or attempt.interrupt(ClaimLost())
 
-    def _hand_back(self, begun: asyncio.Future[Turn | None]) -> None:
-        """The handler was cancelled just as the effect became its own."""
+    def _hand_back(self, begun: asyncio.Future[EffectTurn | None]) -> None:
+        """The handler was cancelled just as it was granted the turn."""
         turn = None if begun.exception() else begun.result()
         if turn and turn.action in ("run", "check"):
             self._turn = turn.number
             self._record("not_done" if turn.action == "run" else "unknown")
 
     async def _take_turn(self, *, ask_first: bool) -> Any:
-        """Every way out records something, or others would wait for this worker for ever."""
-        state: State = "unknown" if ask_first else "not_done"
+        """Every path records an ending. Otherwise others would wait for this turn for ever."""
+        state: EffectState = "unknown" if ask_first else "not_done"
         try:
             if ask_first and self.check:
                 found = await invoke(self.check, self.args)
                 if found is not None and found is not False:
                     return await self._succeed(found)
                 state = "not_done"
-                self._runtime.reach("checked", self.handling)
+                self._services.failpoint(Failpoint.EFFECT_CHECKED)
             await self._confirm_turn()
-            self._runtime.reach("before effect", self.handling)
+            self._services.failpoint(Failpoint.BEFORE_EFFECT)
         except BaseException:
             self._record(state)
             raise
         try:
             result = await invoke(self.function, self.args, self._watch_thread)
-            self._runtime.reach("after effect", self.handling)
+            self._services.failpoint(Failpoint.EFFECT_RAN)
         except BaseException as error:
             self._fail(error)
             raise
         return await self._succeed(result)
 
     async def _confirm_turn(self) -> None:
-        """A turn that was granted long ago may have passed on, with this worker's lease."""
-        runtime, turn = self._runtime, (self._id, self._turn, self.handling.claim)
-        patience = runtime.lease.seconds / 2
-        while time.monotonic() - self._granted > patience:
-            granted = await runtime.ledger.submit(effects.confirm, turn)
-            self._granted = granted or self.handling.interrupt(ClaimLost())
-            patience *= 1.5  # or a ledger on which every write is slow would let no effect start
+        """If the turn was granted long ago, the lease may have lapsed and the turn passed on."""
+        services, turn = self._services, (self._id, self._turn, self.attempt.claim)
+        max_age = services.lease.seconds / 2
+        while time.monotonic() - self._granted > max_age:
+            granted = await services.ledger.submit(effects.confirm, turn)
+            self._granted = granted or self.attempt.interrupt(ClaimLost())
+            max_age *= 1.5  # so that an effect starts even if every write is slow
 
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, self.not_done_on):
@@ -155,10 +159,10 @@ class Effect:
             if not (self.idempotent or self.check):
                 cure = f"; if that proves it did not, add not_done_on={type(error).__name__}"
                 cause = describe_error(error) + (cure if isinstance(error, Exception) else "")
-                self.handling.doubt = self._doubt(cause)
+                self.attempt.set_doubt(self._doubt(cause))
 
     def _watch_thread(self, running: asyncio.Future[Any]) -> None:
-        """The effect stays ours until its thread returns, whatever became of the handler."""
+        """The turn stays with this worker until the thread returns, even if the attempt ends."""
 
         def returned(_: object) -> None:
             if error := running.exception():
@@ -167,28 +171,25 @@ class Effect:
                 getattr(result, "close", lambda: None)()
                 self._record("unknown", settle=self._settle)
             else:
-                self._record("done", self._freeze(result))
+                self._record("done", self._encode(result))
 
         self._abandoned = True
         running.add_done_callback(returned)
 
     async def _succeed(self, result: Any) -> Any:
-        await asyncio.shield(self._record("done", self._freeze(result)))
+        await asyncio.shield(self._record("done", self._encode(result)))
         return result
 
     def _record(
-        self, state: State, result: bytes | None = None, settle: float = 0.0
+        self, state: EffectState, result: bytes | None = None, settle: float = 0.0
     ) -> asyncio.Future[None]:
-        """Not fenced by the claim: what happened outside is true whoever reports it."""
+        """This write is not fenced: the effect has happened even if the claim is lost."""
         ending = effects.Ending(self._id, self._turn, state, result, settle)
-        written = self._runtime.ledger.submit(effects.end_all, ending)
-        written.add_done_callback(lambda done: done.exception())
-        return written
+        return unawaited(self._services.ledger.submit(effects.end_all, ending))
 
-    def _freeze(self, result: object) -> bytes | None:
-        for annotation in (self.annotation, Any):
-            with contextlib.suppress(UsageError):
-                return encode_result(result, annotation)
+    def _encode(self, result: object) -> bytes | None:
+        if (data := encode_if_possible(result, self.annotation)) is not None:
+            return data
         nearest = None
         with contextlib.suppress(UsageError):
             nearest = write_json(result, "result")
@@ -201,18 +202,8 @@ class Effect:
         )
         return nearest
 
-    def _thaw(self, stored: bytes | None) -> Any:
-        if stored is None:
-            return None
-        try:
-            return decode_result(stored, self.annotation)
-        except (InvalidPayload, UsageError):
-            return decode_result(stored, Any)  # it came from `check`
-
     def _doubt(self, cause: str) -> Problem:
         keyed = f" (key {self._id.key})" if self._id.keyed else ""
         reason = f"effect {self.name!r}{keyed} may or may not have happened: {cause}"
-        signature = ("effect", *map(str, self._id))
-        key = _outside_key(self.handling, self._id)
-        evidence = {"effect": self._id._asdict(), "idempotency_key": key}
-        return Problem("in_doubt", signature, reason, evidence)
+        key = _outside_key(self.attempt, self._id)
+        return effects.doubt(self._id, reason, idempotency_key=key)

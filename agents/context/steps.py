@@ -5,10 +5,15 @@ import contextlib
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from fiamme.agents.attempt.attempt import Handling, inside
+from fiamme.agents.attempt.attempt import Attempt
+from fiamme.agents.attempt.operations import Operation, inside
 from fiamme.agents.invoking import check_callable, invoke, resolved, result_type
+from fiamme.bus.background import unawaited
+from fiamme.bus.failpoints import Failpoint
+from fiamme.bus.store import journal
 from fiamme.bus.telemetry.metrics import AGENT
 from fiamme.protocols.codec.payloads import as_stored, decode_result, encode_result
 from fiamme.protocols.errors import UsageError
@@ -18,69 +23,66 @@ MAX_RESULT_BYTES = 16 * 2**20
 
 
 async def step(
-    handling: Handling,
+    attempt: Attempt,
     name: str,
     function: Callable[..., Any],
     args: tuple[Any, ...],
     returns: object,
 ) -> Any:
     check_callable("step", function)
-    runtime, annotation = handling.runtime, result_type(function, returns)
-    with handling.named("step", name), runtime.tracing.inner("step", name) as span:
-        stored = (await handling.recorded()).get(("step", name))
+    attempt.check_open("ctx.step")
+    services, annotation = attempt.services, result_type(function, returns)
+    with attempt.operations.named("step", name), services.tracing.inner("step", name) as span:
+        stored = (await attempt.journal.stored()).get(("step", name))
         span.set_attribute("fiamme.replayed", stored is not None)
         if stored is not None:
             result = decode_result(stored, annotation)
         else:
-            handling.course.check_budget()
-            with handling.working("step", name):
+            attempt.check_budget()
+            with attempt.operations.running(Operation("step", name)):
                 started = time.time()
-                result = await _run(handling, name, function, args, annotation)
-                runtime.reach("step ran", handling)
-                data = _frozen(name, result, annotation)
+                result = await _run(attempt, name, function, args, annotation)
+                services.failpoint(Failpoint.STEP_RAN)
+                data = _encode(name, result, annotation)
                 result = as_stored(result, data, annotation)
-                handling.note_step("step", name, data, started)
-                await handling.save()
-            runtime.reach("step", handling)
-    handling.after_step(replayed=stored is not None)
+                attempt.journal.add("step", name, data, started)
+                await attempt.save()
+            services.failpoint(Failpoint.STEP_STORED)
+    attempt.journal.passed_step(replayed=stored is not None)
     return result
 
 
 async def _run(
-    handling: Handling,
+    attempt: Attempt,
     name: str,
     function: Callable[..., Any],
     args: tuple[Any, ...],
     annotation: object,
 ) -> Any:
     """A thread outlives a timeout. A later attempt waits for it, rather than paying again."""
-    runtime, place, started = handling.runtime, (handling.claim.seq, name), time.time()
+    services, place, started = attempt.services, (attempt.claim.seq, name), time.time()
 
     def keep(thread: asyncio.Future[Any]) -> None:
-        runtime.abandoned[place] = thread
+        services.threads[place] = thread
         thread.add_done_callback(store)
 
     def store(thread: asyncio.Future[Any]) -> None:
-        """For an attempt in another process, or a much later one."""
-        thread.get_loop().call_later(ADOPT_SECONDS, runtime.abandoned.pop, place, None)
+        """Store the result, for an attempt in another process or a much later one."""
+        thread.get_loop().call_later(ADOPT_SECONDS, services.threads.pop, place, None)
         with contextlib.suppress(Exception):
-            row = {"started": started, "value": _frozen(name, thread.result(), annotation)}
-            write = runtime.ledger.write(
-                lambda tx: tx.run(
-                    "write_late_step", handling=place[0], name=name, now=tx.now, **row
-                )
-            )
-            write.add_done_callback(lambda done: done.exception())
+            value = _encode(name, thread.result(), annotation)
+            write = partial(journal.write_late_step, name=name, started=started, value=value)
+            unawaited(services.ledger.write(partial(write, seq=place[0])))
 
-    if thread := runtime.abandoned.get(place):
+    if thread := services.threads.get(place):
         await asyncio.wait([thread])
-        runtime.abandoned.pop(place, None)
+        services.threads.pop(place, None)
         if not thread.exception():
             return await resolved(thread.result())
     return await invoke(function, args, keep)
 
 
-def _frozen(name: str, result: object, annotation: object) -> bytes:
+def _encode(name: str, result: object, annotation: object) -> bytes:
     try:
         data = encode_result(result, annotation)
     except UsageError as error:
@@ -93,8 +95,8 @@ def _frozen(name: str, result: object, annotation: object) -> bytes:
     return data
 
 
-def spend(handling: Handling, tokens: int, cost: float) -> None:
-    handling.check_open("ctx.spend")
+def spend(attempt: Attempt, tokens: int, cost: float) -> None:
+    attempt.check_open("ctx.spend")
     try:
         valid = 0 <= tokens == int(tokens) < 2**50 and math.isfinite(cost) and cost >= 0
     except (TypeError, ValueError, OverflowError):
@@ -105,19 +107,8 @@ def spend(handling: Handling, tokens: int, cost: float) -> None:
             "give a whole number of tokens and a finite cost, neither negative"
         )
     tokens, cost = int(tokens), float(cost)
-    if handling.spends is not None and not inside.get():
-        # The code after a replayed step runs again, and reports what the step spent again.
-        amount = f"{tokens} {cost!r}"
-        handling.spends[amount] += 1
-        name = f"{amount} #{handling.spends[amount]}"
-        if not handling.known("spend", name):
-            handling.note_step("spend", name, b"")
-        elif handling.has_replayed:
-            return
-    notes = handling.note()
-    notes.tokens += tokens
-    notes.cost += cost
-    if metrics := handling.runtime.metrics:
-        labels = {AGENT: handling.claim.agent}
+    counted = attempt.journal.spend(tokens, cost, inside_step=inside.get() is not None)
+    if counted and (metrics := attempt.services.metrics):
+        labels = {AGENT: attempt.claim.agent}
         metrics.tokens.add(tokens, labels)
         metrics.cost.add(cost, labels)

@@ -2,51 +2,57 @@
 
 import logging
 
-from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.store.duplicates import Duplicate
-from fiamme.bus.store.incidents import Incident, Opened
-from fiamme.bus.store.leases import Lapse, Takeover
-from fiamme.bus.store.sessions import Reading
+from fiamme.agents.attempt.services import Services
+from fiamme.bus.ledger.transaction import Event
+from fiamme.bus.store.events import (
+    DuplicateStopped,
+    LeaseLapsed,
+    UsageRead,
+    VerdictRead,
+    WorkerLost,
+    WorkReady,
+)
+from fiamme.bus.store.incidents import Incident, IncidentOpened
 from fiamme.bus.telemetry.metrics import AGENT
 from fiamme.protocols.settings.rules import DEFAULT_CLASS
 from fiamme.protocols.wire.headers import TRACEPARENT
-from fiamme.protocols.wire.verdicts import Verdict
 
-from .runtime import Runtime
+from .poller import Poller
+from .scheduler import Scheduler
 
 log = logging.getLogger("fiamme")
 
 
-def spread(runtime: Runtime, tx: Transaction) -> None:
-    for news in tx.news:
-        match news:
-            case Reading() | Verdict():
-                runtime.standings.learn(news)
-            case Duplicate():
-                _report_duplicate(runtime, news)
-            case Opened(incident, trace_id):
-                _report_incident(runtime, incident, trace_id)
-            case Takeover(pid, messages) if messages:
+def dispatch(events: list[Event], services: Services, scheduler: Scheduler, poller: Poller) -> None:
+    for event in events:
+        match event:
+            case UsageRead():
+                services.sessions.add_usage(event)
+            case VerdictRead(verdict):
+                services.sessions.add_verdict(verdict)
+            case WorkReady():
+                poller.wake()
+            case DuplicateStopped():
+                _report_duplicate(services, event)
+            case IncidentOpened(incident, trace_id):
+                _report_incident(services, incident, trace_id)
+            case WorkerLost(pid, messages) if messages:
                 log.warning(
                     "process %d is gone or silent; messages taken over from it: %d", pid, messages
                 )
-            case Lapse(seconds):
+            case LeaseLapsed(seconds):
                 log.warning(
                     "this worker was silent for %.1f s, past its lease of %g s: a handler blocked "
                     "the event loop, the process was frozen, or the ledger was away. Another "
                     "replica may have taken over its messages; each still commits once. "
                     "Run blocking code with ctx.step",
                     seconds,
-                    runtime.lease.seconds,
+                    services.lease.seconds,
                 )
-                runtime.on_lapse()
-    if tx.to_send:
-        runtime.outbox.add(tx.to_send)
-    if tx.wake:
-        runtime.look_in_ledger.set()
+                scheduler.give_back()
 
 
-def _report_duplicate(runtime: Runtime, duplicate: Duplicate) -> None:
+def _report_duplicate(services: Services, duplicate: DuplicateStopped) -> None:
     copy = duplicate.copy
     parent = copy.original_traceparent or ""
     trace_id = parent[3:35] if TRACEPARENT.fullmatch(parent) else copy.session
@@ -56,22 +62,22 @@ def _report_duplicate(runtime: Runtime, duplicate: Duplicate) -> None:
         copy.subject,
         extra={"session": copy.session, "agent": duplicate.agent, "trace_id": trace_id},
     )
-    runtime.tracing.duplicate(duplicate.copy, duplicate.layer, duplicate.agent)
-    if runtime.metrics:
-        rule = _pattern_of(runtime, copy.rule)
+    services.tracing.duplicate(duplicate.copy, duplicate.layer, duplicate.agent)
+    if services.metrics:
+        rule = _pattern_of(services, copy.rule)
         labels = {"fiamme.duplicate.layer": duplicate.layer, "fiamme.rule": rule}
-        runtime.metrics.duplicates.add(1, labels)
+        services.metrics.duplicates.add(1, labels)
 
 
-def _pattern_of(runtime: Runtime, name: str) -> str:
+def _pattern_of(services: Services, name: str) -> str:
     """Any client can name any class in a notice, so only the known ones become labels."""
-    for rule in runtime.broker.streams.rules.all():
+    for rule in services.broker.streams.rules.all():
         if rule.name == name:
             return rule.pattern or DEFAULT_CLASS
     return "unknown"
 
 
-def _report_incident(runtime: Runtime, incident: Incident, trace_id: str) -> None:
+def _report_incident(services: Services, incident: Incident, trace_id: str) -> None:
     observed = incident.state == "observed"
     log.log(
         logging.WARNING if observed else logging.ERROR,
@@ -84,10 +90,10 @@ def _report_incident(runtime: Runtime, incident: Incident, trace_id: str) -> Non
         incident.reason,
         extra={"session": incident.session, "agent": incident.agent, "trace_id": trace_id},
     )
-    if runtime.metrics:
+    if services.metrics:
         labels = {
             AGENT: incident.agent or "",
             "fiamme.incident.kind": incident.kind,
             "fiamme.incident.state": incident.state,
         }
-        runtime.metrics.incidents.add(1, labels)
+        services.metrics.incidents.add(1, labels)

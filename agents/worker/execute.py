@@ -1,175 +1,171 @@
-"""One delivery, from a claimed message to its commit."""
+"""One attempt, from a claimed message to its recorded outcome."""
 
+import logging
 import time
 from collections.abc import Awaitable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from opentelemetry import context, trace
 
 from fiamme.agents.agent import Message
-from fiamme.agents.attempt import staged as children
-from fiamme.agents.attempt.attempt import ClaimLost, Handling, Later, Outstayed
-from fiamme.agents.attempt.loop_guard import Course
+from fiamme.agents.attempt.attempt import Attempt, current_attempt
+from fiamme.agents.attempt.interruptions import (
+    ClaimLost,
+    Postpone,
+    QueueBehind,
+    SessionEnded,
+    SessionHeld,
+)
 from fiamme.agents.context.context import Context
 from fiamme.agents.errors import Interrupted, Reject
-from fiamme.bus.store import attempts as outcomes
-from fiamme.bus.store import verdicts
-from fiamme.bus.store.attempts import Success
+from fiamme.bus.failpoints import Failpoint
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.store import attempts, verdicts, work
+from fiamme.bus.store.incidents import Problem
+from fiamme.bus.store.work import Claim, Completion, Work
 from fiamme.bus.telemetry.logs import current_claim
 from fiamme.protocols.codec.payloads import encode_payload
-from fiamme.protocols.errors import InvalidPayload, UsageError
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.lifecycle import Outcome
+from fiamme.protocols.text import describe_error
 from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.notices import Answer
 from fiamme.protocols.wire.outgoing import answer_to
+from fiamme.protocols.wire.verdicts import Verdict
 
-from . import outcome as setbacks
-from . import quarantine as suspects
+from .outcome import Decision, decide
+from .quarantine import crashes_too_often
+
+log = logging.getLogger("fiamme")
 
 
-async def deliver(handling: Handling) -> None:
-    """Intake has pulled, claimed and acknowledged it. The outbox will publish and forget."""
+async def execute(attempt: Attempt) -> None:
+    """Intake has claimed and acknowledged the message. The outbox will publish what it stages."""
+    outcome, failure = Outcome.UNRECORDED, None
+    _set_context(attempt)
     try:
-        _enter(handling)
-        if handling.claim.crashes:
-            await suspects.await_trial(handling)
-        _break_loops(handling)
-        payload = _decode(handling)
-        result = await _run_handler(handling, payload)
-        await _commit(handling, result)
-        outcome = "done"
+        if attempt.claim.crashes:
+            await _isolate(attempt)
+        attempt.check_chain()
+        result = await _run_handler(attempt, _decode(attempt))
+        await _commit(attempt, result)
+        outcome = Outcome.DONE
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        outcome = await setbacks.settle(handling, error)
-    _leave(handling, outcome)
+        decision = decide(attempt, error)
+        failure = decision.failure
+        outcome = await _record(attempt, decision)
+    finally:
+        _report(attempt, outcome, failure)
 
 
-def _enter(handling: Handling) -> None:
-    claim, runtime = handling.claim, handling.runtime
-    current_claim.set(claim)
-    handling.span = runtime.tracing.process(
-        claim.envelope, claim.body, claim.agent, handling.lane.handler.pattern, handling.attempt
-    )
-    if handling.span:
-        context.attach(trace.set_span_in_context(handling.span))  # ends with this task
+def _set_context(attempt: Attempt) -> None:
+    """Nothing is reset, because the context ends with this task."""
+    current_attempt.set(attempt)
+    current_claim.set(attempt.claim)
+    if attempt.span:
+        context.attach(trace.set_span_in_context(attempt.span))
 
 
-def _break_loops(handling: Handling) -> None:
-    handling.course = course = Course(handling)
-    handling.check_uninterrupted()
-    if course.outstayed_its_ending:
-        handling.interrupt(Outstayed())
-    course.check_message()
+async def _isolate(attempt: Attempt) -> None:
+    if problem := crashes_too_often(attempt.claim, attempt.handler.pattern):
+        attempt.interrupt(problem)
+    await attempt.acquire_slot()
 
 
-def _decode(handling: Handling) -> Any:
-    claim, handler = handling.claim, handling.lane.handler
-    try:
-        payload = handler.decode(claim.body, claim.envelope.content_type)
-    except InvalidPayload as error:
-        handling.interrupt(setbacks.invalid(handling, error))
+def _decode(attempt: Attempt) -> Any:
+    claim, handler = attempt.claim, attempt.handler
+    payload = handler.decode(claim.body, claim.envelope.content_type)
     if handler.serial and not claim.serial and (key := handler.serial_key(claim.agent, payload)):
         if key in claim.envelope.chain.holds:
             raise Reject(
                 "its serial key is held by a caller that waits for it, which would never end; "
                 "publish the message instead of calling it"
             )
-        handling.interrupt(Later(serial=key))
+        attempt.interrupt(QueueBehind(key))
     return payload
 
 
-async def _run_handler(handling: Handling, payload: Any) -> Any:
-    ctx, handler, member = Context(handling), handling.lane.handler, handling.lane.member
-    handling.in_handler = True
+async def _run_handler(attempt: Attempt, payload: Any) -> Any:
+    ctx, handler, claim = Context(attempt), attempt.handler, attempt.claim
+    attempt.enter_handler()
     try:
-        if member.meter.available:
-            await ctx.drift.observe(handling.claim.body)
-        handling.start_clock(handler.timeout)
-        if member.agent._middleware:
-            claim = handling.claim
+        if attempt.agent.meter.available:
+            await ctx.drift.observe(claim.body)
+        attempt.start_timeout()
+        if attempt.agent.spec.middleware:
             message = Message(ctx.subject, payload, claim.body, headers.split(claim.headers))
-            result = await _through_middleware(handling, 0, message, ctx)
+            result = await _through_middleware(attempt, 0, message, ctx)
         elif handler.takes_context:
             result = await handler.function(payload, ctx)
         else:
             result = await handler.function(payload)
     except (Exception, Interrupted):
-        await handling.wind_down()
+        await attempt.operations.finish_running()
         raise
     finally:
-        handling.in_handler = False
-        handling.stop_clock()
-    handling.check_uninterrupted()
+        attempt.leave_handler()
+    attempt.check_uninterrupted()
     return result
 
 
 def _through_middleware(
-    handling: Handling, depth: int, message: Message, ctx: Context
+    attempt: Attempt, depth: int, message: Message, ctx: Context
 ) -> Awaitable[Any]:
-    hooks, handler = handling.lane.member.agent._middleware, handling.lane.handler
+    hooks, handler = attempt.agent.spec.middleware, attempt.handler
     if depth == len(hooks):
         return handler.function(*(message.payload, ctx)[: 1 + handler.takes_context])
 
     def call_next(message: Message = message, ctx: Context = ctx) -> Awaitable[Any]:
-        return _through_middleware(handling, depth + 1, message, ctx)
+        return _through_middleware(attempt, depth + 1, message, ctx)
 
     return hooks[depth](message, ctx, call_next)
 
 
-async def _commit(handling: Handling, result: Any) -> None:
-    runtime, claim, course = handling.runtime, handling.claim, handling.course
-    messages, sent = children.seal(handling)
-    answer = _answer(handling, result)
-    runtime.reach("handler", handling)
+async def _commit(attempt: Attempt, result: Any) -> None:
+    services, claim, guard = attempt.services, attempt.claim, attempt.guard
+    staged, journal = attempt.staged, attempt.journal
+    messages, sent = staged.outbox_rows()
+    completion = Completion(claim, attempt.started, staged.ending, sent, _answer(attempt, result))
+    services.failpoint(Failpoint.HANDLER)
     reentry = multiplying = False
-    if messages and course.chain.hop > 0:
-        reentry = course.may_multiply([m.subject for m in messages])
-        multiplying = reentry or course.is_multiplying
-    if not (multiplying or handling.statements or handling.notes or handling.ending is not None):
-        # The next message need not wait for this commit, which changes nothing that it must see.
-        handling.lane.free_slot(handling)
-    if course.observed:
-        await runtime.ledger.write(partial(verdicts.observe, claim=claim, found=course.observed))
-    notes = handling.take_notes()
-    success = Success(
-        claim,
-        handling.started,
-        notes,
-        reentry and not handling.reentry_counted,
-        messages,
-        sent,
-        handling.statements,
-        answer,
-        handling.ending,
-    )
-    handling.settling = True
-    if success.reentry:
-        runtime.standings.reentering.add(claim.envelope.session, 1)
+    if messages and guard.chain.hop > 0:
+        reentry = guard.may_multiply([m.subject for m in messages])
+        multiplying = reentry or guard.is_multiplying
+    if not (multiplying or staged.statements or journal.unsaved or staged.ending is not None):
+        # This commit changes nothing that the next message must see, so that need not wait for it.
+        attempt.slot.release()
+    if guard.observed:
+        await services.ledger.write(partial(verdicts.observe, claim=claim, found=guard.observed))
+    reentry = reentry and not journal.has_counted_reentry
+    success = attempts.Success(completion, journal.take(), reentry, messages, staged.statements)
+    attempt.start_recording()
+    session = claim.envelope.session
     try:
-        committed = await runtime.ledger.submit(outcomes.commit, success)
+        with services.sessions.reentering.counting(session) if reentry else nullcontext():
+            committed = await services.ledger.submit(attempts.commit, success)
     except Exception:
-        handling.notes = notes
+        journal.put_back(success.entries)
         raise
-    finally:
-        if success.reentry:
-            runtime.standings.reentering.add(claim.envelope.session, -1)
     if not committed:
-        handling.interrupt(ClaimLost())
-    runtime.reach("commit")
+        attempt.interrupt(ClaimLost())
+    services.failpoint(Failpoint.COMMIT)
     for message in messages:
         if message.delay and message.on_sent:
-            message.on_sent(None)  # whoever sends it later has no span to end
+            message.on_sent(None)  # the worker that sends it later has no span to end
 
 
-def _answer(handling: Handling, result: Any) -> Answer | None:
-    """The result, if anyone waits for it or a duplicate may ask for it later."""
-    envelope = handling.claim.envelope
+def _answer(attempt: Attempt, result: Any) -> Answer | None:
+    """The result, if a caller waits for it or a duplicate may ask for it later."""
+    envelope = attempt.claim.envelope
     if result is None or not (envelope.reply or envelope.named):
         return None
     try:
         answer = Answer("ok", *encode_payload(result))
-        limit = handling.runtime.broker.connection.max_payload
+        limit = attempt.services.broker.connection.max_payload
         headers.check_size("the caller", answer_to("", answer).headers, answer.body, limit)
     except UsageError as error:
         if envelope.reply:
@@ -178,15 +174,70 @@ def _answer(handling: Handling, result: Any) -> Answer | None:
     return answer
 
 
-def _leave(handling: Handling, outcome: str) -> None:
-    runtime, span = handling.runtime, handling.span
-    failure = handling.failure
+async def _record(attempt: Attempt, decision: Decision) -> Outcome:
+    """Write any outcome but success."""
+    services, claim, action = attempt.services, attempt.claim, decision.action
+    attempt.start_recording()
+    if decision.reason:
+        details = {"attempt": attempt.number, "started": attempt.started}
+        attempt.add_event("failed", **details, reason=decision.reason)
+    elif decision.retry:
+        attempt.add_event("postponed", seconds=decision.retry.after)
+    heard = attempt.guard.verdicts() if isinstance(action, SessionHeld) else []
+    logic = partial(_apply, claim=claim, decision=decision, heard=heard)
+    write = partial(attempts.fenced, claim=claim, entries=attempt.journal.take(), logic=logic)
+    stops = isinstance(action, SessionHeld) and action.found
+    with services.sessions.stopping.counting(claim.envelope.session) if stops else nullcontext():
+        outcome = await services.ledger.write(write) or Outcome.TAKEN_OVER
+    if outcome is Outcome.TAKEN_OVER:
+        log.warning(
+            "%s lost its claim on a message to %s, which another worker took over when this one's "
+            "lease lapsed; what this attempt staged is dropped",
+            claim.agent,
+            claim.envelope.subject,
+        )
+    elif outcome is Outcome.RETRYING and decision.failure:
+        log.warning(
+            "%s failed on %s (attempt %d of %d) and will try again: %s",
+            claim.agent,
+            claim.envelope.subject,
+            claim.failures + 1,
+            attempt.handler.attempts,
+            describe_error(decision.failure),
+        )
+    return outcome
+
+
+def _apply(
+    tx: Transaction, row: Work, claim: Claim, decision: Decision, heard: list[Verdict]
+) -> Outcome:
+    match decision.action:
+        case SessionHeld(found):
+            return verdicts.stop(tx, row, claim, heard, found)
+        case Problem() as problem:
+            failed = decision.reason is not None
+            return verdicts.hold_unless_cancelled(tx, row, claim.envelope, problem, failed=failed)
+        case QueueBehind(serial):
+            work.queue_behind(tx, row, serial)
+            return Outcome.POSTPONED
+        case Postpone(delay, failure):
+            work.postpone(tx, row, delay, failure)
+            return Outcome.POSTPONED if failure is None else Outcome.RETRYING
+        case SessionEnded():
+            reason = "the session has ended, and this message re-enters a handler"
+            work.skip(tx, row, reason, whole_session=False)
+            return Outcome.SKIPPED
+    work.give_back(tx, [claim])
+    return Outcome.CANCELLED
+
+
+def _report(attempt: Attempt, outcome: Outcome, failure: BaseException | None) -> None:
+    services, span = attempt.services, attempt.span
     if span:
-        span.set_attribute("fiamme.outcome", outcome)
+        span.set_attribute("fiamme.outcome", outcome.value)
         if failure:
-            runtime.tracing.failed(span, failure)
+            services.tracing.failed(span, failure)
         span.end()
-    if runtime.metrics:
-        seconds = time.time() - handling.started
-        agent, pattern = handling.claim.agent, handling.lane.handler.pattern
-        runtime.metrics.processed(agent, pattern, outcome, seconds, failure)
+    if metrics := services.metrics:
+        agent, seconds = attempt.claim.agent, time.time() - attempt.started
+        metrics.processed(agent, attempt.handler.pattern, outcome.value, seconds, failure)

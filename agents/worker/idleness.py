@@ -1,45 +1,60 @@
-"""Telling that nothing is running, waiting, unsent or due within a minute."""
+"""Proving that a worker has nothing to do now."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
+from functools import partial
 
 from fiamme.bus.broker.consumer import PullConsumer
+from fiamme.bus.ledger.ledger import Ledger
+from fiamme.bus.relay.outbox import Outbox
+from fiamme.bus.store import outlook
+from fiamme.bus.store.outlook import Pending
 from fiamme.protocols.errors import BrokerError, LedgerError
 
-from .queue import Lane
-from .runtime import Runtime
+from .scheduler import Scheduler
 
 SOON_SECONDS = 60.0
 
 
-async def until_idle(
-    runtime: Runtime, lanes: dict[tuple[str, str], Lane], feeds: Callable[[], list[PullConsumer]]
-) -> None:
-    def busy() -> bool:
-        queued = any(lane.queue or lane.incoming for lane in lanes.values())
-        return bool(runtime.handlings) or runtime.outbox.busy or queued
+class Idleness:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        outbox: Outbox,
+        ledger: Ledger,
+        consumers: Callable[[], list[PullConsumer]],
+    ) -> None:
+        self._scheduler, self._outbox, self._ledger = scheduler, outbox, ledger
+        self._consumers = consumers
 
-    async def in_broker() -> list[int | None]:
-        return await asyncio.gather(*(feed.progress() for feed in feeds()))
+    async def pending(self) -> Pending | None:
+        """None while anything moves. An attempt that waits for other work does not move."""
+        # A message passes between the broker and the ledger by being in both. So if the broker is
+        # empty and unchanged before and after the ledger is read, no message was missed.
+        if self._is_busy() or None in (before := await self._deliveries()):
+            return None
+        # As a write, the query follows whatever this process has queued.
+        handlers = list(self._scheduler.queues)
+        pending = await self._ledger.write(partial(outlook.pending, handlers=handlers))
+        still = pending.due_in > 0 and before == await self._deliveries() and not self._is_busy()
+        return pending if still else None
 
-    async def in_ledger() -> bool:
-        # As a write, it follows whatever this process has queued.
-        return await runtime.ledger.write(
-            lambda tx: bool(
-                tx.batch("anything_pending", list(lanes), now=tx.now, soon=tx.now + SOON_SECONDS)
-            )
-        )
+    async def until_idle(self) -> None:
+        """Until nothing is running, waiting, unsent or due within a minute."""
+        pause, attempts = 0.005, self._scheduler.attempts
+        while True:
+            if not (attempts or self._is_busy()):
+                with contextlib.suppress(BrokerError, LedgerError):
+                    left = await self.pending()
+                    if left and left.due_in > SOON_SECONDS and not (left.claimed or attempts):
+                        return
+                pause = min(pause * 1.5, 0.25)
+            await asyncio.sleep(min(pause, 0.02) if attempts or self._is_busy() else pause)
 
-    pause = 0.005
-    while True:
-        if not busy():
-            # A message is always in the ledger or the broker, and passes from one to the other by
-            # being in both. So an empty ledger between two equal, empty brokers proves it.
-            with contextlib.suppress(BrokerError, LedgerError):
-                before = await in_broker()
-                empty = None not in before and not await in_ledger()
-                if empty and before == await in_broker() and not busy():
-                    return
-            pause = min(pause * 1.5, 0.25)
-        await asyncio.sleep(min(pause, 0.02) if busy() else pause)
+    def _is_busy(self) -> bool:
+        queued = not all(queue.is_empty for queue in self._scheduler.queues.values())
+        return queued or self._outbox.busy or not self._scheduler.only_waiting
+
+    async def _deliveries(self) -> list[int | None]:
+        return await asyncio.gather(*(consumer.progress() for consumer in self._consumers()))

@@ -1,105 +1,90 @@
-"""A worker's housekeeping: what it tells `fiamme status`, pruning, and watching its backlog."""
+"""A worker's housekeeping: pruning, rerouting, and watching the backlog."""
 
 import asyncio
 import contextlib
 import logging
 import time
+from functools import partial
 
-import msgspec
+import anyio
 
-from fiamme.agents.attempt.attempt import TimedOut
+from fiamme.agents.attempt.services import Services
+from fiamme.agents.spec import AgentSpec
 from fiamme.bus.ledger.database import Unavailable
 from fiamme.bus.reports.backlog import backlogs, outbox_age
-from fiamme.bus.store.leases import Activity
+from fiamme.bus.store import claims
 from fiamme.bus.store.pruning import prune
-from fiamme.bus.telemetry.metrics import AGENT, Metrics
+from fiamme.bus.telemetry.metrics import AGENT
 from fiamme.protocols.errors import BrokerError, FiammeError
-
-from .poller import Sweeper
-from .queue import Lane
-from .runtime import Runtime
-from .subscriptions import Subscriptions
 
 log = logging.getLogger("fiamme")
 
-TIDY_SECONDS = 30.0
+PRUNE_SECONDS = 30.0
 WATCH_SECONDS = 60.0
-LAST_LOOK_SECONDS = 2.0
+LAST_CHECK_SECONDS = 2.0
 REMIND_SECONDS = 3600.0
 
 
-def report(runtime: Runtime, lanes: dict[tuple[str, str], Lane]) -> None:
-    """Set what the next heartbeat says."""
-    agents = {agent: Activity() for agent, _ in lanes}
-    for agent, pattern in lanes:
-        agents[agent].patterns.append(pattern)
-    for handling in runtime.handlings:
-        activity = agents[handling.claim.agent]
-        activity.running += 1
-        activity.oldest = min(activity.oldest or handling.started, handling.started)
-        activity.overdue += handling.in_handler and isinstance(handling.interruption, TimedOut)
-    runtime.lease.agents = msgspec.json.encode(agents).decode()
-
-
-def refresh_telemetry(runtime: Runtime) -> None:
-    runtime.tracing.refresh()
-    runtime.metrics = runtime.metrics or Metrics.if_wanted()
-    runtime.broker.publisher.metrics = runtime.metrics
-
-
-async def tidy(runtime: Runtime, sweeper: Sweeper, subscriptions: Subscriptions) -> None:
-    agents = {lane.member.agent.name for lane in subscriptions.intakes}
-    runtime.start_duty(_Watch(runtime, agents).run(), "backlog")
-    while True:
-        rules = runtime.broker.streams.rules
-        with contextlib.suppress(Unavailable, BrokerError):
-            await prune(runtime.ledger, rules)
-            await runtime.ledger.write(sweeper.reroute)
-        await _rest(runtime, TIDY_SECONDS)
-
-
-async def _rest(runtime: Runtime, longest: float) -> None:
-    shortest = min(rule.retention for rule in runtime.broker.streams.rules.all())
-    await asyncio.sleep(max(0.5, min(longest, shortest / 4)))
-
-
-class _Watch:
-    """Looks at every agent's backlog, which keeps stopped agents' marks fresh; reports its own."""
-
-    def __init__(self, runtime: Runtime, agents: set[str]) -> None:
-        self._runtime, self._agents = runtime, agents
-        self._told: dict[tuple[str, str], tuple[tuple[int, bool], float]] = {}
+class Maintenance:
+    def __init__(self, services: Services, agents: list[AgentSpec]) -> None:
+        self._services, self._agents = services, agents
+        self._orphans: set[tuple[str, str]] = set()
+        self._warned: dict[tuple[str, str], tuple[tuple[int, bool], float]] = {}
 
     async def run(self) -> None:
+        while True:
+            with contextlib.suppress(Unavailable, BrokerError):
+                await prune(self._services.ledger, self._services.broker.streams.rules)
+                await self.reroute()
+            await self._sleep(PRUNE_SECONDS)
+
+    async def reroute(self) -> None:
+        """Give messages that wait for a removed pattern to the handler that fits them now."""
+        for agent in self._agents:
+            route = partial(_pattern_for, agent)
+            move = partial(claims.reroute, agent=agent.name, patterns=agent.handlers, route=route)
+            for subject in await self._services.ledger.write(move):
+                if (agent.name, subject) not in self._orphans:
+                    self._orphans.add((agent.name, subject))
+                    text = "messages on %s wait for %s, which has no handler for them here"
+                    log.warning(text, subject, agent.name)
+
+    async def watch_backlog(self) -> None:
         try:
             while True:
-                with contextlib.suppress(FiammeError):  # an outage is reported by others
-                    await self._look()
-                await _rest(self._runtime, WATCH_SECONDS)
+                with contextlib.suppress(FiammeError):  # other tasks log an outage
+                    await self._check_backlog()
+                await self._sleep(WATCH_SECONDS)
         finally:
-            # A short run may not have finished a look, and the next run starts from this mark.
-            if self._runtime.broker.connection.up.is_set():
-                with contextlib.suppress(FiammeError, TimeoutError):
-                    async with asyncio.timeout(LAST_LOOK_SECONDS):
-                        await self._look()
+            # A short run may not have finished a check, and the next run starts from its mark.
+            if self._services.broker.connection.up.is_set():
+                limit = anyio.move_on_after(LAST_CHECK_SECONDS, shield=True)
+                with limit, contextlib.suppress(FiammeError):
+                    await self._check_backlog()
 
-    async def _look(self) -> None:
-        runtime, now = self._runtime, time.monotonic()
-        ours = [
-            b for b in await backlogs(runtime.broker, runtime.ledger) if b.agent in self._agents
-        ]
+    async def _check_backlog(self) -> None:
+        """Reads every agent's backlog, which keeps stopped agents' marks fresh. Reports its own."""
+        services, now = self._services, time.monotonic()
+        names = {agent.name for agent in self._agents}
+        ours = [b for b in await backlogs(services.broker, services.ledger) if b.agent in names]
         for backlog in ours:
-            lane, trouble = (backlog.agent, backlog.pattern), (backlog.expired, backlog.nearing)
-            told, when = self._told.get(lane, (None, now))
-            if trouble != told or now > when + REMIND_SECONDS:
-                self._told[lane] = trouble, now
+            queue, trouble = (backlog.agent, backlog.pattern), (backlog.expired, backlog.nearing)
+            warned, when = self._warned.get(queue, (None, now))
+            if trouble != warned or now > when + REMIND_SECONDS:
+                self._warned[queue] = trouble, now
                 for warning in backlog.warnings():
                     log.warning("%s", warning)
-        if metrics := runtime.metrics:
+        if metrics := services.metrics:
             for backlog in ours:
-                labels = {
-                    AGENT: backlog.agent,
-                    "messaging.destination.template": backlog.pattern,
-                }
+                labels = {AGENT: backlog.agent, "messaging.destination.template": backlog.pattern}
                 metrics.backlog.set(backlog.waiting + backlog.in_ledger, labels)
-            metrics.outbox_age.set(await runtime.ledger.read(outbox_age))
+            metrics.outbox_age.set(await services.ledger.read(outbox_age))
+
+    async def _sleep(self, longest: float) -> None:
+        shortest = min(rule.retention for rule in self._services.broker.streams.rules.all())
+        await asyncio.sleep(max(0.5, min(longest, shortest / 4)))
+
+
+def _pattern_for(agent: AgentSpec, subject: str) -> str | None:
+    handler = agent.handler_for(subject)
+    return handler.pattern if handler else None

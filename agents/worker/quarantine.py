@@ -1,58 +1,90 @@
-"""Telling a message that kills its process from the ones that were merely beside it.
+"""Telling a message that kills its process from the messages that ran beside it.
 
-After two deaths a message is a suspect. Suspects start one at a time, and a further death counts
-only against those that were running. Each trial is more isolated than the last.
+After two crashes a message is quarantined. Quarantined messages start one at a time, and a further
+crash counts only against those that had started. Each run is more isolated than the one before.
 """
 
 import asyncio
+from collections.abc import Callable
+from functools import partial
 
-from fiamme.agents.attempt.attempt import Handling
+from fiamme.agents.attempt.services import Slot
+from fiamme.bus.background import unawaited
+from fiamme.bus.ledger.ledger import Ledger
+from fiamme.bus.store import work
 from fiamme.bus.store.incidents import Problem
-from fiamme.bus.store.leases import SUSPECT_AFTER_CRASHES
+from fiamme.bus.store.work import QUARANTINE_AFTER_CRASHES, Claim
 
-GUILTY_AFTER_CRASHES = 5
+HOLD_AFTER_CRASHES = 5
 HEAD_START_SECONDS = 1.0
 
 
-async def await_trial(handling: Handling) -> None:
-    claim = handling.claim
-    if claim.crashes >= GUILTY_AFTER_CRASHES:
-        reason = (
-            f"its process died {claim.crashes} times while handling it, the last time with nothing "
-            "else started; look for a crash, an exit or a lack of memory in the handler"
-        )
-        signature = ("crashed", claim.agent, handling.lane.handler.pattern)
-        handling.interrupt(Problem("failed", signature, reason))
-    if claim.crashes >= SUSPECT_AFTER_CRASHES:
-        handling.trial = Trial(handling)
-        await handling.trial.begin()
+def crashes_too_often(claim: Claim, pattern: str) -> Problem | None:
+    if claim.crashes < HOLD_AFTER_CRASHES:
+        return None
+    reason = (
+        f"its process died {claim.crashes} times while handling it, the last time with nothing "
+        "else started; look for a crash, an exit or a lack of memory in the handler"
+    )
+    return Problem("failed", ("crashed", claim.agent, pattern), reason)
 
 
-class Trial:
-    def __init__(self, handling: Handling) -> None:
-        self._handling, self._runtime = handling, handling.runtime
-        self._in_court = False
+class Quarantine:
+    def __init__(self, ledger: Ledger, on_change: Callable[[], None]) -> None:
+        self._ledger, self._on_change = ledger, on_change
+        self._lock = asyncio.Lock()
+        self._running: Claim | None = None
 
-    async def begin(self) -> None:
-        runtime, crashes = self._runtime, self._handling.claim.crashes
-        await runtime.trial.acquire()
-        self._in_court = True
-        runtime.paused = crashes == GUILTY_AFTER_CRASHES - 1
-        await self._handling.write(lambda tx, work: tx.run("set_on_trial", seq=work.seq, on=1))
-        if crashes == SUSPECT_AFTER_CRASHES:
-            asyncio.get_running_loop().call_later(HEAD_START_SECONDS, self.make_way)
+    @property
+    def exclusive(self) -> bool:
+        """A message has its last run, during which no other message may start."""
+        return self._running is not None and self._running.crashes == HOLD_AFTER_CRASHES - 1
 
-    def make_way(self) -> None:
-        """Let the next suspect start."""
-        if self._in_court:
-            self._in_court = self._runtime.paused = False
-            self._runtime.trial.release()
-            self._runtime.on_room()
+    def wrap(self, slot: Slot, claim: Claim) -> Slot:
+        return IsolatedRun(self, slot, claim) if claim.crashes >= QUARANTINE_AFTER_CRASHES else slot
 
-    def adjourn(self) -> None:
-        """A handler that only waits kills nothing, so a death must not count against it."""
-        self.make_way()
-        write = self._handling.try_write(
-            lambda tx, work: tx.run("set_on_trial", seq=work.seq, on=0)
-        )
-        write.add_done_callback(lambda done: done.exception())
+    async def enter(self, claim: Claim) -> bool:
+        """Wait for this message's turn. False if its claim is lost."""
+        await self._lock.acquire()
+        self._running = claim
+        ours = await self.mark(claim, isolated=True)
+        if claim.crashes == QUARANTINE_AFTER_CRASHES:
+            asyncio.get_running_loop().call_later(HEAD_START_SECONDS, self.leave, claim)
+        return ours
+
+    def leave(self, claim: Claim) -> None:
+        """Let the next quarantined message start."""
+        if self._running is claim:
+            self._running = None
+            self._lock.release()
+            self._on_change()
+
+    def mark(self, claim: Claim, *, isolated: bool) -> asyncio.Future[bool]:
+        return self._ledger.write(partial(work.set_isolated, claim=claim, isolated=isolated))
+
+
+class IsolatedRun:
+    """The slot of a quarantined message."""
+
+    def __init__(self, quarantine: Quarantine, slot: Slot, claim: Claim) -> None:
+        self._quarantine, self._slot, self._claim = quarantine, slot, claim
+
+    @property
+    def crowded(self) -> bool:
+        return self._slot.crowded
+
+    def release(self) -> None:
+        self._slot.release()
+
+    def suspend(self) -> None:
+        """A handler that only waits cannot kill the process, so a crash must not count."""
+        self._quarantine.leave(self._claim)
+        unawaited(self._quarantine.mark(self._claim, isolated=False))
+        self._slot.suspend()
+
+    async def acquire(self) -> bool:
+        return await self._slot.acquire() and await self._quarantine.enter(self._claim)
+
+    def close(self) -> None:
+        self._quarantine.leave(self._claim)
+        self._slot.close()

@@ -1,163 +1,144 @@
-"""One handler's queue and slots in this process, and how much more it should take on."""
+"""One handler's claimed messages and slots in this process, and how many more it should claim."""
 
 import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from enum import Enum, auto
 
-from fiamme.agents.attempt.attempt import Handling
+from fiamme.agents.attempt.services import RunningAgent
 from fiamme.agents.handler import Handler
 from fiamme.bus.store.work import Claim
 
-from .execute import deliver
-from .runtime import Member, Runtime
-
-# Claiming ahead makes commits large. Claiming no more than a moment's work leaves the backlog of
-# slow handlers to other replicas.
-AHEAD_SECONDS = 0.2
-MOST_AHEAD = 768
+# Prefetching makes commits large. It is limited to a moment's work, so that slow handlers leave
+# their backlog to other replicas.
+PREFETCH_SECONDS = 0.2
+MOST_PREFETCHED = 768
 MOST_AT_ONCE = 256
 MOST_BYTES = 16 * 2**20
-STALE_QUEUE_SECONDS = 2.0
+MOST_SUSPENDED = 10_000
+"""Attempts of one handler that wait in memory. Any more wait in the ledger."""
+_UNMEASURED = 3600.0
 
 
-class Lane:
-    def __init__(self, runtime: Runtime, member: Member, handler: Handler) -> None:
-        self.runtime, self.member, self.handler = runtime, member, handler
-        self.queue: deque[tuple[Claim, float]] = deque()
-        self.running = 0
-        self.aside = 0
-        """Handlers that wait for others, and hold no slot."""
-        self.incoming = 0
-        """Messages on their way to the queue."""
-        self.size = 0
+class HandlerQueue:
+    def __init__(self, agent: RunningAgent, handler: Handler) -> None:
+        self.agent, self.handler = agent, handler
+        self.name = agent.spec.name, handler.pattern
         self.backlog = False
         """Messages are due in the ledger. They go before those in the broker."""
-        self.on_room: Callable[[], None] = lambda: None
-        self._pace = 3600.0
-        self._returning: deque[tuple[Handling, asyncio.Future[None]]] = deque()
-        self._without_alarm: list[Handling] = []
-        self._refilling = False
+        self.on_change: Callable[[], None] = lambda: None
+        self._claims: deque[tuple[Claim, float]] = deque()
+        self._resuming: deque[tuple[QueueSlot, asyncio.Future[None]]] = deque()
+        self._running = self._suspended = self._incoming = self._bytes = 0
+        self._seconds_each = _UNMEASURED
 
-    def room(self) -> int:
-        runtime = self.runtime
-        if not runtime.accepting or runtime.outbox.full or self.size >= MOST_BYTES:
+    @property
+    def is_empty(self) -> bool:
+        return not (self._claims or self._incoming)
+
+    def credit(self) -> int:
+        """How many more messages to claim now."""
+        if self._bytes >= MOST_BYTES:
             return 0
         slots = self.handler.concurrency
-        limit = slots + min(MOST_AHEAD, int(slots * AHEAD_SECONDS / self._pace))
-        free = limit - self.running - len(self.queue) - self.incoming
-        if free < min(limit // 4, MOST_AT_ONCE) and (self.queue or self.incoming):
+        limit = slots + min(MOST_PREFETCHED, int(slots * PREFETCH_SECONDS / self._seconds_each))
+        free = limit - self._running - len(self._claims) - self._incoming
+        if free < min(limit // 4, MOST_AT_ONCE) and not self.is_empty:
             return 0  # wait until it is worth a round trip
         return min(free, MOST_AT_ONCE)
 
-    def admit(self, claim: Claim) -> None:
-        self.queue.append((claim, time.monotonic()))
-        self.size += len(claim.body)
+    def expect(self, count: int, size: int = 0) -> None:
+        """Count messages that are being claimed. Negative numbers undo it."""
+        self._incoming += count
+        self._bytes += size
 
-    def advance(self) -> None:
-        """Fill the free slots, and ask for more if there is room."""
-        runtime, slots = self.runtime, self.handler.concurrency
-        while self._returning and self.running < slots:
-            handling, turn = self._returning.popleft()
-            if not turn.done():
-                self._step_back(handling)
-                turn.set_result(None)
-        while self.queue and self.running < slots and runtime.accepting and not runtime.paused:
-            self._start(self.queue.popleft()[0])
-        if not self._refilling:
-            self._refilling = True
-            asyncio.get_running_loop().call_soon(self._refill)
+    def add(self, claim: Claim) -> None:
+        self._claims.append((claim, time.monotonic()))
+        self._bytes += len(claim.body)
 
-    def evict(self, older_than: float = STALE_QUEUE_SECONDS) -> list[Claim]:
-        """Empty a queue that has stopped moving: the handler has turned slow."""
-        if not self.queue or time.monotonic() - self.queue[0][1] < older_than:
+    def resume_waiting(self) -> None:
+        """Give free slots to suspended attempts. They go before new messages."""
+        while self._resuming and self._running < self.handler.concurrency:
+            slot, granted = self._resuming.popleft()
+            if not granted.done():
+                slot.granted()
+                granted.set_result(None)
+
+    def next(self) -> "tuple[Claim, QueueSlot] | None":
+        """The oldest claim, if a slot is free for it."""
+        if not self._claims or self._running >= self.handler.concurrency:
+            return None
+        claim = self._claims.popleft()[0]
+        self._running += 1
+        return claim, QueueSlot(self, len(claim.body))
+
+    def evict(self, older_than: float) -> list[Claim]:
+        """Empty a queue that has stopped moving because the handler has become slow."""
+        if not self._claims or time.monotonic() - self._claims[0][1] < older_than:
             return []
-        claims = [claim for claim, _ in self.queue]
-        self.queue.clear()
-        self.size -= sum(len(claim.body) for claim in claims)
-        self._pace, self.backlog = max(self._pace, older_than), True
+        claims = [claim for claim, _ in self._claims]
+        self._claims.clear()
+        self._bytes -= sum(len(claim.body) for claim in claims)
+        self._seconds_each, self.backlog = max(self._seconds_each, older_than), True
         return claims
 
-    def free_slot(self, handling: Handling) -> None:
-        if handling.has_slot:
-            handling.has_slot = False
-            self.running -= 1
-            took = max(time.time() - handling.started, 1e-6)
-            self._pace = took if self._pace > 3599 else self._pace + (took - self._pace) / 8
-            self.advance()
 
-    def set_alarm_soon(self, handling: Handling) -> None:
-        """A handler that returns without waiting never pays for a timer."""
-        if not self._without_alarm:
-            asyncio.get_running_loop().call_soon(self._set_alarms)
-        self._without_alarm.append(handling)
+class _SlotState(Enum):
+    RUNNING = auto()
+    RELEASED = auto()
+    SUSPENDED = auto()
+    CLOSED = auto()
 
-    def _set_alarms(self) -> None:
-        for handling in self._without_alarm:
-            handling.set_alarm()
-        self._without_alarm.clear()
 
-    def step_aside(self, handling: Handling) -> None:
-        if handling.trial:
-            handling.trial.adjourn()
-        if not handling.is_aside:
-            handling.is_aside = True
-            self.aside += 1
-            self.size -= len(handling.claim.body)
-            self.free_slot(handling)
+class QueueSlot:
+    """Keeps its queue's counts. The body of a suspended attempt does not count as queued bytes."""
 
-    async def step_back(self, handling: Handling) -> None:
-        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._returning.append((handling, turn))
-        self.advance()
-        await turn
+    __slots__ = ("_queue", "_size", "_started", "_state")
 
-    def _step_back(self, handling: Handling) -> None:
-        if handling.is_aside and handling in self.runtime.handlings:
-            handling.is_aside, handling.has_slot = False, True
-            self.aside -= 1
-            self.running += 1
-            self.size += len(handling.claim.body)
+    def __init__(self, queue: HandlerQueue, size: int) -> None:
+        self._queue, self._size = queue, size
+        self._started, self._state = time.monotonic(), _SlotState.RUNNING
 
-    def _start(self, claim: Claim) -> None:
-        runtime, handling = self.runtime, Handling(self, claim)
-        self.running += 1
-        runtime.handlings.add(handling)
-        if claim.envelope.chain.hop:
-            runtime.standings.running.add(claim.envelope.session, 1)
-        handling.task = asyncio.get_running_loop().create_task(
-            self._run(handling), context=runtime.context.copy()
-        )
-        if runtime.allowance is not None:
-            runtime.allowance -= 1
-            if not runtime.allowance:
-                runtime.accepting = False
-                runtime.finished.set()
+    @property
+    def crowded(self) -> bool:
+        return self._queue._suspended > MOST_SUSPENDED
 
-    async def _run(self, handling: Handling) -> None:
-        runtime, claim = self.runtime, handling.claim
-        try:
-            await deliver(handling)
-        except Exception as error:
-            runtime.fail(error)
-        finally:
-            runtime.handlings.discard(handling)
-            if claim.envelope.chain.hop:
-                runtime.standings.running.add(claim.envelope.session, -1)
-            if handling.trial:
-                handling.trial.make_way()
-            if handling.is_aside:
-                self.aside -= 1
-            else:
-                self.size -= len(claim.body)
-            self.free_slot(handling)
-            self.advance()
-            handling.release()
+    def release(self) -> None:
+        if self._state is _SlotState.RUNNING:
+            queue, self._state = self._queue, _SlotState.RELEASED
+            queue._running -= 1
+            took, before = max(time.monotonic() - self._started, 1e-6), queue._seconds_each
+            queue._seconds_each = took if before >= _UNMEASURED else before + (took - before) / 8
+            queue.on_change()
 
-    def _refill(self) -> None:
-        self._refilling = False
-        if self.backlog:
-            if self.room() > 0:
-                self.runtime.look_in_ledger.set()
+    def suspend(self) -> None:
+        if self._state is _SlotState.RUNNING:
+            self._queue._suspended += 1
+            self._queue._bytes -= self._size
+            self.release()
+            self._state = _SlotState.SUSPENDED
+
+    async def acquire(self) -> bool:
+        if self._state is _SlotState.SUSPENDED:
+            granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            self._queue._resuming.append((self, granted))
+            self._queue.on_change()
+            await granted
+        return True
+
+    def granted(self) -> None:
+        if self._state is _SlotState.SUSPENDED:
+            queue, self._state = self._queue, _SlotState.RUNNING
+            queue._suspended -= 1
+            queue._running += 1
+            queue._bytes += self._size
+
+    def close(self) -> None:
+        if self._state is _SlotState.SUSPENDED:
+            self._queue._suspended -= 1
         else:
-            self.on_room()
+            self._queue._bytes -= self._size
+            self.release()
+        self._state = _SlotState.CLOSED
+        self._queue.on_change()

@@ -1,52 +1,58 @@
-"""A consumer for each handler in every class that could hold its subjects, as the rules change."""
+"""Keeping a consumer for each handler in every stream that could hold its subjects."""
 
 import asyncio
 import logging
 
+import anyio
+
+from fiamme.agents.attempt.services import Services
+from fiamme.bus.background import Background
 from fiamme.bus.broker.consumer import PullConsumer
 from fiamme.protocols.errors import BrokerError
 
 from .intake import Intake
-from .queue import Lane
-from .runtime import Runtime
+from .queue import HandlerQueue
+from .scheduler import Scheduler
 
 log = logging.getLogger("fiamme")
 
 
 class Subscriptions:
-    def __init__(self, runtime: Runtime, lanes: list[Lane]) -> None:
-        self._runtime = runtime
-        self.intakes: dict[Lane, dict[str, Intake]] = {
-            lane: {} for lane in lanes if not lane.handler.schedule
+    def __init__(self, services: Services, scheduler: Scheduler) -> None:
+        self._services, self._scheduler, self._broker = services, scheduler, services.broker
+        self._intakes: dict[HandlerQueue, dict[str, Intake]] = {
+            queue: {} for queue in scheduler.queues.values() if not queue.handler.schedule
         }
         self._changed = asyncio.Event()
-        self._follower: asyncio.Task[None] | None = None
-        for lane in self.intakes:
-            lane.on_room = lambda lane=lane: self._pull(lane)  # type: ignore[misc]
+        self._follower: anyio.CancelScope | None = None
 
-    def feeds(self) -> list[PullConsumer]:
-        return [intake.feed for intakes in self.intakes.values() for intake in intakes.values()]
+    def consumers(self) -> list[PullConsumer]:
+        return [intake.consumer for each in self._intakes.values() for intake in each.values()]
 
-    async def start(self) -> None:
-        self._runtime.broker.on_rules.add(self._changed.set)
+    async def start(self, background: Background) -> None:
+        self._broker.on_rules.add(self._changed.set)
         await self._update()
-        self._follower = self._runtime.start_duty(self._follow(), "subscriptions")
+        self._follower = background.start(self._follow_rules, "subscriptions")
 
     async def stop(self) -> None:
-        """What is on its way is still claimed, so that the next worker need not wait for it."""
-        self._runtime.broker.on_rules.discard(self._changed.set)
+        """Messages on their way are still claimed, so the next worker need not wait for them."""
+        self._broker.on_rules.discard(self._changed.set)
         if self._follower:
             self._follower.cancel()
-        feeds = self.feeds()
-        for feed in feeds:
-            feed.stop()
+        consumers = self.consumers()
+        for consumer in consumers:
+            consumer.stop()
         try:
-            await self._runtime.broker.connection.sync()
+            await self._broker.connection.sync()
         finally:
-            for feed in feeds:
-                feed.close()
+            for consumer in consumers:
+                consumer.close()
 
-    async def _follow(self) -> None:
+    def pull(self, queue: HandlerQueue) -> None:
+        for intake in self._intakes.get(queue, {}).values():
+            intake.consumer.pull()
+
+    async def _follow_rules(self) -> None:
         while True:
             await self._changed.wait()
             self._changed.clear()
@@ -58,18 +64,14 @@ class Subscriptions:
                 self._changed.set()
 
     async def _update(self) -> None:
-        rules = self._runtime.broker.streams.rules
-        for lane, intakes in self.intakes.items():
-            wanted = {rule.name: rule for rule in rules.holding(lane.handler.pattern)}
+        rules = self._broker.streams.rules
+        for queue, intakes in self._intakes.items():
+            wanted = {rule.name: rule for rule in rules.holding(queue.handler.pattern)}
             for name in intakes.keys() - wanted.keys():
-                intakes.pop(name).feed.close()
+                intakes.pop(name).consumer.close()
             for name, rule in wanted.items():
                 if name not in intakes:
-                    intake = Intake(lane, rule)
-                    await intake.feed.start()
+                    intake = Intake(self._services, self._scheduler, queue, rule)
+                    await intake.consumer.start()
                     intakes[name] = intake
                 intakes[name].follow(rule)
-
-    def _pull(self, lane: Lane) -> None:
-        for intake in self.intakes[lane].values():
-            intake.feed.pull()

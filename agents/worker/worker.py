@@ -1,44 +1,61 @@
-"""Running agents: starting them, keeping them going, and letting them finish."""
+"""A worker: putting its parts together, starting them, and draining them."""
 
 import asyncio
 import contextlib
-import contextvars
 import inspect
 import logging
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import anyio
-
-from fiamme.agents.agent import Agent, Lifespan
-from fiamme.agents.attempt.attempt import ShuttingDown
+from fiamme.agents.agent import Agent, spec_of
+from fiamme.agents.attempt.services import RunningAgent, Services
+from fiamme.agents.spec import AgentSpec, Lifespan
+from fiamme.bus.background import Background, shielded
 from fiamme.bus.broker.broker import Broker
 from fiamme.bus.broker.consumer import PullConsumer
 from fiamme.bus.config import Project
+from fiamme.bus.failpoints import Failpoint
+from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.migrations import location_of
-from fiamme.bus.meter import Meter
+from fiamme.bus.ledger.transaction import Event
+from fiamme.bus.ledger.user_reads import UserReads
+from fiamme.bus.meter import Embedder, Meter
 from fiamme.bus.relay.notices import Notices, read_verdict
-from fiamme.bus.store import claims
+from fiamme.bus.relay.outbox import Outbox
+from fiamme.bus.store.agent_tables import create_tables
+from fiamme.bus.store.leases import Lease
 from fiamme.bus.telemetry.tracing import Tracing
 from fiamme.protocols.errors import FiammeError, UsageError
 
-from . import events as news
-from . import idleness
-from . import maintenance as upkeep
-from . import registration as enrolment
-from .poller import Sweeper
-from .queue import Lane
-from .runtime import Member, Options, Runtime
+from . import events, heartbeat
+from .idleness import Idleness
+from .maintenance import Maintenance
+from .poller import Poller
+from .queue import HandlerQueue
+from .registration import register
+from .scheduler import Scheduler
 from .schedules import Ticker
 from .subscriptions import Subscriptions
 
 log = logging.getLogger("fiamme")
 
-CANCEL_SECONDS = 2.0
 FLUSH_SECONDS = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    embed: Embedder | None = None
+    max_messages: int | None = None
+    """Start no more attempts than this."""
+    before_start: Callable[[], None] | None = None
+    """Called once the lifespans have run."""
+    on_failpoint: Callable[[Failpoint], None] | None = None
+    """For crash tests."""
+    run_schedules: bool = True
+    """The test kit fires ticks itself."""
 
 
 @asynccontextmanager
@@ -46,103 +63,108 @@ async def running(
     agents: Sequence[Agent], project: Project, broker: Broker, tracing: Tracing, options: Options
 ) -> AsyncIterator["Worker"]:
     """Enters when the agents are ready, and drains on exit."""
-    _check(agents)
-    worker = Worker(agents, project, broker, tracing, options)
+    worker = Worker(_specs(agents), project, broker, tracing, options)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(shielded, worker.close)
         await worker.open()
-        for member in worker.members:
-            if member.agent._lifespan:
-                member.state = await stack.enter_async_context(_manager(member.agent._lifespan))
+        for agent in worker.agents:
+            if agent.spec.lifespan:
+                agent.state = await stack.enter_async_context(_manager(agent.spec.lifespan))
         stack.push_async_callback(shielded, worker.drain)
         if options.before_start:
             options.before_start()
         await worker.start()
         yield worker
-    if worker.runtime.failure:
-        raise worker.runtime.failure
-
-
-async def shielded(cleanup: Callable[[], Awaitable[None]]) -> None:
-    """Inside a cancelled anyio scope, every await would raise."""
-    with anyio.CancelScope(shield=True):
-        await cleanup()
+    if worker.scheduler.failure:
+        raise worker.scheduler.failure
 
 
 class Worker:
     def __init__(
         self,
-        agents: Sequence[Agent],
+        specs: list[AgentSpec],
         project: Project,
         broker: Broker,
         tracing: Tracing,
         options: Options,
     ) -> None:
-        self._project = project
-        settings = project.settings
+        self._project, self._options, settings = project, options, project.settings
+        lease = Lease(settings.worker.lease)
+        ledger = Ledger(location_of(project), settings.namespace, lease)
+        self.services = services = Services(
+            settings=settings,
+            broker=broker,
+            ledger=ledger,
+            lease=lease,
+            tracing=tracing,
+            user_reads=UserReads(ledger),
+            on_failpoint=options.on_failpoint,
+        )
         shared = Meter.create(settings.drift, options.embed)
-        self.members = [
-            Member(agent, Meter.create(settings.drift, agent._embed) if agent._embed else shared)
-            for agent in agents
+        self.agents = [
+            RunningAgent(spec, Meter.create(settings.drift, spec.embed) if spec.embed else shared)
+            for spec in specs
         ]
-        self.runtime = runtime = Runtime(settings, broker, tracing, location_of(project), options)
-        self.lanes = {
-            (member.agent.name, pattern): Lane(runtime, member, handler)
-            for member in self.members
-            for pattern, handler in member.agent._handlers.items()
-        }
-        self._subscriptions = Subscriptions(runtime, list(self.lanes.values()))
-        self._sweeper = Sweeper(runtime, self.lanes)
+        queues = [HandlerQueue(a, h) for a in self.agents for h in a.spec.handlers.values()]
+        self._outbox = outbox = Outbox(broker, ledger)
+        self.scheduler = scheduler = Scheduler(services, outbox, queues, options.max_messages)
+        self.idleness = Idleness(scheduler, outbox, ledger, self._consumers)
+        self.tickers = [
+            Ticker(services, q, q.handler.schedule) for q in queues if q.handler.schedule
+        ]
+        self._subscriptions = Subscriptions(services, scheduler)
+        self._poller = Poller(services, scheduler, outbox)
+        self._maintenance = Maintenance(services, specs)
         self._notices: Notices | None = None
-        self._hearing = 0
-        runtime.ledger.on_commit = partial(news.spread, runtime)
-        runtime.ledger.on_damage = runtime.fail
-        runtime.on_room = runtime.outbox.on_room = self._advance
-        runtime.on_lapse = partial(self._give_back, 0.0)
-        if options.boundary:
-            runtime.outbox.on_boundary = runtime.reach
+        self._verdict_subscription = 0
+        # If a task fails, the worker stops. The outbox outlives the others, to send their rows.
+        self._tasks, self._sender = Background(scheduler.fail), Background(scheduler.fail)
+        ledger.on_events, ledger.on_damage = self._on_events, scheduler.fail
+        outbox.on_capacity, outbox.on_failpoint = scheduler.advance_all, options.on_failpoint
+        scheduler.on_credit = self._request_messages
 
     async def open(self) -> None:
-        runtime = self.runtime
-        upkeep.report(runtime, self.lanes)
-        await runtime.ledger.open(verify=True)
-        runtime.ledger.wait_out_outages(True)
-        await runtime.ledger.write(lambda tx: None)  # the lease, so that a ledger move sees us
-        runtime.start_duty(self._beat(), "heartbeat")
-        for member in self.members:
-            member.since = await enrolment.enrol(member.agent, runtime.broker, runtime.ledger)
-            await enrolment.create_tables(member.agent, runtime.ledger)
-        streams = runtime.broker.streams
-        await (streams.apply() if self._project.has_rules else streams.repair())
+        services, ledger, broker = self.services, self.services.ledger, self.services.broker
+        await self._tasks.open()
+        await self._sender.open()
+        self._outbox.start(self._sender)
+        heartbeat.report_activity(services, self.scheduler)
+        await ledger.open(verify=True)
+        ledger.retry_on_outage = True
+        await ledger.write(lambda tx: None)  # takes the lease, so `fiamme ledger move` sees us
+        self._tasks.start(partial(heartbeat.beat, services, self.scheduler), "heartbeat")
+        for agent in self.agents:
+            agent.since = await register(agent.spec, broker, ledger)
+            if agent.spec.schema:
+                await create_tables(ledger, agent.spec.name, agent.spec.schema)
+        await (broker.streams.apply() if self._project.has_rules else broker.streams.repair())
 
     async def start(self) -> None:
-        runtime, broker = self.runtime, self.runtime.broker
-        runtime.context = contextvars.copy_context()
-        upkeep.refresh_telemetry(runtime)
-        # Every process hears a verdict at once, whichever records it in their shared ledger.
-        self._hearing = broker.connection.subscribe(
-            f"{broker.names.internal}notice.verdict.*", self._hear
+        services, ledger, broker = self.services, self.services.ledger, self.services.broker
+        self.scheduler.start()
+        heartbeat.refresh_telemetry(services)
+        # One process records a verdict in the shared ledger, but every process hears it at once.
+        self._verdict_subscription = broker.connection.subscribe(
+            f"{broker.names.internal}notice.verdict.*", self._on_verdict
         )
-        self._notices = Notices(broker, runtime.ledger)
-        await self._notices.feed.start()
+        self._notices = Notices(broker, ledger)
+        await self._notices.consumer.start()
         await self._notices.catch_up(10)
-        await runtime.ledger.write(runtime.lease.take_over)
-        await runtime.ledger.write(self._sweeper.reroute)
-        for lane in self.lanes.values():
-            if lane.handler.schedule:
-                ticker = Ticker(lane, lane.handler.schedule)
-                await ticker.tick()
-                runtime.start_duty(ticker.run(), "schedule")
-        await self._sweeper.sweep()
-        await self._subscriptions.start()
-        runtime.start_duty(self._sweeper.run(), "sweeper")
-        runtime.start_duty(upkeep.tidy(runtime, self._sweeper, self._subscriptions), "upkeep")
+        await ledger.write(services.lease.take_over)
+        await self._maintenance.reroute()
+        for ticker in self.tickers if self._options.run_schedules else ():
+            await ticker.tick()
+            self._tasks.start(partial(ticker.run, lambda: self.scheduler.accepting), "schedule")
+        await self._poller.poll()
+        await self._subscriptions.start(self._tasks)
+        self._tasks.start(self._poller.run, "poller")
+        self._tasks.start(self._maintenance.run, "maintenance")
+        self._tasks.start(self._maintenance.watch_backlog, "backlog")
 
     async def until_finished(self, *, or_idle: bool = False) -> None:
-        waits: list[asyncio.Task[Any]] = [asyncio.create_task(self.runtime.finished.wait())]
+        waits: list[asyncio.Task[Any]] = [asyncio.create_task(self.scheduler.finished.wait())]
         if or_idle:
-            idle = idleness.until_idle(self.runtime, self.lanes, self.feeds)
-            waits.append(asyncio.create_task(idle))
+            waits.append(asyncio.create_task(self.idleness.until_idle()))
         try:
             done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
@@ -150,94 +172,75 @@ class Worker:
             for wait in waits:
                 wait.cancel()
 
-    def feeds(self) -> list[PullConsumer]:
-        return self._subscriptions.feeds() + ([self._notices.feed] if self._notices else [])
-
     async def drain(self) -> None:
         """Take no more, and let handlers finish. A second cancellation ends the grace time."""
-        runtime = self.runtime
-        runtime.accepting = False
+        self.scheduler.stop_accepting()
         try:
             await self._subscriptions.stop()
-            self._give_back(0.0)
-            deadline = time.monotonic() + runtime.settings.worker.grace
-            # One that waits for a sub-task may wait for this very worker, which starts no more.
-            while time.monotonic() < deadline and not all(h.waiting for h in runtime.handlings):
-                await asyncio.wait([h.task for h in runtime.handlings], timeout=0.05)
+            self.scheduler.give_back()
+            await self.scheduler.let_finish(self.services.settings.worker.grace)
         finally:
-            await asyncio.sleep(0)  # a task that has not begun cannot clean up after a cancel
-            for handling in runtime.handlings:
-                handling.cancel(ShuttingDown())
-            if runtime.handlings:
-                await asyncio.wait([h.task for h in runtime.handlings], timeout=CANCEL_SECONDS)
+            await self.scheduler.cancel_attempts()
 
     async def close(self) -> None:
-        runtime = self.runtime
-        runtime.accepting = False
-        runtime.ledger.wait_out_outages(False)
+        services, ledger = self.services, self.services.ledger
+        self.scheduler.stop_accepting()
+        ledger.retry_on_outage = False
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(runtime.ledger.close)
-            stack.push_async_callback(runtime.user_reads.close)
-            for meter in {member.meter for member in self.members}:
+            stack.push_async_callback(ledger.close)
+            stack.push_async_callback(services.user_reads.close)
+            for meter in {agent.meter for agent in self.agents}:
                 stack.callback(meter.close)
-            stack.push_async_callback(self._say_goodbye)
-            stack.push_async_callback(runtime.outbox.close)
-            await runtime.stop_duties()
-            runtime.broker.connection.unsubscribe(self._hearing)
+            stack.push_async_callback(self._end_lease)
+            stack.push_async_callback(self._sender.close)
+            await self._tasks.close()
+            services.broker.connection.unsubscribe(self._verdict_subscription)
             if self._notices:
                 await self._notices.close()
                 with contextlib.suppress(FiammeError):
-                    await runtime.ledger.write(lambda tx: None)
-            if runtime.broker.connection.up.is_set():
-                await runtime.outbox.flush(FLUSH_SECONDS)
+                    await ledger.write(lambda tx: None)
+            if services.broker.connection.up.is_set():
+                await self._outbox.flush(FLUSH_SECONDS)
 
-    async def _say_goodbye(self) -> None:
-        runtime = self.runtime
-        if runtime.ledger.id:
-            runtime.ledger.on_commit = lambda tx: None
+    async def _end_lease(self) -> None:
+        ledger = self.services.ledger
+        if ledger.id:
+            ledger.on_events = lambda events: None
             try:
-                await runtime.ledger.write(runtime.lease.end)
+                await ledger.write(self.services.lease.end)
             except FiammeError as error:
                 log.warning("%s. This worker's messages pass on when its lease lapses", error)
 
-    async def _beat(self) -> None:
-        runtime, beat = self.runtime, None
-        while True:
-            upkeep.report(runtime, self.lanes)
-            # Any write renews the lease. It is not awaited, so that only the loop can make us late.
-            if beat is None or beat.done():
-                beat = runtime.ledger.write(lambda tx: None)
-                beat.add_done_callback(lambda done: done.exception())
-            due = time.monotonic() + runtime.lease.interval
-            await asyncio.sleep(runtime.lease.interval)
-            if (late := time.monotonic() - due) > runtime.lease.seconds / 2:
-                runtime.lease.stretch(late)
-            upkeep.refresh_telemetry(runtime)
-            self._give_back()
+    def _consumers(self) -> list[PullConsumer]:
+        notices = [self._notices.consumer] if self._notices else []
+        return self._subscriptions.consumers() + notices
 
-    def _give_back(self, *older_than: float) -> None:
-        if evicted := [claim for lane in self.lanes.values() for claim in lane.evict(*older_than)]:
-            written = self.runtime.ledger.write(partial(claims.give_back, claims=evicted))
-            written.add_done_callback(lambda done: done.exception())
+    def _request_messages(self, queue: HandlerQueue) -> None:
+        if not queue.backlog:
+            self._subscriptions.pull(queue)
+        elif self.scheduler.credit(queue) > 0:
+            self._poller.wake()
 
-    def _advance(self) -> None:
-        for lane in self.lanes.values():
-            lane.advance()
+    def _on_events(self, committed: list[Event]) -> None:
+        events.dispatch(committed, self.services, self.scheduler, self._poller)
+        self._outbox.on_events(committed)
 
-    def _hear(self, _: bytes, __: bytes, block: bytes | None, body: bytes) -> None:
+    def _on_verdict(self, _: bytes, __: bytes, block: bytes | None, body: bytes) -> None:
         if verdict := read_verdict(body):
-            self.runtime.standings.learn(verdict)
+            self.services.sessions.add_verdict(verdict)
 
 
-def _check(agents: Sequence[Agent]) -> None:
+def _specs(agents: Sequence[Agent]) -> list[AgentSpec]:
     if not agents or not all(isinstance(agent, Agent) for agent in agents):
         raise UsageError("pass one or more agents, as in bus.serve(writer, publisher)")
-    names = [agent.name for agent in agents]
-    for agent in agents:
-        if names.count(agent.name) > 1:
-            raise UsageError(f"two agents are named {agent.name}; give each its own name")
-        if not agent._handlers:
-            raise UsageError(f"agent {agent.name} has no handler; add one with @agent.on(subject)")
+    specs = [spec_of(agent) for agent in agents]
+    names = [spec.name for spec in specs]
+    for spec in specs:
+        if names.count(spec.name) > 1:
+            raise UsageError(f"two agents are named {spec.name}; give each its own name")
+        if not spec.handlers:
+            raise UsageError(f"agent {spec.name} has no handler; add one with @agent.on(subject)")
+    return specs
 
 
 def _manager(lifespan: Lifespan) -> AbstractAsyncContextManager[Any]:

@@ -1,6 +1,5 @@
 """What the ledger needs from a database. Calls block, so they are made in the ledger's threads."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +12,10 @@ Params = Mapping[str, Any]
 
 class Unavailable(LedgerError):
     """Locked, full, read-only or out of reach. Nothing was committed, and it may clear."""
+
+
+class Locked(Unavailable):
+    """Another connection has the write lock."""
 
 
 class Damaged(LedgerError):
@@ -28,14 +31,14 @@ class Database(ABC):
         self.schema = schema
         self.migrated = False
         self.refused = False
-        self.giving_up = threading.Event()
-        """Set when nobody will wait any longer for an outage to end."""
+        self.retry_on_outage = False
+        """Whether the owner waits for an outage to end. Any thread may change it."""
 
     @abstractmethod
     def begin(self, *, write: bool, sync: bool = True) -> float:
         """Returns the ledger's time. Write transactions run one at a time, across processes.
 
-        Without `sync`, the commit may leave it to a later one to reach the disk.
+        Without `sync`, the commit may reach the disk only with a later one.
         """
 
     @abstractmethod
@@ -71,7 +74,7 @@ class Database(ABC):
 
     @abstractmethod
     def prepare_to_write(self, *, verify: bool) -> None:
-        """Called outside a transaction, once the version is known to be ours."""
+        """Called outside a transaction, once the schema's version has been accepted."""
 
     @abstractmethod
     def close(self) -> None: ...

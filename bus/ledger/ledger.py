@@ -6,11 +6,10 @@ import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct
 
-from fiamme.bus.store.leases import Lease
 from fiamme.protocols.errors import FiammeError, LedgerError
 from fiamme.protocols.secrets import redact
 from fiamme.protocols.settings.addresses import is_postgres
@@ -19,7 +18,7 @@ from fiamme.protocols.text import describe_error
 from .database import Damaged, Unavailable
 from .migrations import connect, migrate
 from .readers import Readers
-from .transaction import Transaction
+from .transaction import Event, Transaction
 
 log = logging.getLogger("fiamme")
 
@@ -33,6 +32,14 @@ READERS = 4
 LAZY_SECONDS = 0.05
 
 
+class Owner(Protocol):
+    """The worker that writes through a ledger."""
+
+    id: str
+
+    def before_write(self, tx: Transaction) -> None: ...
+
+
 class _Request(Struct):
     operation: Operation
     item: Any
@@ -40,23 +47,20 @@ class _Request(Struct):
     provisional: bool
 
 
-class _Outcome(NamedTuple):
+class _Committed(NamedTuple):
     requests: list[_Request]
     results: list[Any] | Exception
     tx: Transaction | None = None
 
 
 class Ledger:
-    def __init__(self, location: str, namespace: str, lease: Lease | None = None) -> None:
+    def __init__(self, location: str, namespace: str, owner: Owner | None = None) -> None:
         self.location, self.namespace = location, namespace
         self.id = ""
-        self.lease = lease
-        self.patient = False
-        """Whether writes wait for an outage to end, rather than fail."""
-        self.on_commit: Callable[[Transaction], None] = lambda tx: None
+        self._owner = owner
+        self.on_events: Callable[[list[Event]], None] = lambda events: None
         self.on_damage: Callable[[Damaged], None] = lambda error: None
         self._database = connect(location, namespace)
-        self._database.giving_up.set()
         self._writer = ThreadPoolExecutor(1, "fiamme-ledger")
         self._readers = Readers(location, namespace, READERS)
         self._queue: list[_Request] = []
@@ -71,7 +75,7 @@ class Ledger:
         )
 
     def describe(self) -> str:
-        """Where it is, for someone on another host."""
+        """The ledger's location, in words that make sense on another host."""
         if is_postgres(self.location):
             return redact(self.location)
         return f"{self.location} on {socket.gethostname()}"
@@ -79,12 +83,17 @@ class Ledger:
     def translate(self, sql: str) -> str:
         return self._database.translate(sql)
 
-    def wait_out_outages(self, patient: bool) -> None:
-        self.patient = patient
-        (self._database.giving_up.clear if patient else self._database.giving_up.set)()
+    @property
+    def retry_on_outage(self) -> bool:
+        """Whether writes wait for an outage to end, rather than fail."""
+        return self._database.retry_on_outage
+
+    @retry_on_outage.setter
+    def retry_on_outage(self, retry: bool) -> None:
+        self._database.retry_on_outage = retry
 
     async def close(self) -> None:
-        self.wait_out_outages(False)
+        self.retry_on_outage = False
         self._start()
         if self._committing:
             await asyncio.wait([self._committing])
@@ -102,8 +111,8 @@ class Ledger:
     ) -> asyncio.Future[R]:
         """Resolves once the write is durable. Cancelling the future does not stop the write.
 
-        A lazy one waits a moment for company, instead of costing a commit of its own.
-        A provisional one survives a crash, but a power cut only once `synced` says so.
+        A lazy write waits a moment, so that it can share another write's commit.
+        A provisional write survives a crash at once, and a power cut once `synced` has resolved.
         """
         loop = asyncio.get_running_loop()
         done: asyncio.Future[R] = loop.create_future()
@@ -118,7 +127,7 @@ class Ledger:
         return done
 
     def synced(self) -> asyncio.Future[None]:
-        """Resolves once all that has committed is durable, mostly with the next write."""
+        """Resolves once every commit so far is durable. The next write usually makes it so."""
         if not self._database.always_syncs:
             return self.submit(_touch, None, lazy=True)
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -142,7 +151,7 @@ class Ledger:
             self._lazy = None
         self._urgent = bool(self._queue)
         if self._urgent and not self._committing:
-            # It serves every handler, so it must not log in the context of the one that began it.
+            # The task serves every handler, so it must not inherit the log context of this one.
             self._committing = asyncio.create_task(self._commit_queued(), context=Context())
 
     async def _commit_queued(self) -> None:
@@ -153,7 +162,7 @@ class Ledger:
                 requests, self._queue, self._urgent = self._queue, [], False
                 blocked: list[_Request] = []
                 for outcome in await loop.run_in_executor(self._writer, self._commit, requests):
-                    if isinstance(outcome.results, Unavailable) and self.patient:
+                    if isinstance(outcome.results, Unavailable) and self.retry_on_outage:
                         blocked += outcome.requests
                         if str(outcome.results) != trouble:
                             trouble = str(outcome.results)
@@ -169,7 +178,7 @@ class Ledger:
         finally:
             self._committing = None
 
-    def _finish(self, outcome: _Outcome) -> None:
+    def _finish(self, outcome: _Committed) -> None:
         requests, results, tx = outcome
         if isinstance(results, Exception):
             if isinstance(results, Damaged):
@@ -182,10 +191,10 @@ class Ledger:
             if not request.done.done():
                 request.done.set_result(result)
         if tx:
-            self.on_commit(tx)
+            self.on_events(tx.events)
 
-    def _commit(self, requests: list[_Request]) -> list[_Outcome]:
-        """In the writer's thread. If a group fails, its halves try alone, down to each member."""
+    def _commit(self, requests: list[_Request]) -> list[_Committed]:
+        """Runs in the writer's thread. A group that fails is halved until the culprit is alone."""
         try:
             return [self._transact(requests)]
         except Exception as error:
@@ -193,27 +202,25 @@ class Ledger:
             if len(requests) > 1 and not isinstance(error, Unavailable | Damaged):
                 half = len(requests) // 2
                 return self._commit(requests[:half]) + self._commit(requests[half:])
-            return [_Outcome(requests, self._explained(error))]
+            return [_Committed(requests, self._explained(error))]
 
-    def _transact(self, requests: list[_Request]) -> _Outcome:
-        database, lease = self._database, self.lease
+    def _transact(self, requests: list[_Request]) -> _Committed:
+        database, owner = self._database, self._owner
         groups: dict[Operation, list[_Request]] = {}
         for request in requests:
             groups.setdefault(request.operation, []).append(request)
         sync = not all(request.provisional for request in requests)
-        tx = Transaction(
-            database, database.begin(write=True, sync=sync), lease.id if lease else None
-        )
-        if lease:
-            lease.renew_if_due(tx)
+        now = database.begin(write=True, sync=sync)
+        tx = Transaction(database, now, owner.id if owner else None)
+        if owner:
+            owner.before_write(tx)
         results = []
         for operation, members in groups.items():
             results += operation(tx, [member.item for member in members])
-        tx.write_outbox()
-        database.commit()
-        for callback in tx.callbacks:
-            callback()
-        return _Outcome([member for members in groups.values() for member in members], results, tx)
+        tx.commit()
+        return _Committed(
+            [member for members in groups.values() for member in members], results, tx
+        )
 
     def _explained(self, error: Exception) -> Exception:
         if isinstance(error, FiammeError):

@@ -108,11 +108,12 @@ class Postgres(Database):
             try:
                 return bool(self._last_value(sql) == self._number)
             except Unavailable:
-                if self.giving_up.wait(0.25):
+                if not self.retry_on_outage:
                     raise LedgerError(
                         f"the ledger at {redact(self._url)} went away during a commit, which may "
                         "or may not have landed; look with `fiamme status` once it is back"
                     ) from None
+                time.sleep(0.25)
 
     def rollback(self) -> None:
         if self._connection:
@@ -153,7 +154,7 @@ class Postgres(Database):
 
     def script(self, sql: str) -> None:
         self._execute("SET LOCAL statement_timeout = 0")
-        self._execute(sql, users=True, patience=None)
+        self._execute(sql, users=True, timeout=None)
 
     def translate(self, sql: str) -> str:
         for word, ours in _WORDS.items():
@@ -187,10 +188,10 @@ class Postgres(Database):
         params: Params | None = None,
         *,
         users: bool = False,
-        patience: float | None = SILENCE_SECONDS,
+        timeout: float | None = SILENCE_SECONDS,
     ) -> psycopg.Cursor[Row]:
         connection = self._connection or self._connect()
-        self._deadline = time.monotonic() + patience if patience else None
+        self._deadline = time.monotonic() + timeout if timeout else None
         try:
             return connection.execute(sql, params)
         except psycopg.Error as error:

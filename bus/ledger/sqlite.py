@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fiamme.protocols.errors import LedgerError
 
-from .database import Damaged, Database, Params, Row, Unavailable
+from .database import Damaged, Database, Locked, Params, Row, Unavailable
 from .queries import INDEX, PARAMETER, TABLE, queries
 from .user_sql import for_sqlite
 
@@ -32,6 +32,7 @@ _WORDS = {
     "$CLUSTERED": "WITHOUT ROWID",
     "greatest(": "max(",
 }
+_LOCKED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 _CURES = {
     sqlite3.SQLITE_BUSY: "is locked by another process; end its transaction, or wake or end it",
     sqlite3.SQLITE_LOCKED: "is locked",
@@ -139,7 +140,7 @@ class Sqlite(Database):
         with contextlib.suppress(OSError):
             Path(self.path).parent.mkdir(parents=True, exist_ok=True)
         for helper in (f"{self.path}-wal", f"{self.path}-shm"):
-            # SQLite gave them the file's mode, and leaves them so when that is made writable.
+            # SQLite gave these files the ledger's mode. They stay read-only after it is mended.
             if os.access(self.path, os.W_OK) and not os.access(helper, os.W_OK):
                 with contextlib.suppress(OSError):
                     shutil.copymode(self.path, helper)
@@ -174,16 +175,16 @@ class Sqlite(Database):
                 raise
             if code != sqlite3.SQLITE_BUSY:
                 self.close()  # a file that was opened read-only stays so
-            kind = _Busy if code == sqlite3.SQLITE_BUSY else Unavailable
+            kind = Locked if code in _LOCKED else Unavailable
             raise kind(f"the ledger {self.path} {_CURES[code]} ({error})") from None
 
     def _when_free(self, sql: str, values: Sequence[object] = ()) -> list[Row]:
-        """SQLite's own wait backs off to 100 ms, which starves a process among busy ones."""
+        """Poll for the lock. SQLite's own wait backs off to 100 ms, so busy rivals starve it."""
         started = time.monotonic()
         while True:
             try:
                 return self._execute(sql, values)
-            except _Busy:
+            except Locked:
                 waited = time.monotonic() - started
                 if waited > LOCK_WAIT_SECONDS:
                     raise
@@ -228,10 +229,6 @@ class Sqlite(Database):
             f"the ledger {self.path} is corrupt, or is not a SQLite file ({finding}); it was left "
             "untouched: restore it from a backup, or name another ledger"
         )
-
-
-class _Busy(Unavailable):
-    pass
 
 
 def _statements(script: str) -> Iterator[str]:

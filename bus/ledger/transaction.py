@@ -1,32 +1,34 @@
-"""What ledger logic is written against, and what it has to tell the process afterwards."""
+"""One open transaction, as the functions in `bus/store` see it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from fiamme.protocols.wire.outgoing import Outgoing
+from msgspec import Struct
 
 from .database import Database, Row
 from .queries import queries
 
+T = TypeVar("T")
+
 BATCH_BYTES = 2**20
 
 
+class Event(Struct, frozen=True):
+    """Something that a transaction tells its own process, once it has committed."""
+
+
 class Transaction:
-    """Logic may run more than once, so it changes nothing outside its transaction."""
+    """A function of a transaction may run more than once, so it changes nothing outside it."""
 
     def __init__(self, database: Database, now: float, owner: str | None) -> None:
         self.database = database
         self.now = now
         self.owner = owner
         """The worker that is writing, if it is one."""
-        self.outgoing: list[Outgoing] = []
-        self.to_send: list[tuple[int, Outgoing]] = []
-        """Outbox rows that this process must publish once the transaction has committed."""
-        self.news: list[object] = []
-        """For the ledger's listener, once the transaction has committed."""
+        self.events: list[Event] = []
         self.callbacks: list[Callable[[], object]] = []
-        self.wake = False
-        """Something now waits in the ledger for a worker to take it."""
+        """Called in the writer's thread after the commit."""
+        self._deferred: dict[Callable[[Transaction, list[Any]], None], list[Any]] = {}
 
     def run(self, query: str, /, **params: Any) -> list[Row]:
         return self.database.run(query, params)
@@ -48,29 +50,24 @@ class Transaction:
         return rows[0][0] if rows else None
 
     def allocate(self, count: int) -> range:
+        """Row numbers that have never been used."""
         end = self.value("allocate", count=count)
         return range(end - count, end)
 
-    def write_outbox(self) -> None:
-        if not self.outgoing:
-            return
-        rows = []
-        for seq, message in zip(self.allocate(len(self.outgoing)), self.outgoing, strict=True):
-            if message.delay:
-                owner, due, self.wake = None, self.now + message.delay, True
-            else:
-                owner, due = self.owner, self.now
-                self.to_send.append((seq, message))
-            m = message
-            rows.append(
-                (seq, owner, due, m.agent, m.session, int(m.internal), m.subject, m.headers, m.body)
-            )
-        self.batch("insert_outbox", rows)
-        self.outgoing = []
+    def defer(self, write: Callable[["Transaction", list[T]], None], items: list[T]) -> None:
+        """Collect items, so that one call of `write` stores them all just before the commit."""
+        self._deferred.setdefault(write, []).extend(items)
+
+    def commit(self) -> None:
+        for write, items in self._deferred.items():
+            write(self, items)
+        self.database.commit()
+        for callback in self.callbacks:
+            callback()
 
 
 def within_budget(sizes: list[Row], budget: int) -> list[Row]:
-    """The first rows of (number, size) that fit, and at least one, as a batch of numbers."""
+    """Of rows of (number, size), the numbers of the first that fit the budget, and at least one."""
     chosen: list[Row] = []
     for seq, size in sizes:
         budget -= size

@@ -1,4 +1,4 @@
-"""`ctx.db.fetch`: users' queries, on connections that cannot write and that Fiamme never needs."""
+"""`ctx.db.fetch`: users' queries, on read-only connections that Fiamme's own work never needs."""
 
 import asyncio
 import sqlite3
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .postgres import Postgres
 
 POSTGRES_CONNECTIONS = 8
+SQLITE_CONNECTIONS = 4
 
 _READS_ONLY = "ctx.db.fetch only reads; write with ctx.db.stage, which commits with the handler"
 
@@ -26,51 +27,78 @@ Rows = list[dict[str, Any]]
 
 class UserReads:
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._postgres = Readers(ledger.location, ledger.namespace, POSTGRES_CONNECTIONS)
-        self._sqlite: asyncio.Task[aiosqlite.Connection] | None = None
+        self._pool = (_PostgresPool if is_postgres(ledger.location) else _SqlitePool)(ledger)
+        self.close = self._pool.close
 
     async def fetch(self, query: Statement) -> Rows:
         try:
-            if is_postgres(self._ledger.location):
-                return await self._from_postgres(query)
-            return await self._from_sqlite(query)
+            return await self._pool.fetch(query)
         except Exception as error:
             code = getattr(error, "sqlstate", None) or getattr(error, "sqlite_errorname", None)
             if code in ("25006", "SQLITE_READONLY"):
                 raise UsageError(_READS_ONLY) from None
             raise
 
-    async def close(self) -> None:
-        if is_postgres(self._ledger.location):
-            await asyncio.to_thread(self._postgres.close)
-        elif self._sqlite:
-            await asyncio.wait([self._sqlite])
-            if not self._sqlite.exception():
-                await self._sqlite.result().interrupt()
-                await self._sqlite.result().close()
 
-    async def _from_postgres(self, query: Statement) -> Rows:
-        """An outage is waited out, as it is for writes, so that it costs no attempt."""
+class _PostgresPool:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._readers = Readers(ledger.location, ledger.namespace, POSTGRES_CONNECTIONS)
+
+    async def fetch(self, query: Statement) -> Rows:
+        """Waits for an outage to end, as writes do, so that the outage costs no attempt."""
         while True:
             try:
-                return await self._postgres.read(
+                return await self._readers.read(
                     lambda tx: cast("Postgres", tx.database).fetch(query.sql, query.params)
                 )
             except Unavailable:
-                if not self._ledger.patient:
+                if not self._ledger.retry_on_outage:
                     raise
                 await asyncio.sleep(0.5)
 
-    async def _from_sqlite(self, query: Statement) -> Rows:
-        if self._sqlite is None or (self._sqlite.done() and self._sqlite.exception()):
-            self._sqlite = asyncio.create_task(self._connect())
-        connection = await asyncio.shield(self._sqlite)
-        rows = await connection.execute_fetchall(query.sql, for_sqlite(query.params))
+    async def close(self) -> None:
+        await asyncio.to_thread(self._readers.close)
+
+
+class _SqlitePool:
+    def __init__(self, ledger: Ledger) -> None:
+        self._path = ledger.location
+        self._limit = asyncio.Semaphore(SQLITE_CONNECTIONS)
+        self._idle: list[aiosqlite.Connection] = []
+        self._connections: list[aiosqlite.Connection] = []
+        self._queries: set[asyncio.Task[Rows]] = set()
+
+    async def fetch(self, query: Statement) -> Rows:
+        # Cancelling a caller does not stop its SQL, so a task keeps the connection until that ends.
+        await self._limit.acquire()
+        task = asyncio.create_task(self._run(query))
+        self._queries.add(task)
+        task.add_done_callback(self._queries.discard)
+        return await asyncio.shield(task)
+
+    async def close(self) -> None:
+        while self._queries:
+            for connection in self._connections:
+                await connection.interrupt()
+            await asyncio.wait(self._queries, timeout=0.05)
+        for connection in self._connections:
+            await connection.close()
+
+    async def _run(self, query: Statement) -> Rows:
+        try:
+            connection = self._idle.pop() if self._idle else await self._connect()
+            try:
+                rows = await connection.execute_fetchall(query.sql, for_sqlite(query.params))
+            finally:
+                self._idle.append(connection)
+        finally:
+            self._limit.release()
         return [dict(row) for row in rows]
 
     async def _connect(self) -> aiosqlite.Connection:
-        connection = await aiosqlite.connect(self._ledger.location, isolation_level=None)
+        connection = await aiosqlite.connect(self._path, isolation_level=None)
+        self._connections.append(connection)
         connection.row_factory = sqlite3.Row
         await connection.execute("PRAGMA query_only = ON")
         return connection

@@ -207,7 +207,7 @@ def _insert_unsent(table: _Table, rows: list[Record], tx: Transaction) -> None:
 
 def _apply_verdicts(rows: list[Record], tx: Transaction) -> None:
     for row in rows:
-        verdicts.obey(tx, msgspec.json.decode(row["verdict"], type=Verdict))
+        verdicts.apply(tx, msgspec.json.decode(row["verdict"], type=Verdict))
 
 
 def _merge_incidents(rows: list[Record], tx: Transaction) -> dict[str, str]:

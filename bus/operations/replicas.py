@@ -14,7 +14,7 @@ from fiamme.bus.broker.jetstream import NO_CONSUMER, NO_STREAM, Json
 from fiamme.bus.broker.registry import AgentRecord
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.store.leases import is_dead, this_machine
+from fiamme.bus.store.processes import is_dead, this_machine
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.hints import quoted
 from fiamme.protocols.settings.rules import Rule

@@ -11,7 +11,7 @@ from fiamme.bus.ledger.database import Damaged, Unavailable
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.store import duplicates, verdicts
-from fiamme.bus.store.duplicates import Duplicate
+from fiamme.bus.store.events import DuplicateStopped
 from fiamme.protocols.wire.notices import DuplicateNotice
 from fiamme.protocols.wire.verdicts import Verdict
 
@@ -24,7 +24,7 @@ class Notices:
     def __init__(self, broker: Broker, ledger: Ledger) -> None:
         self._broker, self._ledger = broker, ledger
         self._unrecorded = 0
-        self.feed = PullConsumer(
+        self.consumer = PullConsumer(
             broker.jetstream,
             broker.streams,
             stream=broker.names.control_stream,
@@ -37,20 +37,20 @@ class Notices:
     async def catch_up(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while await self.feed.progress() is None:
+                while await self.consumer.progress() is None:
                     await asyncio.sleep(0.01)
 
     async def close(self) -> None:
-        self.feed.stop()
+        self.consumer.stop()
         await self._broker.connection.sync()
-        self.feed.close()
+        self.consumer.close()
 
     def _record(self, delivery: Delivery) -> None:
         def recorded(write: asyncio.Future[None]) -> None:
             self._unrecorded -= 1
             if not isinstance(write.exception(), Unavailable | Damaged):
-                self.feed.acknowledge([delivery.ack])
-            self.feed.pull()
+                self.consumer.acknowledge([delivery.ack])
+            self.consumer.pull()
 
         self._unrecorded += 1
         self._ledger.submit(_record, delivery).add_done_callback(recorded)
@@ -69,7 +69,7 @@ def _record(tx: Transaction, deliveries: list[Delivery]) -> list[None]:
             with contextlib.suppress(msgspec.DecodeError, RecursionError):
                 copy = msgspec.json.decode(delivery.body, type=DuplicateNotice)
                 token = "{1} {0}".format(*delivery.position())
-                duplicates.record(tx, token, Duplicate("broker", copy))
+                duplicates.record(tx, token, DuplicateStopped("broker", copy))
         elif verdict := read_verdict(delivery.body):
-            verdicts.obey(tx, verdict)
+            verdicts.apply(tx, verdict)
     return [None] * len(deliveries)

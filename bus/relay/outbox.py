@@ -1,13 +1,19 @@
 """Publishing committed messages, and forgetting their rows once the broker has them."""
 
 import asyncio
+import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 
+from fiamme.bus.background import Background, unawaited
 from fiamme.bus.broker.broker import Broker
+from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.ledger.ledger import Ledger
-from fiamme.bus.ledger.transaction import Transaction, within_budget
+from fiamme.bus.ledger.transaction import Event
+from fiamme.bus.store import outbox
+from fiamme.bus.store.events import RowsToSend
 from fiamme.protocols.errors import FiammeError
 from fiamme.protocols.wire.outgoing import Outgoing
 
@@ -25,24 +31,35 @@ class Outbox:
         self._broker, self._ledger = broker, ledger
         self._queue: deque[tuple[int, Outgoing]] = deque()
         self._bytes = 0
-        self._sending: asyncio.Task[None] | None = None
-        self.on_room: Callable[[], None] = lambda: None
-        self.on_boundary: Callable[[str], None] | None = None
+        self._queued, self._idle = asyncio.Event(), asyncio.Event()
+        self._idle.set()
+        self.on_capacity: Callable[[], None] = lambda: None
+        self.on_failpoint: Callable[[Failpoint], None] | None = None
+
+    def start(self, background: Background) -> None:
+        """When `background` closes, unsent rows stay in the ledger for the next worker."""
+        background.start(self._run, "outbox")
 
     @property
     def full(self) -> bool:
-        """No new work should be taken on, so that an outage cannot fill the memory."""
+        """A full outbox stops the worker taking messages, so an outage cannot fill the memory."""
         return len(self._queue) >= FULL_MESSAGES or self._bytes >= FULL_BYTES
 
     @property
     def busy(self) -> bool:
-        return self._sending is not None
+        return not self._idle.is_set()
 
-    def add(self, rows: list[tuple[int, Outgoing]]) -> None:
-        self._queue += rows
-        self._bytes += sum([len(message.body) for _, message in rows])
-        if rows and not self._sending:
-            self._sending = asyncio.create_task(self._send_queued(), name="fiamme outbox")
+    def on_events(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, RowsToSend) and event.rows:
+                self._queue += event.rows
+                self._bytes += sum([len(message.body) for _, message in event.rows])
+                self._idle.clear()
+                self._queued.set()
+
+    def take_due(self) -> asyncio.Future[None]:
+        """Start sending the rows in the ledger that nobody is sending."""
+        return self._ledger.write(partial(outbox.take_due, count=ROUND_MESSAGES, size=ROUND_BYTES))
 
     def hand_over(self) -> None:
         """Let any worker send what is queued here."""
@@ -55,27 +72,22 @@ class Outbox:
                     message.on_sent(None)
 
     async def flush(self, timeout: float) -> bool:
-        if self._sending:
-            await asyncio.wait([self._sending], timeout=timeout)
-        return not self._sending
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._idle.wait()
+        return not self.busy
 
-    async def close(self) -> None:
-        """What is unsent stays in the ledger, for the next worker."""
-        if self._sending:
-            self._sending.cancel()
-            await asyncio.wait([self._sending])
-
-    async def _send_queued(self) -> None:
-        try:
+    async def _run(self) -> None:
+        while await self._queued.wait():
             while self._queue:
                 await self._broker.connection.up.wait()
                 was_full = self.full
                 await self._send(self._next_round())
                 if was_full and not self.full:
-                    self.on_room()
-        finally:
-            self._sending = None
-            self.on_room()
+                    self.on_capacity()
+            self._queued.clear()
+            self._idle.set()
+            self.on_capacity()
 
     def _next_round(self) -> list[tuple[int, Outgoing]]:
         rows: list[tuple[int, Outgoing]] = []
@@ -87,8 +99,8 @@ class Outbox:
 
     async def _send(self, rows: list[tuple[int, Outgoing]]) -> None:
         results = await self._broker.publisher.send([message for _, message in rows])
-        if self.on_boundary:
-            self.on_boundary("publish")
+        if self.on_failpoint:
+            self.on_failpoint(Failpoint.PUBLISH)
         sent, unsent, error = [], [], None
         for (seq, message), result in zip(rows, results, strict=True):
             self._bytes -= len(message.body)
@@ -99,39 +111,21 @@ class Outbox:
                 sent.append(seq)
                 if message.on_sent:
                     message.on_sent(result)
-        forgotten = self._ledger.submit(_forget, sent, lazy=True, provisional=True)
+        forgotten = self._ledger.submit(outbox.forget, sent, lazy=True, provisional=True)
         forgotten.add_done_callback(self._on_forgotten)
         if unsent and not self._broker.connection.up.is_set():
             self._queue.extendleft(reversed(unsent))
             self._bytes += sum(len(message.body) for _, message in unsent)
         elif unsent:
-            # Out of the way of the messages behind them, which the broker may well take.
+            # Refused rows must not block later ones, which the broker may accept.
             log.error("%s. %d messages stay in the outbox, to be sent again", error, len(unsent))
             self._defer(unsent, REFUSED_WAIT_SECONDS)
 
     def _defer(self, rows: Iterable[tuple[int, Outgoing]], seconds: float) -> None:
         """If this fails the rows stay ours, and pass to another worker when this one ends."""
-        batch = [(seq,) for seq, _ in rows]
-        write = self._ledger.write(lambda tx: tx.batch("defer_outbox", batch, due=tx.now + seconds))
-        write.add_done_callback(lambda done: done.exception())
+        numbers = [seq for seq, _ in rows]
+        unawaited(self._ledger.write(partial(outbox.give_back, numbers=numbers, delay=seconds)))
 
     def _on_forgotten(self, write: asyncio.Future[None]) -> None:
-        if not write.exception() and self.on_boundary:
-            self.on_boundary("forget")
-
-
-def take_due(tx: Transaction) -> None:
-    """Claim the rows that nobody is sending: delayed, staged, or left by a dead worker."""
-    due = within_budget(tx.run("due_outbox", now=tx.now, limit=ROUND_MESSAGES), ROUND_BYTES)
-    taken = {row[0]: row[1:] for row in tx.batch("take_outbox", due, owner=tx.owner)}
-    for (seq,) in due:
-        subject, block, body, internal = taken[seq]
-        tx.to_send.append((seq, Outgoing(subject, block, body, bool(internal))))
-    staged = within_budget(tx.run("staged_sizes", limit=ROUND_MESSAGES), ROUND_BYTES)
-    for _, session, subject, block, body in sorted(tx.batch("take_staged", staged)):
-        tx.outgoing.append(Outgoing(subject, block, body, session=session))
-
-
-def _forget(tx: Transaction, groups: list[list[int]]) -> list[None]:
-    tx.batch("forget_outbox", [(seq,) for group in groups for seq in group])
-    return [None] * len(groups)
+        if not write.exception() and self.on_failpoint:
+            self.on_failpoint(Failpoint.FORGET)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.store.leases import is_dead
+from fiamme.bus.store.processes import is_dead
 
 _SELECT = """
 SELECT e.handling, e.agent, e.name, e.keyed, e.key, e.state, e.session, e.started, e.finished,

@@ -12,7 +12,8 @@ from fiamme.bus.broker.broker import Broker
 from fiamme.bus.broker.registry import AgentRecord
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.store.leases import Activity, is_dead
+from fiamme.bus.store.leases import Activity
+from fiamme.bus.store.processes import is_dead
 from fiamme.protocols.calendar.durations import format_duration
 from fiamme.protocols.secrets import redact
 from fiamme.protocols.settings.addresses import is_postgres

@@ -1,6 +1,7 @@
 """Taking messages into the ledger. Once one is here, whole, the broker can be acknowledged."""
 
 import json
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -9,20 +10,21 @@ from fiamme.bus.ledger.database import Row
 from fiamme.bus.ledger.transaction import Transaction, within_budget
 from fiamme.protocols.calendar.durations import format_rate
 from fiamme.protocols.calendar.units import Rate
+from fiamme.protocols.lifecycle import State
 from fiamme.protocols.text import printable
 from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.envelope import Envelope
 from fiamme.protocols.wire.fingerprints import fingerprint
 from fiamme.protocols.wire.notices import DuplicateNotice
+from fiamme.protocols.wire.verdicts import blocking_verdict
 
-from . import duplicates, incidents, sessions, verdicts
-from . import work as moves
-from .duplicates import Duplicate
+from . import duplicates, incidents, sessions, verdicts, work
+from .events import DuplicateStopped, wake
 from .incidents import Problem
 from .work import Claim
 
 
-class Source(Struct, frozen=True, cache_hash=True):
+class Subscription(Struct, frozen=True, cache_hash=True):
     """What all the messages from one consumer have in common."""
 
     agent: str
@@ -30,16 +32,16 @@ class Source(Struct, frozen=True, cache_hash=True):
     retention: float
 
 
-class Arrival(Struct, gc=False):
-    source: Source
+class InboundMessage(Struct, gc=False):
+    subscription: Subscription
     handler: str
     envelope: Envelope
     headers: bytes
     body: bytes
     position: int
-    """When the broker stored it, in nanoseconds: the same for a redelivery, not for a copy."""
+    """When the broker stored it, in nanoseconds. A redelivery has the same; a copy does not."""
     wanted: bool = True
-    """Whether this worker will run it now, or leaves it for whichever has room."""
+    """This worker claims the message at once. Otherwise any worker may."""
     serial: str | None = None
     rate: Rate | None = None
     observing: bool = False
@@ -55,16 +57,16 @@ class _Known(NamedTuple):
     trace: str | None
 
 
-def claim(tx: Transaction, batches: list[list[Arrival]]) -> list[list[Claim]]:
+def receive(tx: Transaction, batches: list[list[InboundMessage]]) -> list[list[Claim]]:
     """For each batch, the claims that this worker should run."""
     claims: list[list[Claim]] = [[] for _ in batches]
     waiting = [(mine, a) for mine, batch in zip(claims, batches, strict=True) for a in batch]
     while waiting:
         # A copy waits for a later round, where it finds its original in the ledger.
-        firsts: dict[tuple[str, str], tuple[list[Claim], Arrival]] = {}
+        firsts: dict[tuple[str, str], tuple[list[Claim], InboundMessage]] = {}
         copies = []
         for entry in waiting:
-            key = entry[1].envelope.id, entry[1].source.agent
+            key = entry[1].envelope.id, entry[1].subscription.agent
             if key in firsts:
                 copies.append(entry)
             else:
@@ -78,15 +80,15 @@ def claim(tx: Transaction, batches: list[list[Arrival]]) -> list[list[Claim]]:
     return claims
 
 
-def _replaces(tx: Transaction, arrival: Arrival, known: _Known) -> bool:
+def _replaces(tx: Transaction, inbound: InboundMessage, known: _Known) -> bool:
     """Whether a message with a known id is new work. If it is a duplicate, that is recorded."""
-    envelope, source = arrival.envelope, arrival.source
-    if arrival.position == known.position:
+    envelope, subscription = inbound.envelope, inbound.subscription
+    if inbound.position == known.position:
         return False
     if known.finished is not None and envelope.time > known.latest:
         by_key = envelope.key is not None and envelope.period_ends is None
-        if known.state == "skipped" or (
-            by_key and envelope.time > known.finished + source.retention
+        if known.state == State.SKIPPED or (
+            by_key and envelope.time > known.finished + subscription.retention
         ):
             forget(tx, [(known.seq,)])
             return True
@@ -99,7 +101,7 @@ def _replaces(tx: Transaction, arrival: Arrival, known: _Known) -> bool:
         id=envelope.id,
         session=known.session,
         subject=envelope.subject,
-        rule=source.rule,
+        rule=subscription.rule,
         source=envelope.sender,
         time=envelope.time,
         parent=envelope.parent,
@@ -110,79 +112,85 @@ def _replaces(tx: Transaction, arrival: Arrival, known: _Known) -> bool:
         if envelope.trace_id == trace
         else headers.stand_in(trace),
     )
-    token = f"{arrival.position} {envelope.id} {source.agent}"
-    duplicates.record(tx, token, Duplicate("inbox", copy, source.agent))
+    token = f"{inbound.position} {envelope.id} {subscription.agent}"
+    duplicates.record(tx, token, DuplicateStopped("inbox", copy, subscription.agent))
     return False
 
 
-def forget(tx: Transaction, handlings: list[Row]) -> None:
+def forget(tx: Transaction, numbers: list[Row]) -> None:
     for query in ("delete_inbox", "delete_steps", "delete_events", "delete_unkeyed_effects"):
-        tx.batch(query, handlings)
+        tx.batch(query, numbers)
 
 
-def _admit(tx: Transaction, entries: list[tuple[list[Claim], Arrival]]) -> None:
-    envelopes = [arrival.envelope for _, arrival in entries]
+def _admit(tx: Transaction, entries: list[tuple[list[Claim], InboundMessage]]) -> None:
+    envelopes = [inbound.envelope for _, inbound in entries]
     in_force = sessions.refresh(tx, envelopes, fresh=True)
     asked = duplicates.early_requests(tx, envelopes)
     horizons = {
-        source: tx.value("horizon", agent=source.agent, rule=source.rule) or 0.0
-        for source in {arrival.source for _, arrival in entries}
+        subscription: tx.value("horizon", agent=subscription.agent, rule=subscription.rule) or 0.0
+        for subscription in {inbound.subscription for _, inbound in entries}
     }
-    serials = {(arrival.serial,) for _, arrival in entries if arrival.serial}
+    serials = {(inbound.serial,) for _, inbound in entries if inbound.serial}
     taken = {serial for (serial,) in tx.batch("taken_serials", list(serials))}
     rows, stopped = [], []
-    for seq, (mine, arrival) in zip(tx.allocate(len(entries)), entries, strict=True):
-        e, source, serial = arrival.envelope, arrival.source, arrival.serial
-        verdict = sessions.obstacle_among(in_force, e)
-        problem = _stale(arrival) if e.time <= horizons[source] else None
-        if arrival.rate and not (verdict or problem):
-            problem = _too_fast(tx, arrival, arrival.rate)
+    for seq, (mine, inbound) in zip(tx.allocate(len(entries)), entries, strict=True):
+        e, subscription, serial = inbound.envelope, inbound.subscription, inbound.serial
+        verdict = blocking_verdict(in_force, e)
+        problem = _stale(inbound) if e.time <= horizons[subscription] else None
+        if inbound.rate and not (verdict or problem):
+            problem = _too_fast(tx, inbound, inbound.rate)
         if problem or (verdict and verdict.final):
-            state, serial = "ready", None
-            stopped.append((seq, arrival, problem or verdict))
+            state, serial = State.READY, None
+            stopped.append((seq, inbound, problem or verdict))
         elif serial in taken:
-            state = "blocked"
-        elif arrival.wanted:
-            state = "claimed"
-            mine.append(Claim(seq, 1, source.agent, e, arrival.headers, arrival.body, 0, 0, serial))
+            state = State.BLOCKED
+        elif inbound.wanted:
+            state = State.CLAIMED
+            mine.append(
+                Claim(seq, 1, subscription.agent, e, inbound.headers, inbound.body, 0, 0, serial)
+            )
         else:
-            state, tx.wake = "ready", True
+            state = State.READY
+            wake(tx)
         if serial:
             taken.add(serial)
         trace, reply = e.trace_id, e.reply
         if e.id in asked:
             reply = " ".join(asked[e.id] | {reply} if reply else asked[e.id])
         rows.append((
-            seq, source.agent, e.id, e.session, e.chain.started, e.parent, e.subject, e.sender,
-            arrival.handler, source.rule, e.chain.hop, printable(e.key) if e.key else None,
+            seq, subscription.agent, e.id, e.session, e.chain.started, e.parent, e.subject,
+            e.sender, inbound.handler, subscription.rule, e.chain.hop,
+            printable(e.key) if e.key else None,
             int(e.named or e.reply is not None), None if trace == e.session else trace, e.time,
-            max(e.time, e.period_ends or 0.0), arrival.position, state, serial, reply,
-            arrival.headers, arrival.body,
+            max(e.time, e.period_ends or 0.0), inbound.position, str(state), serial, reply,
+            inbound.headers, inbound.body,
         ))  # fmt: skip
-    tx.batch("insert_work", rows, owner=tx.owner, now=tx.now)
-    for seq, arrival, cause in stopped:
-        work = moves.load(tx, seq)
+    work.admit(tx, rows)
+    for seq, inbound, cause in stopped:
         if isinstance(cause, Problem):
-            incident = incidents.open_incident(tx, cause, work.agent, arrival.envelope)
-            incidents.hold(tx, work, incident, cause.reason)
+            incidents.hold(tx, work.load(tx, seq), inbound.envelope, cause)
         elif cause:
-            verdicts.enforce(tx, work, arrival.envelope, cause)
+            verdicts.enforce(tx, work.load(tx, seq), inbound.envelope, cause)
 
 
-def _stale(arrival: Arrival) -> Problem:
+def _stale(inbound: InboundMessage) -> Problem:
     reason = (
-        f"its time, {headers.format_time(arrival.envelope.time)}, lies before what the inbox has "
+        f"its time, {headers.format_time(inbound.envelope.time)}, lies before what the inbox has "
         "forgotten, so it may have been handled already; resume it only if it was not"
     )
-    return Problem("stale", ("stale", arrival.source.agent), reason)
+    return Problem("stale", ("stale", inbound.subscription.agent), reason)
 
 
-def _too_fast(tx: Transaction, arrival: Arrival, rate: Rate) -> Problem | None:
-    """Counted by when the broker stored them, so that working off a backlog is no burst."""
-    agent, subject, time = arrival.source.agent, arrival.envelope.subject, arrival.position / 1e9
+def _too_fast(tx: Transaction, inbound: InboundMessage, rate: Rate) -> Problem | None:
+    """A message counts at the time the broker stored it, so a backlog is not a burst."""
+    agent, subject, time = (
+        inbound.subscription.agent,
+        inbound.envelope.subject,
+        inbound.position / 1e9,
+    )
     where = {"agent": agent, "subject": fingerprint(subject)}
     if tx.value("admitted", **where, time=time) < rate.count:
-        tx.run("admit", **where, expires=time + rate.per)
+        tx.run("insert_admission", **where, expires=time + rate.per)
         return None
     allowed = format_rate(Rate(rate.count * 2, rate.per))
     setting = f'[subjects.{json.dumps(subject, ensure_ascii=False)}] hold_above = "{allowed}"'
@@ -190,8 +198,8 @@ def _too_fast(tx: Transaction, arrival: Arrival, rate: Rate) -> Problem | None:
     problem = Problem(
         "budget", ("rate", subject), reason, {"rule": "hold_above", "setting": setting}
     )
-    if arrival.observing:
-        incidents.open_incident(tx, problem, agent, arrival.envelope, state="observed")
+    if inbound.observing:
+        incidents.open_incident(tx, problem, agent, inbound.envelope, state="observed")
         return None
     return problem
 
@@ -199,18 +207,26 @@ def _too_fast(tx: Transaction, arrival: Arrival, rate: Rate) -> Problem | None:
 def take_due(tx: Transaction, agent: str, handler: str, count: int, size: int) -> list[Claim]:
     """Claim messages that wait in the ledger: retries, resumed ones, a dead worker's."""
     sizes = tx.run("due_work", agent=agent, handler=handler, now=tx.now, limit=count)
-    due = within_budget(sizes, size)
-    rows = {row[0]: row[1:] for row in tx.batch("take_work", due, owner=tx.owner)}
-    claims = []
-    for (seq,) in due:
-        fence, subject, block, body, failures, crashes, serial = rows[seq]
-        envelope = headers.read(subject, block)
-        claims.append(Claim(seq, fence, agent, envelope, block, body, failures, crashes, serial))
+    claims = work.claim(tx, within_budget(sizes, size))
     sessions.refresh(tx, [claim.envelope for claim in claims], fresh=False)
     return claims
 
 
-def give_back(tx: Transaction, claims: list[Claim]) -> None:
-    """They keep their place in the queue, and it counts as no attempt."""
-    tx.batch("give_back_work", [(claim.seq, claim.fence) for claim in claims], owner=tx.owner)
-    tx.wake = True
+def reroute(
+    tx: Transaction, agent: str, patterns: Collection[str], route: Callable[[str], str | None]
+) -> list[str]:
+    """Give messages whose pattern is gone to the one that `route` names for their subject.
+
+    Returns the subjects for which it names none.
+    """
+    orphans = []
+    for (pattern,) in tx.run("waiting_handlers", agent=agent):
+        if pattern in patterns:
+            continue
+        for (subject,) in tx.run("waiting_subjects", agent=agent, handler=pattern):
+            if new := route(subject):
+                tx.run("reroute_work", agent=agent, handler=pattern, subject=subject, new=new)
+                wake(tx)
+            else:
+                orphans.append(subject)
+    return orphans

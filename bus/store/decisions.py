@@ -1,4 +1,4 @@
-"""A person's word on an incident or a session: resume it, or cancel it. Both are safe to repeat."""
+"""A person's decision to resume or cancel an incident or a session. Both are safe to repeat."""
 
 import re
 from typing import Literal, NamedTuple
@@ -8,8 +8,7 @@ from fiamme.protocols.errors import UsageError
 from fiamme.protocols.wire.fingerprints import fingerprint
 from fiamme.protocols.wire.outgoing import freed_notice
 
-from . import effects, incidents, verdicts
-from . import work as moves
+from . import effects, incidents, outbox, verdicts, work
 from .effects import EffectId
 from .incidents import Incident
 
@@ -76,7 +75,7 @@ def resume(
 def _resume_session(tx: Transaction, session: str, intent: str | None) -> None:
     verdict = verdicts.current(tx, session)
     if verdict and verdict.state == "held":
-        verdicts.pronounce(tx, session, session, "resumed", verdict.time, intent=intent)
+        verdicts.issue(tx, session, session, "resumed", verdict.time, intent=intent)
 
 
 def cancel(tx: Transaction, target: Target) -> list[Incident]:
@@ -91,8 +90,8 @@ def cancel(tx: Transaction, target: Target) -> list[Incident]:
             _cancel_session(tx, incident.session)
         for (seq,) in tx.run("held_work", id=incident.id):
             reason = f"{incident.kind} incident {incident.id[:12]} was cancelled"
-            moves.skip(tx, moves.load(tx, seq), reason, whole_session=False)
-        tx.run("close_incident", id=incident.id, state="cancelled", now=tx.now)
+            work.skip(tx, work.load(tx, seq), reason, whole_session=False)
+        incidents.close(tx, incident.id, "cancelled")
     return concerned
 
 
@@ -101,10 +100,10 @@ def _cancel_session(tx: Transaction, session: str) -> None:
     verdict = verdicts.current(tx, session)
     if verdict and verdict.state == "cancelled" and begun <= verdict.time:
         return
-    verdicts.pronounce(tx, session, session, "cancelled", begun)
+    verdicts.issue(tx, session, session, "cancelled", begun)
     if not tx.run("finished_handlings", id=session):
-        # Its first message may still wait in the broker, and that one's id is the session's.
-        tx.outgoing.append(freed_notice(session))
+        # The session's first message may still wait in the broker. Its id is the session's id.
+        outbox.add(tx, freed_notice(session))
 
 
 def _concerned(tx: Transaction, target: Target) -> list[Incident]:

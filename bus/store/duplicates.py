@@ -1,28 +1,17 @@
-"""No duplicate is silent: each is recorded, and one that asks for an answer gets it."""
-
-from typing import Literal
-
-from msgspec import Struct
+"""Recording duplicates, and answering those that were sent as requests."""
 
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.protocols.text import printable
 from fiamme.protocols.wire.envelope import Envelope
-from fiamme.protocols.wire.notices import Answer, DuplicateNotice
+from fiamme.protocols.wire.notices import Answer
 
-from . import incidents
-from . import work as moves
+from . import incidents, outbox, work
+from .events import DuplicateStopped
 
 MOST_WAITING = 64
-NOTHING = Answer("ok", b"null", "application/json")
 
 
-class Duplicate(Struct, frozen=True):
-    layer: Literal["broker", "inbox"]
-    copy: DuplicateNotice
-    agent: str | None = None
-
-
-def record(tx: Transaction, token: str, duplicate: Duplicate) -> None:
+def record(tx: Transaction, token: str, duplicate: DuplicateStopped) -> None:
     copy = duplicate.copy
     if not tx.run(
         "insert_duplicate",
@@ -40,13 +29,13 @@ def record(tx: Transaction, token: str, duplicate: Duplicate) -> None:
         reply=copy.reply,
     ):
         return
-    tx.news.append(duplicate)
+    tx.events.append(duplicate)
     if copy.reply:
         _answer(tx, copy.id, copy.reply)
 
 
 def early_requests(tx: Transaction, envelopes: list[Envelope]) -> dict[str, set[str]]:
-    """Answer tokens by id, of copies whose notice came before the message that they repeat."""
+    """A copy's notice can arrive before the original. Gives such copies' reply tokens, by id."""
     named = {(e.session, e.id, e.time) for e in envelopes if e.named}
     tokens: dict[str, set[str]] = {}
     for id, token in tx.batch("early_requests", list(named)):
@@ -58,14 +47,14 @@ def _answer(tx: Transaction, id: str, token: str) -> None:
     finished = tx.run("finished_handlings", id=id)
     if finished and finished[0][0] == "done":
         _, _, content_type, result = finished[0]
-        stored = Answer("ok", result or b"", content_type) if content_type else NOTHING
-        moves.answer(tx, token, stored)
+        stored = Answer("ok", result or b"", content_type) if content_type else work.NO_RESULT
+        outbox.answer(tx, token, stored)
         return
-    unfinished = [moves.load(tx, seq) for (seq,) in tx.run("unfinished_handlings", id=id)]
-    for work in unfinished:
-        waiting = [other for other in (work.reply or "").split() if other != token]
-        tx.run("set_reply", seq=work.seq, reply=" ".join([*waiting[1 - MOST_WAITING :], token]))
-        if work.incident:
-            incidents.answer_held(tx, token, work.incident, work.reason or "")
+    unfinished = [work.load(tx, seq) for (seq,) in tx.run("unfinished_handlings", id=id)]
+    for row in unfinished:
+        waiting = [other for other in (row.reply or "").split() if other != token]
+        tx.run("set_reply", seq=row.seq, reply=" ".join([*waiting[1 - MOST_WAITING :], token]))
+        if row.incident:
+            incidents.answer_held(tx, token, row.incident, row.reason or "")
     if finished and not unfinished:
-        moves.answer(tx, token, Answer("skipped", finished[0][1].encode()))
+        outbox.answer(tx, token, Answer("skipped", finished[0][1].encode()))

@@ -6,13 +6,6 @@ VALUES (:token, :layer, :id, :session, :parent, :parent_session, :source, :agent
 ON CONFLICT (token) DO NOTHING
 RETURNING token;
 
--- name: note_copy_in_inbox
-UPDATE fiamme.inbox SET latest = greatest(latest, :time), kept_from = greatest(kept_from, :now)
-WHERE seq = :seq;
-
--- name: note_copy_in_work
-UPDATE fiamme.work SET latest = greatest(latest, :time) WHERE seq = :seq;
-
 -- name: finished_handlings
 SELECT outcome, reason, result_type, result FROM fiamme.inbox WHERE id = :id
 ORDER BY outcome, finished;

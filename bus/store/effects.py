@@ -6,11 +6,12 @@ from typing import Literal, NamedTuple
 from fiamme.bus.ledger.database import Row
 from fiamme.bus.ledger.transaction import Transaction
 
-from . import attempts as outcomes
-from .attempts import Notes
+from . import attempts
+from .incidents import Problem
+from .journal import Entries
 from .work import Claim
 
-State = Literal["done", "not_done", "unknown"]
+EffectState = Literal["done", "not_done", "unknown"]
 
 
 class EffectId(NamedTuple):
@@ -20,12 +21,12 @@ class EffectId(NamedTuple):
     key: str
 
 
-class Turn(NamedTuple):
+class EffectTurn(NamedTuple):
     action: Literal["run", "check", "wait", "doubt", "done"]
     number: int = 0
     result: bytes | None = None
     granted: float = 0.0
-    """By this process's monotonic clock, read while it held the write lock."""
+    """When the turn was granted, by this process's monotonic clock."""
 
 
 class Policy(NamedTuple):
@@ -38,32 +39,34 @@ class Request(NamedTuple):
     effect: EffectId
     policy: Policy
     claim: Claim
-    notes: Notes | None
+    entries: Entries | None
 
 
 class Ending(NamedTuple):
     effect: EffectId
     turn: int | None
-    """None is a person's word."""
-    state: State
+    """None if a person says how the effect ended."""
+    state: EffectState
     result: bytes | None = None
     settle: float = 0.0
-    """How long an unknown call may yet act."""
+    """For how long a call with an unknown outcome may still reach the other side."""
 
 
-def begin(tx: Transaction, requests: list[Request]) -> list[Turn | None]:
+def begin(tx: Transaction, requests: list[Request]) -> list[EffectTurn | None]:
     """What each caller must do, or None if it has lost its claim.
 
     With `run` or `check` the effect is now the caller's.
     """
     granted = time.monotonic()
-    works = outcomes.save(tx, [(request.claim, request.notes) for request in requests])
+    works = attempts.save(tx, [(request.claim, request.entries) for request in requests])
     rows = tx.batch("effect_states", [request.effect for request in requests])
     known = {row[:4]: row[4:] for row in rows}
     taken: dict[EffectId, Row] = {}
-    turns: list[Turn | None] = []
+    turns: list[EffectTurn | None] = []
     for (effect, policy, *_), work in zip(requests, works, strict=True):
-        turn = Turn("wait") if effect in taken else _next_turn(known.get(effect), policy, tx.now)
+        turn = (
+            EffectTurn("wait") if effect in taken else _next_turn(known.get(effect), policy, tx.now)
+        )
         if work and turn.action in ("run", "check"):
             taken[effect] = (*effect, turn.number, work.seq, work.session)
         turns.append(turn._replace(granted=granted) if work else None)
@@ -71,21 +74,21 @@ def begin(tx: Transaction, requests: list[Request]) -> list[Turn | None]:
     return turns
 
 
-def _next_turn(record: Row | None, policy: Policy, now: float) -> Turn:
+def _next_turn(record: Row | None, policy: Policy, now: float) -> EffectTurn:
     if record is None:
-        return Turn("run", 1)
+        return EffectTurn("run", 1)
     state, number, started, finished, result, worker, seen, expires = record
     if state == "done":
-        return Turn("done", number, result)
+        return EffectTurn("done", number, result)
     if state == "running" and worker == "running" and expires > now:
-        return Turn("wait")
+        return EffectTurn("wait")
     if state == "not_done" or policy.idempotent:
-        return Turn("run", number + 1)
+        return EffectTurn("run", number + 1)
     if not policy.checked:
-        return Turn("doubt")
+        return EffectTurn("doubt")
     # A request from a dead process can still be on its way.
     settled = finished if state == "unknown" else max(started, seen or 0.0) + policy.settle
-    return Turn("wait") if now < settled else Turn("check", number + 1)
+    return EffectTurn("wait") if now < settled else EffectTurn("check", number + 1)
 
 
 def take(
@@ -95,9 +98,9 @@ def take(
 
 
 def confirm(tx: Transaction, turns: list[tuple[EffectId, int, Claim]]) -> list[float | None]:
-    """A new `granted` for each turn that is still the caller's, with its claim."""
+    """A new `granted` for each caller that still has its turn and its claim, else None."""
     granted = time.monotonic()
-    works = outcomes.save(tx, [(claim, None) for *_, claim in turns])
+    works = attempts.save(tx, [(claim, None) for *_, claim in turns])
     known = {row[:4]: row[4:6] for row in tx.batch("effect_states", [turn[0] for turn in turns])}
     return [
         granted if work and known.get(effect) == ("running", number) else None
@@ -106,7 +109,11 @@ def confirm(tx: Transaction, turns: list[tuple[EffectId, int, Claim]]) -> list[f
 
 
 def end(
-    tx: Transaction, effect: EffectId, turn: int | None, state: State, result: bytes | None = None
+    tx: Transaction,
+    effect: EffectId,
+    turn: int | None,
+    state: EffectState,
+    result: bytes | None = None,
 ) -> None:
     end_all(tx, [Ending(effect, turn, state, result)])
 
@@ -120,5 +127,15 @@ def end_all(tx: Transaction, endings: list[Ending]) -> list[None]:
     return [None] * len(endings)
 
 
-def is_done(tx: Transaction, effect: EffectId) -> bool:
-    return bool(tx.value("effect", **effect._asdict()) == "done")
+def state_of(tx: Transaction, effect: EffectId) -> tuple[str | None, int]:
+    """The effect's state, or None if it has never begun, and its turn."""
+    rows = tx.batch("effect_states", [effect])
+    return rows[0][4:6] if rows else (None, 0)
+
+
+def doubt(effect: EffectId, reason: str, **evidence: str) -> Problem:
+    return Problem("in_doubt", signature(effect), reason, {"effect": effect._asdict(), **evidence})
+
+
+def signature(effect: EffectId) -> tuple[str, ...]:
+    return ("effect", *map(str, effect))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from fiamme.bus.ledger.database import Row
-from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.ledger.transaction import Event, Transaction
 from fiamme.protocols.lifecycle import IncidentKind
 from fiamme.protocols.text import printable
 from fiamme.protocols.wire import headers, identity
@@ -16,7 +16,7 @@ from fiamme.protocols.wire.fingerprints import fingerprint
 from fiamme.protocols.wire.notices import INCIDENT_SUBJECT, Answer
 from fiamme.protocols.wire.outgoing import Outgoing
 
-from . import work as moves
+from . import outbox, work
 from .work import Work
 
 SHOWN_MESSAGES = 20
@@ -61,17 +61,16 @@ class Incident(msgspec.Struct, frozen=True, kw_only=True):
     """The first of the held messages."""
 
 
-class Opened(msgspec.Struct, frozen=True):
-    """News of an incident, with the trace of the message that caused it."""
-
+class IncidentOpened(Event, frozen=True):
     incident: Incident
     trace_id: str
+    """The trace of the message that caused it."""
 
 
 class Problem(msgspec.Struct, frozen=True):
     kind: IncidentKind
     signature: tuple[str, ...]
-    """Messages with the same signature share an incident, so that a storm is one."""
+    """Messages with the same signature share one incident."""
     reason: str
     evidence: dict[str, Any] = {}
     whole_session: bool = False
@@ -81,66 +80,77 @@ def open_incident(
     tx: Transaction,
     problem: Problem,
     agent: str,
-    envelope: Envelope,
+    envelope: Envelope | None,
     *,
     state: Literal["open", "observed"] = "open",
     known_as: str | None = None,
 ) -> str:
-    """The id of the open incident for this problem, which is announced if it is new.
+    """The id of the open incident for this problem. A new one is announced.
 
-    `known_as` is the id that another ledger gave it. That ledger has announced it.
+    `known_as` is the id that another ledger gave it, and that ledger has announced it. A run of
+    `once` has no envelope, and no broker to announce anything on.
     """
-    signature = fingerprint(state, *problem.signature)
-    existing: str | None = tx.value("open_incident_with", signature=signature)
-    if existing:
+    if existing := find_open(tx, problem.signature, state):
         return existing
     id = known_as or os.urandom(16).hex()
     tx.run(
         "insert_incident",
         id=id,
-        signature=signature,
+        signature=fingerprint(state, *problem.signature),
         kind=problem.kind,
         state=state,
         whole_session=int(problem.whole_session),
-        session=envelope.session,
+        session=envelope.session if envelope else None,
         agent=agent,
-        subject=envelope.subject,
+        subject=envelope.subject if envelope else None,
         reason=printable(problem.reason),
         evidence=msgspec.json.encode(problem.evidence).decode(),
         now=tx.now,
     )
-    if not known_as:
+    if envelope and not known_as:
         incident = load(tx, id)
-        tx.news.append(Opened(incident, envelope.trace_id))
+        tx.events.append(IncidentOpened(incident, envelope.trace_id))
         if not envelope.chain.notice:
-            tx.outgoing.append(_notice(incident, agent, envelope))
+            outbox.add(tx, _notice(incident, agent, envelope))
     return id
 
 
-def is_observed(tx: Transaction, signature: tuple[str, ...]) -> bool:
-    return bool(tx.value("open_incident_with", signature=fingerprint("observed", *signature)))
+def find_open(tx: Transaction, signature: tuple[str, ...], state: str = "open") -> str | None:
+    id: str | None = tx.value("open_incident_with", signature=fingerprint(state, *signature))
+    return id
 
 
-def hold(tx: Transaction, work: Work, incident: str, reason: str, *, failed: bool = False) -> None:
-    reason = printable(reason)
-    tx.run("hold_work", seq=work.seq, incident=incident, reason=reason, failed=int(failed))
-    moves.event(tx, work.seq, "held", incident=incident, reason=reason)
-    answer_held(tx, work.reply, incident, reason)
+def close(tx: Transaction, id: str, state: Literal["resumed", "cancelled"]) -> None:
+    tx.run("close_incident", id=id, state=state, now=tx.now)
+
+
+def hold(
+    tx: Transaction,
+    row: Work,
+    envelope: Envelope,
+    problem: Problem,
+    *,
+    failed: bool = False,
+    known_as: str | None = None,
+) -> None:
+    """Put a message in the incident for this problem."""
+    incident = open_incident(tx, problem, row.agent, envelope, known_as=known_as)
+    reason = printable(problem.reason)
+    if work.hold(tx, row, incident, reason, failed=failed):
+        answer_held(tx, row.reply, incident, reason)
 
 
 def answer_held(tx: Transaction, tokens: str | None, incident: str, reason: str) -> None:
     if tokens:
         _, kind, _, whole_session, *_ = tx.run("incident", id=incident)[0]
-        moves.answer(
+        outbox.answer(
             tx, tokens, Answer("held", reason.encode(), None, kind, incident, bool(whole_session))
         )
 
 
 def release(tx: Transaction, incident: str) -> None:
-    released = tx.run("release_held", id=incident, now=tx.now)
-    tx.batch("insert_events", [(seq, "resumed", tx.now, "{}") for (seq,) in released])
-    tx.run("close_incident", id=incident, state="resumed", now=tx.now)
-    tx.wake = True
+    work.resume(tx, incident)
+    close(tx, incident, "resumed")
 
 
 def load(tx: Transaction, id: str, *, payloads: bool = False) -> Incident:
@@ -176,9 +186,9 @@ def _held_message(tx: Transaction, row: Row, whole: bool) -> HeldMessage:
     return HeldMessage(id, session, agent, subject, reason, preview(start), size, text, encoded)
 
 
-def listing(tx: Transaction, *, settled: bool, limit: int) -> list[Incident]:
+def listing(tx: Transaction, *, closed: bool, limit: int) -> list[Incident]:
     """Newest first."""
-    return [load(tx, id) for (id,) in tx.run("incidents", everything=int(settled), limit=limit)]
+    return [load(tx, id) for (id,) in tx.run("incidents", everything=int(closed), limit=limit)]
 
 
 def preview(body: bytes | None) -> str:

@@ -8,12 +8,6 @@ VALUES (:id, :signature, :kind, :state, :whole_session, :session, :agent, :subje
     :evidence, :now)
 ON CONFLICT (id) DO UPDATE SET state = excluded.state, closed = NULL;
 
--- name: hold_work
-UPDATE fiamme.work
-SET state = 'held', owner = NULL, on_trial = 0, incident = :incident, reason = :reason,
-    failures = failures + :failed
-WHERE seq = :seq;
-
 -- name: incident
 SELECT id, kind, state, whole_session, session, agent, subject, reason, evidence, opened, closed
 FROM fiamme.incidents WHERE id = :id;
@@ -21,9 +15,6 @@ FROM fiamme.incidents WHERE id = :id;
 -- name: incidents
 SELECT id FROM fiamme.incidents WHERE closed IS NULL OR :everything = 1
 ORDER BY opened DESC LIMIT :limit;
-
--- name: incidents_like
-SELECT id FROM fiamme.incidents WHERE id >= :prefix AND id < :beyond LIMIT 5;
 
 -- name: incidents_of_session
 SELECT id, whole_session FROM fiamme.incidents WHERE session = :session AND closed IS NULL
@@ -39,15 +30,6 @@ FROM fiamme.work WHERE incident = :id ORDER BY seq LIMIT :limit;
 
 -- name: held_body
 SELECT body FROM fiamme.work WHERE seq = :seq;
-
--- name: held_work
-SELECT seq FROM fiamme.work WHERE incident = :id ORDER BY seq;
-
--- name: release_held
-UPDATE fiamme.work
-SET state = 'ready', incident = NULL, reason = NULL, failures = 0, crashes = 0, due = :now
-WHERE incident = :id
-RETURNING seq;
 
 -- name: close_incident
 UPDATE fiamme.incidents SET state = :state, closed = :now WHERE id = :id AND closed IS NULL;

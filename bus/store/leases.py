@@ -1,18 +1,17 @@
 """A worker's lease, which covers all that it has claimed, and taking over from a lapsed one."""
 
-import contextlib
 import os
 import socket
 import time
-from functools import cache
-from pathlib import Path
 
 from msgspec import Struct
 
 from fiamme.bus.ledger.database import Row
 from fiamme.bus.ledger.transaction import Transaction
 
-SUSPECT_AFTER_CRASHES = 2
+from . import journal, processes, work
+from .events import LeaseLapsed, WorkerLost
+
 LONGEST_STRETCH = 3600.0
 STRETCH_FOR_SECONDS = 600.0
 
@@ -26,17 +25,6 @@ class Activity(Struct):
     """When its longest-running handler started."""
     overdue: int = 0
     """Handlers that go on although their timeout has cancelled them."""
-
-
-class Lapse(Struct, frozen=True):
-    """This worker was silent for longer than its lease, so others may have taken its work."""
-
-    seconds: float
-
-
-class Takeover(Struct, frozen=True):
-    pid: int
-    messages: int
 
 
 class Lease:
@@ -55,13 +43,13 @@ class Lease:
     def stretch(self, blocked: float) -> None:
         """After the event loop was blocked, ask for a lease that would have covered it.
 
-        Otherwise replicas would take a handler that always blocks from each other for ever.
+        Without it, replicas would take over from each other for ever if a handler always blocks.
         """
         self._stretch = min(2 * blocked + self.seconds, LONGEST_STRETCH)
         self._stretch_ends = time.monotonic() + max(STRETCH_FOR_SECONDS, self._stretch)
 
-    def renew_if_due(self, tx: Transaction) -> None:
-        """Starts every write, so that a worker that was given up never claims without a lease."""
+    def before_write(self, tx: Transaction) -> None:
+        """Renew the lease if that is due. So a worker never claims anything without a lease."""
         silence = 0.0 if self._renewed is None else tx.now - self._renewed
         length = self._stretch if time.monotonic() < self._stretch_ends else self.seconds
         recent = self._renewed is not None and 0 <= silence < self.interval * 0.9
@@ -69,12 +57,12 @@ class Lease:
             return
         if silence > self._promised:
             self._recovered = tx.now
-            tx.news.append(Lapse(silence))
+            tx.events.append(LeaseLapsed(silence))
         tx.run(
             "renew_lease",
             id=self.id,
             host=socket.gethostname(),
-            machine=this_machine(),
+            machine=processes.this_machine(),
             pid=os.getpid(),
             now=tx.now,
             expires=tx.now + length,
@@ -87,50 +75,26 @@ class Lease:
         tx.callbacks.append(renewed)
 
     def departed(self, workers: list[Row], now: float) -> list[Row]:
-        """After an outage of the ledger every lease has lapsed, so others get time to return."""
+        """The workers that are gone. After a ledger outage, the others get time to renew first."""
         steady = now > self._recovered + self.seconds / 2
         return [
             (id, pid)
             for id, machine, pid, expires in workers
-            if id != self.id and ((steady and expires < now) or is_dead(machine, pid))
+            if id != self.id and ((steady and expires < now) or processes.is_dead(machine, pid))
         ]
 
     def take_over(self, tx: Transaction) -> None:
         for id, pid in self.departed(tx.run("running_workers"), tx.now):
-            taken = _release(tx, id, "lost")
-            tx.batch("insert_events", [(seq, "takeover", tx.now, "{}") for (seq,) in taken])
-            tx.news.append(Takeover(pid, len(taken)))
+            taken = _release(tx, id, crashed=True)
+            journal.add_event(tx, taken, "takeover")
+            tx.events.append(WorkerLost(pid, len(taken)))
 
     def end(self, tx: Transaction) -> None:
-        _release(tx, self.id, "stopped")
+        _release(tx, self.id, crashed=False)
         tx.callbacks.append(lambda: setattr(self, "_ended", True))
 
 
-def _release(tx: Transaction, owner: str, state: str) -> list[Row]:
-    tx.wake = True
-    tx.run("end_worker", id=owner, state=state)
+def _release(tx: Transaction, owner: str, *, crashed: bool) -> list[int]:
+    tx.run("end_worker", id=owner, state="lost" if crashed else "stopped")
     tx.run("take_back_outbox", owner=owner)
-    died = int(state == "lost")
-    return tx.run("take_back_work", owner=owner, died=died, suspect=SUSPECT_AFTER_CRASHES)
-
-
-@cache
-def this_machine() -> str:
-    """Equal for processes that see the same process ids. Empty where that cannot be told."""
-    with contextlib.suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot} {socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
-    return ""
-
-
-def is_dead(machine: str, pid: int) -> bool:
-    """A neighbour that is certainly gone need not be waited for."""
-    if not machine or machine != this_machine():
-        return False
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return True
-    except PermissionError:
-        pass
-    return False
+    return work.take_back(tx, owner, crashed=crashed)

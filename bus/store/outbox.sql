@@ -20,6 +20,9 @@ WHERE owner IS NULL AND due <= :now ORDER BY due, seq LIMIT :limit;
 UPDATE fiamme.outbox SET owner = :owner WHERE seq IN (SELECT seq FROM batch)
 RETURNING seq, subject, headers, body, internal;
 
+-- name: take_back_outbox
+UPDATE fiamme.outbox SET owner = NULL WHERE owner = :owner;
+
 -- name: staged_sizes
 SELECT seq, length(body) FROM fiamme.staged ORDER BY seq LIMIT :limit;
 
@@ -31,7 +34,3 @@ RETURNING seq, session, subject, headers, body;
 -- name: stage
 INSERT INTO fiamme.staged (session, subject, headers, body)
 SELECT :session, :subject, :headers, :body FROM fiamme.meta WHERE name = 'id' AND value = :ledger;
-
--- name: next_outbox
-SELECT (SELECT min(due) FROM fiamme.outbox WHERE owner IS NULL),
-       (SELECT min(seq) FROM fiamme.staged);

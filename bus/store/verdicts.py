@@ -5,15 +5,16 @@ from typing import Any
 import msgspec
 
 from fiamme.bus.ledger.transaction import Transaction
+from fiamme.protocols.lifecycle import IncidentKind, Outcome, State
 from fiamme.protocols.loops.budgets import Breach
 from fiamme.protocols.text import printable
 from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.envelope import Envelope
 from fiamme.protocols.wire.outgoing import verdict_notice
-from fiamme.protocols.wire.verdicts import State, Verdict, next_generation, obstacle
+from fiamme.protocols.wire.verdicts import Verdict, VerdictState, blocking_verdict, next_generation
 
-from . import incidents, sessions
-from . import work as moves
+from . import incidents, journal, outbox, sessions, work
+from .events import VerdictRead
 from .incidents import Problem
 from .work import Claim, Work
 
@@ -26,8 +27,8 @@ def current(tx: Transaction, scope: str) -> Verdict | None:
     return sessions.verdicts_on(tx, [scope]).get(scope)
 
 
-def pronounce(
-    tx: Transaction, scope: str, session: str, state: State, begun: float, **details: Any
+def issue(
+    tx: Transaction, scope: str, session: str, state: VerdictState, begun: float, **details: Any
 ) -> Verdict:
     previous = current(tx, scope)
     if previous and previous.intent and begun <= previous.time:
@@ -40,13 +41,13 @@ def pronounce(
         time=max(tx.now, begun),
         **details,
     )
-    tx.outgoing.append(verdict_notice(verdict))
-    obey(tx, verdict)
+    outbox.add(tx, verdict_notice(verdict))
+    apply(tx, verdict)
     return verdict
 
 
-def obey(tx: Transaction, verdict: Verdict) -> None:
-    """Safe to repeat, and in any order."""
+def apply(tx: Transaction, verdict: Verdict) -> None:
+    """Verdicts may be applied more than once, and in any order."""
     if not verdict.supersedes(current(tx, verdict.scope)):
         return
     text = msgspec.json.encode(verdict).decode()
@@ -59,7 +60,7 @@ def obey(tx: Transaction, verdict: Verdict) -> None:
         time=verdict.time,
         verdict=text,
     )
-    tx.news.append(verdict)
+    tx.events.append(VerdictRead(verdict))
     if state == "held":
         return
     if state == "resumed":
@@ -72,18 +73,18 @@ def obey(tx: Transaction, verdict: Verdict) -> None:
             continue
         if state == "cancelled":
             if not tx.value("held_count", id=id):
-                tx.run("close_incident", id=id, state=state, now=tx.now)
+                incidents.close(tx, id, state)
         elif whole_session and (state == "resumed" or tx.value("held_count", id=id)):
             incidents.release(tx, id)
 
 
 def _skip_waiting(tx: Transaction, verdict: Verdict) -> None:
-    """An ending leaves held messages to a person. A cancel is that person's word."""
+    """`end_session` skips ready messages only; `cancel` also skips held ones."""
     for seq, subject, block, state in tx.run("idle_work_of_session", session=verdict.session):
-        if (state == "ready" or verdict.state == "cancelled") and obstacle(
-            [verdict], headers.read(subject, block)
+        if (state == State.READY or verdict.state == "cancelled") and blocking_verdict(
+            {verdict.scope: verdict}, headers.read(subject, block)
         ):
-            moves.skip(tx, moves.load(tx, seq), why_skipped(verdict), whole_session=True)
+            work.skip(tx, work.load(tx, seq), why_skipped(verdict), whole_session=True)
 
 
 def why_skipped(verdict: Verdict) -> str:
@@ -100,17 +101,29 @@ def end(tx: Transaction, envelope: Envelope, reason: str) -> None:
             return
         spared = (*previous.spared[-MOST_SPARED:], envelope.id)  # type: ignore[assignment]
     begun = envelope.chain.started
-    pronounce(tx, scope, envelope.session, "ended", begun, reason=reason, spared=spared)
+    issue(tx, scope, envelope.session, "ended", begun, reason=reason, spared=spared)
 
 
-def enforce(tx: Transaction, work: Work, envelope: Envelope, verdict: Verdict) -> None:
-    """Skip or hold a message that `verdict` stands in the way of."""
+def enforce(tx: Transaction, row: Work, envelope: Envelope, verdict: Verdict) -> Outcome:
+    """Skip or hold a message that `verdict` blocks."""
     if verdict.final:
-        moves.skip(tx, work, why_skipped(verdict), whole_session=True)
-        return
+        work.skip(tx, row, why_skipped(verdict), whole_session=True)
+        return Outcome.SKIPPED
     problem = _session_problem(verdict.kind or "loop", envelope, verdict.reason, {})
-    incident = incidents.open_incident(tx, problem, work.agent, envelope, known_as=verdict.incident)
-    incidents.hold(tx, work, incident, verdict.reason)
+    incidents.hold(tx, row, envelope, problem, known_as=verdict.incident)
+    return Outcome.HELD
+
+
+def hold_unless_cancelled(
+    tx: Transaction, row: Work, envelope: Envelope, problem: Problem, *, failed: bool
+) -> Outcome:
+    """A cancelled session opens no incident, unless a person must settle an effect."""
+    verdict = current(tx, envelope.session)
+    cancelled = verdict and verdict.state == "cancelled" and verdict.covers(envelope)
+    if verdict and cancelled and problem.kind != "in_doubt":
+        return enforce(tx, row, envelope, verdict)
+    incidents.hold(tx, row, envelope, problem, failed=failed)
+    return Outcome.HELD
 
 
 class Stop(msgspec.Struct, frozen=True):
@@ -125,24 +138,22 @@ class Stop(msgspec.Struct, frozen=True):
 
 
 def stop(
-    tx: Transaction, work: Work, claim: Claim, heard: list[Verdict], found: Stop | None
-) -> str:
-    """Settle a message that a worker would not run. The ledger has the last word on why."""
+    tx: Transaction, row: Work, claim: Claim, heard: list[Verdict], found: Stop | None
+) -> Outcome:
+    """Hold or skip a message that a worker would not run, if the ledger's verdicts agree."""
     envelope = claim.envelope
     for verdict in heard:
-        obey(tx, verdict)
+        apply(tx, verdict)
     verdicts = sessions.refresh(tx, [envelope], fresh=False)
     latest = verdicts.get(envelope.session)
-    blocking = sessions.obstacle_among(verdicts, envelope)
+    blocking = blocking_verdict(verdicts, envelope)
     if not blocking and found and found.generation == (latest.generation if latest else 0):
         problem = _breach_problem(tx, claim, found)
         if latest and latest.final and latest.covers(envelope):
-            # What an ending spared is held alone: holding the session would undo the ending.
-            problem = msgspec.structs.replace(problem, whole_session=False)
-            incident = incidents.open_incident(tx, problem, work.agent, envelope)
-            incidents.hold(tx, work, incident, problem.reason)
-            return "held"
-        blocking = pronounce(
+            # Hold this message alone, because holding the session would undo its ending.
+            incidents.hold(tx, row, envelope, msgspec.structs.replace(problem, whole_session=False))
+            return Outcome.HELD
+        blocking = issue(
             tx,
             envelope.session,
             envelope.session,
@@ -150,25 +161,24 @@ def stop(
             envelope.chain.started,
             reason=printable(problem.reason),
             kind=problem.kind,
-            incident=incidents.open_incident(tx, problem, work.agent, envelope),
+            incident=incidents.open_incident(tx, problem, row.agent, envelope),
         )
     if not blocking:
-        moves.postpone(tx, work, 0)
-        return "postponed"
-    enforce(tx, work, envelope, blocking)
-    return "skipped" if blocking.final else "held"
+        work.postpone(tx, row, 0)
+        return Outcome.POSTPONED
+    return enforce(tx, row, envelope, blocking)
 
 
 def observe(tx: Transaction, claim: Claim, found: Stop) -> None:
     """Report, once for a session, what would have stopped it."""
-    if not incidents.is_observed(tx, ("session", claim.envelope.session)):
+    if not incidents.find_open(tx, ("session", claim.envelope.session), "observed"):
         problem = _breach_problem(tx, claim, found)
         id = incidents.open_incident(tx, problem, claim.agent, claim.envelope, state="observed")
-        moves.event(tx, claim.seq, "observed", incident=id, reason=problem.reason)
+        journal.add_event(tx, [claim.seq], "observed", incident=id, reason=problem.reason)
 
 
 def _session_problem(
-    kind: Any, envelope: Envelope, reason: str, evidence: dict[str, Any]
+    kind: IncidentKind, envelope: Envelope, reason: str, evidence: dict[str, Any]
 ) -> Problem:
     return Problem(kind, ("session", envelope.session), reason, evidence, whole_session=True)
 
@@ -185,7 +195,7 @@ def _breach_problem(tx: Transaction, claim: Claim, found: Stop) -> Problem:
 
 
 def _growth(tx: Transaction, session: str, lap: int) -> list[int]:
-    """Handlings in each of the latest laps."""
+    """How many messages were handled in each of the latest laps."""
     laps: dict[int, int] = {}
     for hop, count in tx.run("messages_by_hop", session=session):
         laps[hop // lap] = laps.get(hop // lap, 0) + count

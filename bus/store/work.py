@@ -1,4 +1,8 @@
-"""One unfinished message in the ledger, and the moves that it can make."""
+"""Every change of a message's state: one function for each row of `lifecycle.TRANSITIONS`.
+
+Each write is guarded. It changes nothing unless the message still has the state and the fence
+that the caller saw.
+"""
 
 from typing import NamedTuple
 
@@ -6,9 +10,17 @@ import msgspec
 
 from fiamme.bus.ledger.database import Row
 from fiamme.bus.ledger.transaction import Transaction
+from fiamme.protocols.lifecycle import State
+from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.envelope import Envelope
 from fiamme.protocols.wire.notices import Answer
-from fiamme.protocols.wire.outgoing import answer_to, freed_notice
+from fiamme.protocols.wire.outgoing import freed_notice
+
+from . import journal, outbox
+from .events import wake
+
+QUARANTINE_AFTER_CRASHES = 2
+NO_RESULT = Answer("ok", b"null", "application/json")
 
 
 class Claim(msgspec.Struct, gc=False):
@@ -26,19 +38,30 @@ class Claim(msgspec.Struct, gc=False):
 
 
 class Work(NamedTuple):
+    """An unfinished message, as a transaction has read it."""
+
     seq: int
+    fence: int
+    state: str
     agent: str
     id: str
     session: str
-    subject: str
     named: int
-    state: str
-    owner: str | None
-    fence: int
     serial: str | None
     reply: str | None
     incident: str | None
     reason: str | None
+
+
+class Completion(msgspec.Struct, gc=False):
+    """What the inbox keeps of an attempt that succeeded."""
+
+    claim: Claim
+    started: float
+    ending: str | None = None
+    sent: str | None = None
+    """JSON: the id and subject of each message that the handler published."""
+    result: Answer | None = None
 
 
 def load(tx: Transaction, seq: int) -> Work:
@@ -46,50 +69,104 @@ def load(tx: Transaction, seq: int) -> Work:
 
 
 def owned(tx: Transaction, claims: list[Claim]) -> list[Work | None]:
-    """None for a claim that has passed to another worker."""
+    """Each claim's row, or None for a claim that has passed to another worker."""
     rows = tx.batch("owned_work", [(claim.seq,) for claim in claims], owner=tx.owner)
-    ours = {(work.seq, work.fence): work for work in map(Work._make, rows)}
+    ours = {row[:2]: Work(*row) for row in rows}
     return [ours.get((claim.seq, claim.fence)) for claim in claims]
 
 
-def retire(tx: Transaction, outcome: str, rows: list[Row]) -> None:
-    """Move rows of (seq, started, reason, sent, result type, result) to the inbox."""
-    tx.batch("insert_inbox", rows, outcome=outcome, now=tx.now)
-    tx.batch("delete_work", [row[:1] for row in rows])
+def admit(tx: Transaction, rows: list[Row]) -> None:
+    """The rows have the columns of the query's batch."""
+    tx.batch("admit_work", rows, owner=tx.owner, now=tx.now)
+
+
+def claim(tx: Transaction, numbers: list[Row]) -> list[Claim]:
+    """The claims come in the order of `numbers`."""
+    claims = {
+        seq: Claim(seq, fence, agent, headers.read(subject, block), block, *rest)
+        for seq, fence, agent, subject, block, *rest in tx.batch(
+            "claim_work", numbers, owner=tx.owner
+        )
+    }
+    return [claims[seq] for (seq,) in numbers if seq in claims]
+
+
+def commit(tx: Transaction, completions: list[Completion]) -> list[bool]:
+    """The fence write. False where the claim was lost."""
+    rows = []
+    for c in completions:
+        stored = (c.result.content_type, c.result.body) if c.result else (None, None)
+        rows.append((c.claim.seq, c.claim.fence, c.started, c.ending, c.sent, *stored))
+    finished = _finish(tx, State.CLAIMED, State.DONE, rows)
+    for completion, row in zip(completions, rows, strict=True):
+        if reply := finished.get(row[:2]):
+            outbox.answer(tx, reply, completion.result or NO_RESULT)
+    return [row[:2] in finished for row in rows]
 
 
 def skip(tx: Transaction, work: Work, reason: str, *, whole_session: bool) -> None:
-    retire(tx, "skipped", [(work.seq, None, reason, None, None, None)])
-    if work.named:
-        tx.outgoing.append(freed_notice(work.id))
-    answer(tx, work.reply, Answer("skipped", reason.encode(), whole_session=whole_session))
-    unblock(tx, work.serial)
+    row = work.seq, work.fence, None, reason, None, None, None
+    for reply in _finish(tx, work.state, State.SKIPPED, [row]).values():
+        if work.named:
+            outbox.add(tx, freed_notice(work.id))
+        outbox.answer(tx, reply, Answer("skipped", reason.encode(), whole_session=whole_session))
+
+
+def _finish(tx: Transaction, source: str, target: State, rows: list[Row]) -> dict[Row, str | None]:
+    """Move messages to the inbox. Gives the waiting callers of each, by its number and fence."""
+    tx.batch("finish_work", rows, state=str(source), outcome=str(target), now=tx.now)
+    finished = tx.batch("delete_finished", [row[:2] for row in rows], state=str(source))
+    for *_, serial, _ in finished:
+        if serial:
+            unblock(tx, serial)
+    return {(seq, fence): reply for seq, fence, _, reply in finished}
 
 
 def postpone(tx: Transaction, work: Work, delay: float, failure: str | None = None) -> None:
-    failed = int(failure is not None)
-    tx.run("postpone_work", seq=work.seq, due=tx.now + delay, failed=failed, reason=failure)
-    tx.wake = True
+    """With a `failure`, the attempt counts against the handler's `attempts`."""
+    changes = {"due": tx.now + delay, "failed": int(failure is not None), "reason": failure}
+    tx.run("postpone_work", seq=work.seq, fence=work.fence, **changes)
+    wake(tx)
 
 
 def queue_behind(tx: Transaction, work: Work, serial: str) -> None:
-    """For a message whose serial key was not known when it was claimed."""
-    state = "blocked" if tx.batch("taken_serials", [(serial,)]) else "ready"
-    tx.run("queue_behind_serial", seq=work.seq, state=state, serial=serial)
-    tx.wake = True
+    """For a message whose serial key was not known when it was admitted."""
+    tx.run("queue_work_behind", seq=work.seq, fence=work.fence, serial=serial)
+    wake(tx)
 
 
-def unblock(tx: Transaction, serial: str | None) -> None:
-    """Of the rows with one serial key, all but one are blocked. That one has just left."""
-    if serial:
-        tx.run("unblock_serial", serial=serial)
-        tx.wake = True
+def give_back(tx: Transaction, claims: list[Claim]) -> None:
+    """The messages keep their place in the queue, and no attempt is counted."""
+    tx.batch("give_work_back", [(claim.seq, claim.fence) for claim in claims])
+    wake(tx)
 
 
-def answer(tx: Transaction, tokens: str | None, outcome: Answer) -> None:
-    for token in (tokens or "").split():
-        tx.outgoing.append(answer_to(token, outcome))
+def take_back(tx: Transaction, owner: str, *, crashed: bool) -> list[int]:
+    """Free every claim of a worker that is gone. Returns the messages' numbers."""
+    wake(tx)
+    params = {"crashed": int(crashed), "quarantine": QUARANTINE_AFTER_CRASHES}
+    return [seq for (seq,) in tx.run("take_work_back", owner=owner, **params)]
 
 
-def event(tx: Transaction, seq: int, kind: str, /, **detail: object) -> None:
-    tx.batch("insert_events", [(seq, kind, tx.now, msgspec.json.encode(detail).decode())])
+def hold(tx: Transaction, work: Work, incident: str, reason: str, *, failed: bool = False) -> bool:
+    guard = {"seq": work.seq, "fence": work.fence, "state": work.state}
+    held = tx.run("hold_work", **guard, incident=incident, reason=reason, failed=int(failed))
+    journal.add_event(tx, [seq for (seq,) in held], "held", incident=incident, reason=reason)
+    return bool(held)
+
+
+def resume(tx: Transaction, incident: str) -> None:
+    resumed = tx.run("resume_work", incident=incident, now=tx.now)
+    journal.add_event(tx, [seq for (seq,) in resumed], "resumed")
+    wake(tx)
+
+
+def unblock(tx: Transaction, serial: str) -> None:
+    """One message of a serial key runs while the others are blocked. Call it when that one ends."""
+    tx.run("unblock_work", serial=serial)
+    wake(tx)
+
+
+def set_isolated(tx: Transaction, claim: Claim, isolated: bool) -> bool:
+    """A crash counts against a quarantined message only while it is marked as isolated."""
+    return bool(tx.run("set_isolated", seq=claim.seq, fence=claim.fence, isolated=int(isolated)))

@@ -1,4 +1,4 @@
-"""Crashing each handling at every boundary that it reaches, once."""
+"""Crashing the handler of each message once at every failpoint that it reaches."""
 
 import asyncio
 from collections import defaultdict
@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fiamme.agents.agent import Agent
-from fiamme.agents.attempt.attempt import Handling, Later, inside
+from fiamme.agents.attempt.attempt import Attempt, current_attempt
+from fiamme.agents.attempt.interruptions import Postpone
+from fiamme.agents.attempt.operations import inside
 from fiamme.agents.context.effects import identify
+from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.store import effects
 from fiamme.bus.store.effects import EffectId
@@ -19,12 +22,15 @@ from .watching import Watcher
 
 MOST_CRASHES = 100
 """For one message. Each crash replays the handler, so a long loop of steps would take for ever."""
+_IN_EFFECT = {Failpoint.EFFECT_CHECKED, Failpoint.BEFORE_EFFECT, Failpoint.EFFECT_RAN}
+_STORED = {Failpoint.STEP_STORED, Failpoint.EFFECT_STORED}
+_IN_HANDLER = _IN_EFFECT | _STORED | {Failpoint.STEP_RAN, Failpoint.HANDLER}
 
 
 @dataclass
 class _Message:
     recorded: int = 0
-    """Steps and effects so far, which tells a boundary from the same one further on."""
+    """Steps and effects so far, which tells a failpoint from the same one further on."""
     crashed_at: set[tuple[str, EffectId | int]] = field(default_factory=set)
 
 
@@ -41,36 +47,37 @@ class _Effect:
 class Crasher:
     def __init__(self, agents: Sequence[Agent], *, spare_steps: bool) -> None:
         self.watcher = Watcher(agents)
-        self._boundaries = {"step", "before effect", "after effect", "effect", "handler"}
-        if not spare_steps:
-            self._boundaries.add("step ran")
+        self._crash_at = _IN_HANDLER - {Failpoint.EFFECT_CHECKED}
+        if spare_steps:
+            self._crash_at -= {Failpoint.STEP_RAN}
         self._messages: defaultdict[int, _Message] = defaultdict(_Message)
         self._effects: dict[EffectId, _Effect] = {}
         self._rerun_steps: dict[tuple[str, Place | None], None] = {}
         self._cut_off: set[EffectId] = set()
 
-    def reach(self, boundary: str, handling: Handling | None) -> None:
-        """A crash at a boundary that has no handling runs none of the user's code again."""
-        if handling is None:
+    def on_failpoint(self, failpoint: Failpoint) -> None:
+        """A crash outside a handler runs none of the user's code again, so it is left out."""
+        attempt = current_attempt.get()
+        if attempt is None or failpoint not in _IN_HANDLER:
             return
-        effect = self._note_effect(boundary, handling)
-        message = self._messages[handling.claim.seq]
-        message.recorded += boundary in ("step", "effect")
-        point = boundary, 0 if boundary == "handler" else effect or message.recorded
-        is_spent = len(message.crashed_at) >= MOST_CRASHES and boundary != "handler"
-        is_new = boundary in self._boundaries and point not in message.crashed_at
-        if handling.interruption or is_spent or not is_new:
+        effect = self._note_effect(failpoint, attempt)
+        message = self._messages[attempt.claim.seq]
+        message.recorded += failpoint in _STORED
+        point = failpoint, 0 if failpoint is Failpoint.HANDLER else effect or message.recorded
+        is_spent = len(message.crashed_at) >= MOST_CRASHES and failpoint is not Failpoint.HANDLER
+        is_new = failpoint in self._crash_at and point not in message.crashed_at
+        if attempt.interruption or is_spent or not is_new:
             return
         message.crashed_at.add(point)
-        if boundary == "step ran":
-            self._rerun_steps[_who(handling), users_place(self.watcher.handlers)] = None
+        if failpoint is Failpoint.STEP_RAN:
+            self._rerun_steps[_who(attempt), users_place(self.watcher.handlers)] = None
         if effect:
             self._cut_off.add(effect)
-        if effect and boundary == "before effect":
-            # A dead process cannot say that it had not begun, as this one is about to.
-            write = handling.runtime.ledger.write
+        if effect and failpoint is Failpoint.BEFORE_EFFECT:
+            # This attempt will record that the effect had not begun. A dead process could not.
+            write = attempt.services.ledger.write
             asyncio.get_running_loop().call_soon(write, lambda tx: _forget_outcome(tx, effect))
-        handling.interrupt(Later())
+        attempt.interrupt(Postpone())
 
     async def settle_doubts(self, bus: Bus) -> bool:
         """Answer as a person would, so that the code after the effect is crashed too."""
@@ -117,27 +124,27 @@ class Crasher:
             repeated=tuple(dict.fromkeys(repeated)),
         )
 
-    def _note_effect(self, boundary: str, handling: Handling) -> EffectId | None:
+    def _note_effect(self, failpoint: Failpoint, attempt: Attempt) -> EffectId | None:
         within = inside.get()
-        if boundary not in ("checked", "before effect", "after effect") or not within:
+        if failpoint not in _IN_EFFECT or not within:
             return None
-        id = identify(handling, within[1], within[2])
+        id = identify(attempt, within.name, within.key)
         if id not in self._effects:
-            self._effects[id] = _Effect(_who(handling), users_place(self.watcher.handlers))
+            self._effects[id] = _Effect(_who(attempt), users_place(self.watcher.handlers))
         effect = self._effects[id]
-        effect.runs += boundary == "after effect"
-        effect.denied |= boundary == "checked" and effect.runs > 0
-        self._cut_off.discard(id)  # it has gone on, so a later doubt is not of our making
+        effect.runs += failpoint is Failpoint.EFFECT_RAN
+        effect.denied |= failpoint is Failpoint.EFFECT_CHECKED and effect.runs > 0
+        self._cut_off.discard(id)  # the effect went on, so no crash causes a later doubt
         return id
 
 
 def _forget_outcome(tx: Transaction, effect: EffectId) -> None:
-    if tx.value("effect", **effect._asdict()) == "not_done":
+    if effects.state_of(tx, effect)[0] == "not_done":
         effects.end(tx, effect, None, "unknown")
 
 
-def _who(handling: Handling) -> str:
-    return f"{handling.claim.agent} on {handling.claim.envelope.subject}"
+def _who(attempt: Attempt) -> str:
+    return f"{attempt.claim.agent} on {attempt.claim.envelope.subject}"
 
 
 def _finding(text: str, place: Place | None) -> str:

@@ -15,21 +15,17 @@ from msgspec.structs import replace
 
 from fiamme.agents.agent import Agent
 from fiamme.agents.errors import Duration
-from fiamme.agents.worker.queue import Lane
-from fiamme.agents.worker.runtime import Options
 from fiamme.agents.worker.schedules import Ticker
-from fiamme.agents.worker.worker import Worker, shielded
+from fiamme.agents.worker.worker import Options, Worker
+from fiamme.bus.background import shielded
 from fiamme.bus.config import Project, load_project
-from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.ledger.user_sql import statement
 from fiamme.bus.local.broker import LocalBroker
 from fiamme.bus.meter import Embedder
-from fiamme.bus.store import claims
 from fiamme.bus.store.incidents import Incident
 from fiamme.client import Bus, core_of
 from fiamme.protocols.calendar.durations import format_duration, parse_duration
 from fiamme.protocols.calendar.periods import time_zone
-from fiamme.protocols.calendar.ticks import Cron
 from fiamme.protocols.errors import FiammeError, UsageError
 from fiamme.protocols.settings.model import BrokerSettings
 from fiamme.protocols.wire.outgoing import Receipt
@@ -42,8 +38,6 @@ from .report import CrashReport
 T = TypeVar("T")
 
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
-
-_FAR_AHEAD = 10 * 365 * 86400
 
 
 class Unsettled(FiammeError, TimeoutError):
@@ -72,7 +66,7 @@ class Harness:
         self._parts: tuple[Bus, Worker] | None = None
         self._messages = Messages()
         self._is_settled = False
-        self._last_ticks: dict[Lane, float] = {}
+        self._last_ticks: dict[Ticker, float] = {}
         self._stack = AsyncExitStack()
         self._used = False
 
@@ -84,9 +78,9 @@ class Harness:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fiamme-test-")))
             bus = self._make_bus(folder)
             await stack.enter_async_context(bus)
-            await self._stop_schedules(bus)
             crasher = self._crasher
-            options = Options(embed=self._embed, boundary=crasher.reach if crasher else None)
+            hook = crasher.on_failpoint if crasher else None
+            options = Options(embed=self._embed, on_failpoint=hook, run_schedules=False)
             serving = stack.enter_async_context(core_of(bus).worker(self._agents, options))
             worker = await (crasher.watcher.around(serving, stack) if crasher else serving)
             self._parts, self._stack = (bus, worker), stack.pop_all()
@@ -113,7 +107,7 @@ class Harness:
         answer = asyncio.ensure_future(bus.request(subject, payload, **options))
         try:
             while not (await asyncio.wait([answer], timeout=0.05))[0]:
-                gap = await clock.lull()
+                gap = await clock.until_due()
                 if gap is not None and gap < math.inf and not answer.done():
                     await clock.advance(gap)
         finally:
@@ -126,19 +120,14 @@ class Harness:
         self, schedule: Agent | Callable[..., Any], at: datetime | None = None
     ) -> datetime:
         """Fire a scheduled handler, or an agent's only one, for `at` or else its next tick."""
-        lane = self._scheduled(schedule)
-        assert lane.handler.schedule
-        zone = lane.handler.schedule.timezone or lane.runtime.settings.timezone
-        cron = Cron(lane.handler.schedule.cron, zone)
+        ticker = self._ticker(schedule)
+        cron = ticker.cron
         if at is None:
-            moment = cron.after(self._last_ticks.get(lane, time.time()))
+            moment = cron.after(self._last_ticks.get(ticker, time.time()))
         else:
-            moment = (at if at.tzinfo else at.replace(tzinfo=time_zone(zone))).timestamp()
-        self._last_ticks[lane], self._is_settled = moment, False
-        ticker = Ticker(lane, lane.handler.schedule)
-        await lane.runtime.ledger.write(
-            lambda tx: claims.claim(tx, [[ticker._arrival(moment, tx.now)]])
-        )
+            moment = (at if at.tzinfo else at.replace(tzinfo=time_zone(cron.timezone))).timestamp()
+        self._last_ticks[ticker], self._is_settled = moment, False
+        await ticker.fire(moment)
         return cron.local(moment)
 
     async def settle(self, *, advance: Duration | None = None, timeout: Duration = "30s") -> None:
@@ -152,7 +141,7 @@ class Harness:
         limit, clock = parse_duration(timeout, "timeout"), Clock(worker)
         deadline = time.monotonic() + limit
         while True:
-            gap = await clock.lull()
+            gap = await clock.until_due()
             if gap is None:
                 await asyncio.sleep(0.003)
             elif self._crasher and await self._crasher.settle_doubts(bus):
@@ -191,7 +180,7 @@ class Harness:
         self, sql: str, params: Mapping[str, Any] | None = None
     ) -> list[dict[str, Any]]:
         """Read the agents' own tables, as `ctx.db.fetch` does."""
-        return await self._opened()[1].runtime.user_reads.fetch(statement(sql, params, None))
+        return await self._opened()[1].services.user_reads.fetch(statement(sql, params, None))
 
     def crash_report(self) -> CrashReport:
         if not self._crasher:
@@ -222,34 +211,19 @@ class Harness:
         core_of(bus).project = Project(settings, None, folder, has_rules=True)
         return bus
 
-    async def _stop_schedules(self, bus: Bus) -> None:
-        """A test that happens to cross a real tick must not see it."""
-        names = [
-            (agent.name, handler.schedule.name)
-            for agent in self._agents
-            for handler in getattr(agent, "_handlers", {}).values()
-            if handler.schedule
+    def _ticker(self, schedule: Agent | Callable[..., Any]) -> Ticker:
+        name = schedule.name if schedule in self._agents and isinstance(schedule, Agent) else None
+        tickers = [
+            ticker
+            for ticker in self._opened()[1].tickers
+            if ticker.agent == name or ticker.handler.function == schedule
         ]
-
-        def record(tx: Transaction) -> None:
-            for agent, name in names:
-                tx.run("record_tick", agent=agent, name=name, tick=tx.now + _FAR_AHEAD)
-
-        if names:
-            await (await core_of(bus).admin()).ledger.write(record)
-
-    def _scheduled(self, schedule: Agent | Callable[..., Any]) -> Lane:
-        lanes = [
-            lane
-            for lane in self._opened()[1].lanes.values()
-            if lane.handler.schedule and schedule in (lane.member.agent, lane.handler.function)
-        ]
-        if len(lanes) != 1:
+        if len(tickers) != 1:
             raise UsageError(
-                f"{getattr(schedule, '__name__', schedule)} has {len(lanes)} schedules in this "
+                f"{getattr(schedule, '__name__', schedule)} has {len(tickers)} schedules in this "
                 "harness; give tick() a function that has one @agent.every"
             )
-        return lanes[0]
+        return tickers[0]
 
 
 class SharedBroker:

@@ -15,8 +15,8 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
-from fiamme.agents.agent import Agent
-from fiamme.agents.attempt.attempt import inside
+from fiamme.agents.agent import Agent, spec_of
+from fiamme.agents.attempt.operations import inside
 from fiamme.agents.handler import is_async
 from fiamme.bus.telemetry.logs import current_claim
 from fiamme.protocols.errors import UsageError
@@ -26,7 +26,7 @@ from .places import Place, is_ours, users_place
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
-Source = Literal["watched", "audited", "body"]
+Evidence = Literal["watched", "audited", "body"]
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _AUDITED = {
@@ -47,7 +47,7 @@ _watcher: ContextVar["Watcher | None"] = ContextVar("fiamme_watcher", default=No
 
 
 class Act(NamedTuple):
-    source: Source
+    source: Evidence
     what: str
     who: str
     place: Place | None
@@ -81,7 +81,8 @@ class Watcher:
         functions = [
             inspect.unwrap(handler.function)
             for agent in agents
-            for handler in getattr(agent, "_handlers", {}).values()
+            if isinstance(agent, Agent)
+            for handler in spec_of(agent).handlers.values()
         ]
         self.handlers = frozenset(f.__code__ for f in functions if hasattr(f, "__code__"))
         self._attempts: defaultdict[Act, set[int]] = defaultdict(set)
@@ -98,12 +99,12 @@ class Watcher:
         finally:
             _watcher.reset(token)
 
-    def note(self, source: Source, what: str, place: Place | None = None) -> None:
+    def note(self, source: Evidence, what: str, place: Place | None = None) -> None:
         claim, within = current_claim.get(), inside.get()
-        if claim and not (within and within[0] == "effect"):
+        if claim and not (within and within.kind == "effect"):
             who = f"{claim.agent} on {claim.envelope.subject}"
             place = place or users_place(self.handlers)
-            act = Act(source, what, who, place, within[1] if within else None, claim.seq)
+            act = Act(source, what, who, place, within.name if within else None, claim.seq)
             self._attempts[act].add(claim.fence)
 
     def repeats(self) -> Iterator[tuple[Act, int]]:
@@ -129,9 +130,9 @@ def _on_call(frame: FrameType, event: str, callee: Any) -> None:
     if not (caller and watcher and caller.f_code in watcher.handlers):
         return
     if event == "call":
-        is_dull = is_ours(frame) or frame.f_code.co_name.startswith(("<", "__"))
+        is_harmless = is_ours(frame) or frame.f_code.co_name.startswith(("<", "__"))
     else:
         owner = getattr(callee, "__self__", None)
-        is_dull = isinstance(owner, _PURE_TYPES) or getattr(owner, "__name__", "") == "builtins"
-    if not is_dull:
+        is_harmless = isinstance(owner, _PURE_TYPES) or getattr(owner, "__name__", "") == "builtins"
+    if not is_harmless:
         watcher.note("body", "ran this line", Place(caller.f_code.co_filename, caller.f_lineno))

@@ -1,6 +1,6 @@
 """Verdicts on a whole session or sub-task, and what they mean for one of its messages."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -9,7 +9,7 @@ from fiamme.protocols.lifecycle import IncidentKind
 
 from .envelope import Envelope, Spared
 
-State = Literal["held", "resumed", "ended", "cancelled"]
+VerdictState = Literal["held", "resumed", "ended", "cancelled"]
 
 _RANK = {"held": 0, "resumed": 1, "ended": 2, "cancelled": 3}
 
@@ -20,10 +20,10 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     scope: str
     """A session, or the id of a sub-task's first message."""
     session: str
-    state: State
+    state: VerdictState
     generation: int
     time: float
-    """It covers the session if that started no later: a reused key starts it anew."""
+    """The verdict covers a session that had started by then. A reused key starts it anew."""
     reason: str = ""
     incident: str | None = None
     kind: IncidentKind | None = None
@@ -49,19 +49,18 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.generation, _RANK[self.state], self.time
 
 
-def next_generation(previous: Verdict | None, state: State) -> int:
-    """An ending leaps ahead, so that it beats any hold or resume made before it was known."""
+def next_generation(previous: Verdict | None, state: VerdictState) -> int:
+    """An ending adds 1,000, so it beats holds and resumes from ledgers that had not heard of it."""
     step = 1000 if state in ("ended", "cancelled") else 1
     return (previous.generation if previous else 0) + step
 
 
-def obstacle(verdicts: Iterable[Verdict], envelope: Envelope) -> Verdict | None:
-    """The verdict that keeps this message from being handled, if any."""
+def blocking_verdict(verdicts: Mapping[str, Verdict], envelope: Envelope) -> Verdict | None:
+    """Of verdicts by scope, the one that keeps this message from being handled, if any."""
     hold = None
-    for verdict in verdicts:
-        if not verdict.covers(envelope):
-            continue
-        if verdict.scope != envelope.session and verdict.scope not in envelope.chain.scopes:
+    for scope in (envelope.session, *envelope.chain.scopes) if verdicts else ():
+        verdict = verdicts.get(scope)
+        if verdict is None or not verdict.covers(envelope):
             continue
         if verdict.state == "cancelled":
             return verdict

@@ -7,9 +7,10 @@ import pytest
 
 from fiamme import FiammeError, InDoubt, once
 from fiamme.agents.once import Job
-from fiamme.bus import once as books
+from fiamme.bus import once as once_ledger
 from fiamme.bus.config import load_project
-from fiamme.bus.store import incidents, runs
+from fiamme.bus.ledger.blocking import SyncLedger
+from fiamme.bus.store import incidents, processes, runs
 
 
 class Post(msgspec.Struct):
@@ -40,8 +41,8 @@ def fail(ledger, **options):
 
 
 def doubts(ledger):
-    with books.SyncLedger(ledger, "fiamme") as book:
-        return book.read(lambda tx: incidents.listing(tx, settled=False, limit=10))
+    with SyncLedger(ledger, "fiamme") as store:
+        return store.read(lambda tx: incidents.listing(tx, closed=False, limit=10))
 
 
 async def test_a_repeat_gets_the_stored_result_with_a_loop_running(ledger):
@@ -75,7 +76,7 @@ def test_an_exception_leaves_doubt_until_a_person_says(ledger, happened):
     [doubt] = doubts(ledger)
     with pytest.raises(InDoubt, match=f"ZeroDivisionError.*resume {doubt.id[:12]}"):
         once("job", never, ledger=ledger)
-    books.resume(load_project(ledger=ledger), doubt.id[:12], happened)
+    once_ledger.resume(load_project(ledger=ledger), doubt.id[:12], happened)
     assert once("job", lambda: "ran", ledger=ledger) == (None if happened else "ran")
     assert not doubts(ledger)
 
@@ -84,7 +85,7 @@ def test_an_old_answer_does_not_settle_a_new_doubt(sqlite):
     fail(sqlite)
     [old] = doubts(sqlite)
     fail(sqlite, retry_failed=True)
-    books.resume(load_project(ledger=sqlite), old.id, False)
+    once_ledger.resume(load_project(ledger=sqlite), old.id, False)
     with pytest.raises(InDoubt):
         once("job", never, ledger=sqlite)
 
@@ -108,25 +109,25 @@ def test_yesterdays_doubt_stops_today(sqlite, next_day, way_on):
         once("job", never, period="day", ledger=sqlite)
     project, [doubt] = load_project(ledger=sqlite), doubts(sqlite)
     if way_on == "happened":
-        books.resume(project, doubt.id, True)
+        once_ledger.resume(project, doubt.id, True)
     elif way_on == "cancel":
-        books.cancel(project, doubt.id)
+        once_ledger.cancel(project, doubt.id)
     assert once("job", lambda: 1, period="day", retry_failed=way_on == "retry", ledger=sqlite) == 1
     assert not doubts(sqlite)
 
 
 def test_cancelling_does_not_let_the_same_work_run_again(sqlite):
     fail(sqlite)
-    books.cancel(load_project(ledger=sqlite), doubts(sqlite)[0].id)
+    once_ledger.cancel(load_project(ledger=sqlite), doubts(sqlite)[0].id)
     with pytest.raises(InDoubt):
         once("job", never, ledger=sqlite)
 
 
 def test_a_run_on_another_host_has_a_lease_and_may_still_bring_good_news(ledger, monkeypatch):
     job = Job(load_project(ledger=ledger), "job", None)
-    with books.SyncLedger(ledger, "fiamme") as far, books.SyncLedger(ledger, "fiamme") as near:
+    with SyncLedger(ledger, "fiamme") as far, SyncLedger(ledger, "fiamme") as near:
         with monkeypatch.context() as elsewhere:
-            elsewhere.setattr(runs, "this_machine", lambda: "another")
+            elsewhere.setattr(processes, "this_machine", lambda: "another")
             run = job.begin(far, retry=False).run
         assert job.begin(near, retry=True).action == "running"
         far.write(lambda tx: runs.beat(tx, -1))

@@ -3,7 +3,7 @@
 import pytest
 
 from fiamme import Agent, FiammeError
-from fiamme.agents.worker import registration as enrolment
+from fiamme.agents.worker import registration
 from fiamme.client import core_of
 from tests.support import eventually
 
@@ -107,7 +107,7 @@ async def test_a_renamed_agent_must_say_where_it_starts(lite, monkeypatch):
     await bus.serve(recent, until_idle=True)
     assert seen == ["old"]
 
-    monkeypatch.setattr(enrolment, "HISTORY_SECONDS", 0)
+    monkeypatch.setattr(registration, "HISTORY_SECONDS", 0)
     with pytest.raises(FiammeError, match='start="all"'):
         await bus.serve(lite.listener("*", "renamed")[0], until_idle=True)
     newcomer, fresh = lite.listener("*", "newcomer", start="new")

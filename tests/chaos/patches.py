@@ -2,7 +2,7 @@
 
 from fiamme.bus.broker import client, consumer
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.store import claims, leases
+from fiamme.bus.store import claims, leases, processes, work
 
 ACK_WAIT = 1
 
@@ -17,7 +17,7 @@ def frequent_pings():
 
 def on_another_host():
     """Nobody can tell from its process id that it has died."""
-    replace(leases, "this_machine", lambda: "")
+    replace(processes, "this_machine", lambda: "")
 
 
 def without_takeover():
@@ -34,7 +34,8 @@ def without_inbox_check():
 
 
 def without_fence():
-    _skip_query("unusual_claims")
+    commit = work.commit
+    replace(work, "commit", lambda tx, completions: [True for _ in commit(tx, completions)])
 
 
 def without_outbox():

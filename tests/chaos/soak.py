@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-from fiamme.agents.worker.quarantine import GUILTY_AFTER_CRASHES
+from fiamme.agents.worker.quarantine import HOLD_AFTER_CRASHES
 from fiamme.protocols.errors import BrokerError
 from tests.support import eventually
 
@@ -145,7 +145,7 @@ class Soak:
         # The ledger cannot tell our kills from a message that kills, when five hit the same one.
         suspects = self.site.query(
             "SELECT w.incident FROM fiamme.work w JOIN fiamme.incidents i ON i.id = w.incident "
-            f"WHERE i.kind = 'failed' AND w.failures = 0 AND w.crashes >= {GUILTY_AFTER_CRASHES}"
+            f"WHERE i.kind = 'failed' AND w.failures = 0 AND w.crashes >= {HOLD_AFTER_CRASHES}"
         )
         self.counts["messages held for the death of their workers, then resumed"] = len(suspects)
         for (incident,) in set(suspects):

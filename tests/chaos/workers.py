@@ -13,7 +13,7 @@ from multiprocessing import forkserver
 from pathlib import Path
 
 from fiamme import Bus, FiammeError
-from fiamme.agents.worker.runtime import Options
+from fiamme.agents.worker.worker import Options
 from fiamme.client import core_of
 from tests.support import eventually
 
@@ -34,7 +34,7 @@ def _processes():
 class Worker:
     """Serves `make(world)` for each of `makers`, which are module-level functions.
 
-    `patches` are called in the new process first. At the boundary `die_at` it kills itself.
+    `patches` are called in the new process first. At the failpoint `die_at` it kills itself.
     SIGTERM drains it. `folder` is its working folder, and holds its log.
     """
 
@@ -108,14 +108,14 @@ def _main(folder, world, makers, bus_options, patches, die_at):
 
 
 async def _serve(agents, bus_options, die_at):
-    def boundary(name, _):
+    def on_failpoint(name):
         if name == die_at:
             os.kill(os.getpid(), signal.SIGKILL)
 
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
     loop.add_reader(multiprocessing.parent_process().sentinel, os._exit, 1)  # leave no orphans
-    options = Options(boundary=boundary if die_at else None)
+    options = Options(on_failpoint=on_failpoint if die_at else None)
     with contextlib.suppress(asyncio.CancelledError):
         async with Bus(**bus_options) as bus, core_of(bus).worker(agents, options) as worker:
             Path("ready").touch()

@@ -9,6 +9,7 @@ from datetime import datetime
 import msgspec.inspect as kinds
 
 from fiamme import Agent, Incident
+from fiamme.agents.agent import spec_of
 from fiamme.agents.handler import payload_type
 
 from . import preamble
@@ -35,7 +36,7 @@ class Interpreter:
         if handlers := [
             handler
             for agent in self._agents()
-            for handler in agent._handlers.values()
+            for handler in spec_of(agent).handlers.values()
             if _is_from(block, handler.function)
         ]:
             asyncio.run(self._send_to(handlers))
@@ -46,7 +47,11 @@ class Interpreter:
                     asyncio.run(result)
 
     def _agents(self):
-        return {each for each in self._names.values() if isinstance(each, Agent) and each._handlers}
+        return {
+            each
+            for each in self._names.values()
+            if isinstance(each, Agent) and spec_of(each).handlers
+        }
 
     def _harness(self, *more, **options):
         return self._fixture("fiamme_harness")(*self._agents(), *more, **options)
@@ -129,7 +134,7 @@ async def _settle(harness):
 
 async def _cause_an_incident(harness, agents):
     """Invalid UTF-8 decodes as nothing but bytes."""
-    patterns = (pattern for agent in agents for pattern in agent._handlers)
+    patterns = (pattern for agent in agents for pattern in spec_of(agent).handlers)
     subject = min(pattern for pattern in patterns if not pattern.startswith("fiamme."))
     receipt = await harness.publish(re.sub(r"[*>]", "any", subject), b"\xff")
     await harness.settle()

@@ -148,6 +148,6 @@ def test_the_telemetry_page_has_the_attributes_and_metrics_of_the_source():
     source = "".join(file.read_text() for file in files)
     name = r"(?:fiamme|messaging|gen_ai|server|error)\.[a-z_.]+"
     emitted = set(re.findall(rf'(?<!getLogger\()"({name})"', source))
-    emitted |= {f"fiamme.{event}" for event in re.findall(r'note_event\("(\w+)"', source)}
+    emitted |= {f"fiamme.{event}" for event in re.findall(r'add_event\("(\w+)"', source)}
     emitted |= {f"fiamme.{kind}.name" for kind in re.findall(r'\.inner\("(\w+)"', source)}
     assert emitted == {s for s in code_spans(DOCS / "telemetry.md") if re.fullmatch(name, s)}

@@ -75,7 +75,7 @@ async def open_connections(project: Project) -> AsyncIterator[Connections]:
             opened.ledger = Ledger(location, project.settings.namespace)
             admin = Admin(opened.broker, opened.ledger)
             stack.push_async_callback(admin.close)
-            await opened.ledger.open()
+            await admin.open()
             await admin.catch_up()
         elif location:
             opening = open_ledger(location, project.settings.namespace)
@@ -105,7 +105,6 @@ def ledger_of(project: Project) -> str | None:
     location, namespace = existing_ledger(project), project.settings.namespace
     if location:
         with closing(connect(location, namespace)) as database:
-            database.giving_up.set()
             database.begin(write=False)
             if database.is_set_up():
                 return location

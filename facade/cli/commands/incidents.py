@@ -56,7 +56,7 @@ def command(
 
 
 def _listing(project: Project, closed: bool, limit: int) -> list[Incident]:
-    found = read_ledgers(project, lambda tx: incidents.listing(tx, settled=closed, limit=limit + 1))
+    found = read_ledgers(project, lambda tx: incidents.listing(tx, closed=closed, limit=limit + 1))
     return newest(found, lambda one: one.opened, limit)
 
 

@@ -8,11 +8,12 @@ from typing import Annotated
 
 import typer
 
-from fiamme.agents.once import Job, Turn
+from fiamme.agents.once import ActiveRun, Job
 from fiamme.bus.config import load_project
-from fiamme.bus.once import SyncLedger, open_sync_ledger, resume_command
+from fiamme.bus.ledger.blocking import SyncLedger
+from fiamme.bus.once import open_sync_ledger, resume_command
 from fiamme.bus.store.incidents import Incident
-from fiamme.bus.store.runs import Standing, describe
+from fiamme.bus.store.runs import RunStatus, describe
 from fiamme.cli.options import ConfigOption
 from fiamme.cli.process import child
 from fiamme.protocols.calendar.periods import time_zone
@@ -59,32 +60,32 @@ def command(
     """
     job = Job(load_project(None, ledger, config), key, period)
     with open_sync_ledger(job.project) as sync_ledger:
-        standing = job.begin(sync_ledger, retry=retry_failed)
-        if standing.action == "run":
-            status = _run(job, sync_ledger, Turn(job, sync_ledger, standing), arguments)
+        found = job.begin(sync_ledger, retry=retry_failed)
+        if found.action == "run":
+            status = _run(job, sync_ledger, ActiveRun(job, sync_ledger, found), arguments)
         else:
-            status = _decline(job, sync_ledger, standing, quiet=quiet)
+            status = _decline(job, sync_ledger, found, quiet=quiet)
     if status < 0:
         child.die_of(-status)
     raise typer.Exit(status if status >= 0 else 128 - status)
 
 
-def _run(job: Job, ledger: SyncLedger, turn: Turn, arguments: list[str]) -> int:
+def _run(job: Job, ledger: SyncLedger, run: ActiveRun, arguments: list[str]) -> int:
     try:
         pid = child.start(arguments)
     except (OSError, ValueError) as error:
-        turn.end("not_done")
+        run.end("not_done")
         reason = error.strerror if isinstance(error, OSError) else "its name is empty"
         _tell(
             f"cannot start {arguments[0]!r}: {reason}; nothing was done, so the next run will try"
         )
         return NOT_FOUND if isinstance(error, FileNotFoundError | ValueError) else CANNOT_RUN
-    turn.started(pid)
+    run.started(pid)
     status = child.wait(pid)
     try:
         if status == 0:
-            turn.end("done")
-        elif incident := turn.end("unknown", cause=_cause(status)):
+            run.end("done")
+        elif incident := run.end("unknown", cause=_cause(status)):
             _explain(job, ledger, incident)
     except LedgerError as error:
         _tell(str(error))
@@ -98,15 +99,15 @@ def _cause(status: int) -> str:
     return f"its command was killed by signal {-status} ({signal.strsignal(-status)})"
 
 
-def _decline(job: Job, ledger: SyncLedger, standing: Standing, *, quiet: bool) -> int:
-    run = standing.run
-    if standing.incident:
-        _explain(job, ledger, standing.incident)
-        if standing.process:
-            _tell(f"its command lives on as {standing.process}; let that end, or end it, first")
+def _decline(job: Job, ledger: SyncLedger, found: RunStatus, *, quiet: bool) -> int:
+    run = found.run
+    if found.incident:
+        _explain(job, ledger, found.incident)
+        if found.process:
+            _tell(f"its command lives on as {found.process}; let that end, or end it, first")
         return NOT_NOW
     moment = datetime.fromtimestamp(
-        run.started if standing.action == "running" else run.finished or run.started,
+        run.started if found.action == "running" else run.finished or run.started,
         time_zone(job.project.settings.timezone),
     )
     when = f"{moment:%Y-%m-%d %H:%M:%S %Z}"
@@ -114,13 +115,13 @@ def _decline(job: Job, ledger: SyncLedger, standing: Standing, *, quiet: bool) -
         # This period's work is not being done, so a hung earlier run must not exit with 0.
         _tell(
             f"{job} was not started: {describe(job.key, run.period)} is still running as "
-            f"{standing.process}, since {when}; let that end, or end it"
+            f"{found.process}, since {when}; let that end, or end it"
         )
         return NOT_NOW
-    if not quiet and standing.action == "done":
+    if not quiet and found.action == "done":
         _tell(f"{job} is already done ({when})")
     elif not quiet:
-        _tell(f"{job} is already running as {standing.process}, since {when}")
+        _tell(f"{job} is already running as {found.process}, since {when}")
     return 0
 
 

@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 from msgspec.structs import replace
 
-from fiamme.agents.agent import Agent
-from fiamme.agents.worker.runtime import Options
+from fiamme.agents.agent import Agent, spec_of
+from fiamme.agents.worker.worker import Options
 from fiamme.bus.config import load_project
 from fiamme.bus.telemetry.export import Export
 from fiamme.bus.telemetry.logs import log_context
@@ -127,8 +127,8 @@ async def _serve(
                     wait.cancel()
             if finished in done:
                 finished.result()
-                if not worker.runtime.failure:
-                    used_up = worker.runtime.finished.is_set()
+                if not worker.scheduler.failure:
+                    used_up = worker.scheduler.finished.is_set()
                     log.info("stopping: %s", "--max-messages reached" if used_up else "idle")
     except asyncio.CancelledError:
         if not stopper.requested.is_set():
@@ -137,7 +137,7 @@ async def _serve(
 
 
 def _describe(agent: Agent) -> str:
-    return f"{agent.name} on {', '.join(agent._handlers)}"
+    return f"{agent.name} on {', '.join(spec_of(agent).handlers)}"
 
 
 def _set_grace(core: Core, grace: float) -> None:

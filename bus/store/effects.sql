@@ -1,34 +1,9 @@
--- name: steps_of
-SELECT kind, name, value FROM fiamme.steps WHERE handling = :handling;
-
--- name: write_steps
--- batch: handling int, kind text, name text, started real, finished real, value bytes
-INSERT INTO fiamme.steps (handling, kind, name, started, finished, value)
-SELECT handling, kind, name, started, finished, value FROM batch WHERE true
-ON CONFLICT (handling, kind, name) DO UPDATE
-SET started = excluded.started, finished = excluded.finished, value = excluded.value;
-
--- name: write_late_step
-INSERT INTO fiamme.steps (handling, kind, name, started, finished, value)
-SELECT seq, 'step', :name, :started, :now, :value FROM fiamme.work WHERE seq = :handling
-ON CONFLICT (handling, kind, name) DO NOTHING;
-
--- name: insert_events
--- batch: handling int, kind text, time real, detail text
-INSERT INTO fiamme.events (handling, kind, time, detail)
-SELECT handling, kind, time, detail FROM batch;
-
 -- name: effect_states
 -- batch: agent text, name text, keyed int, key text
 SELECT e.agent, e.name, e.keyed, e.key,
     e.state, e.turn, e.started, e.finished, e.result, w.state, w.seen, w.expires
 FROM batch CROSS JOIN fiamme.effects e LEFT JOIN fiamme.workers w ON w.id = e.owner
 WHERE e.agent = batch.agent AND e.name = batch.name AND e.keyed = batch.keyed AND e.key = batch.key;
-
--- name: effect
-SELECT e.state, e.turn, e.started, e.finished, e.result, w.state, w.seen, w.expires
-FROM fiamme.effects e LEFT JOIN fiamme.workers w ON w.id = e.owner
-WHERE e.agent = :agent AND e.name = :name AND e.keyed = :keyed AND e.key = :key;
 
 -- name: take_effects
 -- batch: agent text, name text, keyed int, key text, turn int, handling int, session text
@@ -38,7 +13,7 @@ ON CONFLICT (agent, name, keyed, key) DO UPDATE
 SET state = 'running', turn = excluded.turn, owner = excluded.owner, handling = excluded.handling,
     session = excluded.session, started = excluded.started, finished = NULL;
 
--- A success is news whoever brings it. Anything else counts only from the effect's owner.
+-- Any worker may record a success. Only the owner of the turn may record anything else.
 -- name: end_effects
 -- batch: agent text, name text, keyed int, key text, turn int, state text, finished real, result bytes
 UPDATE fiamme.effects AS e SET state = b.state, finished = b.finished, result = b.result

@@ -1,0 +1,75 @@
+"""What an attempt uses of the worker that runs it."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from fiamme.agents.spec import AgentSpec
+from fiamme.bus.broker.broker import Broker
+from fiamme.bus.failpoints import Failpoint
+from fiamme.bus.ledger.ledger import Ledger
+from fiamme.bus.ledger.user_reads import UserReads
+from fiamme.bus.meter import Meter
+from fiamme.bus.store.leases import Lease
+from fiamme.bus.telemetry.metrics import Metrics
+from fiamme.bus.telemetry.tracing import Tracing
+from fiamme.protocols.settings.model import Settings
+
+from .deadline import Timers
+from .session_cache import SessionCache
+
+
+@dataclass(frozen=True, kw_only=True)
+class Services:
+    settings: Settings
+    broker: Broker
+    ledger: Ledger
+    lease: Lease
+    tracing: Tracing
+    user_reads: UserReads
+    on_failpoint: Callable[[Failpoint], None] | None
+    sessions: SessionCache = field(default_factory=SessionCache)
+    timers: Timers = field(default_factory=Timers)
+    threads: dict[tuple[int, str], asyncio.Future[Any]] = field(default_factory=dict)
+    """The threads of steps whose attempt was cancelled, by message number and step name."""
+    checked_subjects: set[str] = field(default_factory=set)
+    """Subjects for which a waiting call has already looked for a subscriber."""
+
+    @property
+    def metrics(self) -> Metrics | None:
+        return self.broker.publisher.metrics
+
+    def failpoint(self, point: Failpoint) -> None:
+        if self.on_failpoint:
+            self.on_failpoint(point)
+
+
+@dataclass
+class RunningAgent:
+    spec: AgentSpec
+    meter: Meter
+    state: Any = None
+    """The value of the agent's lifespan."""
+    since: float | None = None
+    """The agent takes only messages that were published after this time."""
+
+
+class Slot(Protocol):
+    """One unit of a handler's `concurrency`. An attempt has one when it starts."""
+
+    @property
+    def crowded(self) -> bool:
+        """Too many of this handler's attempts wait in memory."""
+
+    def release(self) -> None:
+        """Let the next message start. The attempt has only its commit left."""
+
+    def suspend(self) -> None:
+        """Give up the slot while the attempt waits for other work."""
+
+    async def acquire(self) -> bool:
+        """Wait until the attempt may run. False if it has lost its claim."""
+
+    def close(self) -> None:
+        """The attempt has ended."""

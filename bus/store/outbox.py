@@ -1,0 +1,54 @@
+"""The outbox table: messages that are committed, and that the broker may not have yet."""
+
+from fiamme.bus.ledger.transaction import Transaction, within_budget
+from fiamme.protocols.wire.notices import Answer
+from fiamme.protocols.wire.outgoing import Outgoing, answer_to
+
+from .events import RowsToSend, wake
+
+
+def add(tx: Transaction, *messages: Outgoing) -> None:
+    tx.defer(_insert, list(messages))
+
+
+def answer(tx: Transaction, tokens: str | None, outcome: Answer) -> None:
+    """Send `outcome` to each caller that waits. Spaces separate the callers' tokens."""
+    if tokens:
+        add(tx, *(answer_to(token, outcome) for token in tokens.split()))
+
+
+def _insert(tx: Transaction, messages: list[Outgoing]) -> None:
+    rows, ours = [], []
+    for seq, m in zip(tx.allocate(len(messages)), messages, strict=True):
+        if not m.delay:
+            ours.append((seq, m))
+        owner, due = None if m.delay else tx.owner, tx.now + m.delay
+        rows.append(
+            (seq, owner, due, m.agent, m.session, int(m.internal), m.subject, m.headers, m.body)
+        )
+    tx.batch("insert_outbox", rows)
+    tx.events.append(RowsToSend(ours))
+    if len(ours) < len(rows):
+        wake(tx)
+
+
+def take_due(tx: Transaction, count: int, size: int) -> None:
+    """Claim the rows that nobody is sending: delayed, staged, or left by a dead worker."""
+    due = within_budget(tx.run("due_outbox", now=tx.now, limit=count), size)
+    taken = {
+        seq: Outgoing(subject, block, body, bool(internal))
+        for seq, subject, block, body, internal in tx.batch("take_outbox", due, owner=tx.owner)
+    }
+    tx.events.append(RowsToSend([(seq, taken[seq]) for (seq,) in due]))
+    staged = within_budget(tx.run("staged_sizes", limit=count), size)
+    for _, session, subject, block, body in sorted(tx.batch("take_staged", staged)):
+        add(tx, Outgoing(subject, block, body, session=session))
+
+
+def give_back(tx: Transaction, numbers: list[int], delay: float) -> None:
+    tx.batch("defer_outbox", [(seq,) for seq in numbers], due=tx.now + delay)
+
+
+def forget(tx: Transaction, groups: list[list[int]]) -> list[None]:
+    tx.batch("forget_outbox", [(seq,) for group in groups for seq in group])
+    return [None] * len(groups)

@@ -1,0 +1,54 @@
+"""What the ledger has yet to do, and when it falls due."""
+
+import math
+from typing import NamedTuple
+
+from fiamme.bus.ledger.database import Row
+from fiamme.bus.ledger.transaction import Transaction
+
+from .events import wake
+
+Handlers = list[tuple[str, str]]
+"""Pairs of an agent's name and a handler's pattern."""
+
+
+class Due(NamedTuple):
+    now: float
+    work: dict[tuple[str, str], float]
+    """For each handler that has ready messages, when the first is due."""
+    outbox: float
+    """When the first row that nobody is sending is due, or infinity."""
+    workers: list[Row]
+
+
+class Pending(NamedTuple):
+    claimed: bool
+    """A worker has claimed a message of these handlers."""
+    due_in: float
+    """The seconds until anything else is due, or infinity."""
+
+
+def due(tx: Transaction, handlers: Handlers) -> Due:
+    [(unsent, staged)] = tx.run("next_outbox")
+    work = {(agent, handler): at for agent, handler, at in tx.batch("next_work", handlers)}
+    first = tx.now if staged else math.inf if unsent is None else unsent
+    return Due(tx.now, work, first, tx.run("running_workers"))
+
+
+def pending(tx: Transaction, handlers: Handlers) -> Pending:
+    [(claimed, sending, unsent)] = tx.batch("next_due", handlers, now=tx.now)
+    times = [at for *_, at in tx.batch("next_work", handlers)]
+    times += [tx.now] if sending else [] if unsent is None else [unsent]
+    return Pending(bool(claimed), min(times, default=math.inf) - tx.now)
+
+
+def hasten(tx: Transaction, seconds: float) -> None:
+    """Bring every due time nearer. This is how time passes in the test kit."""
+    tx.run("hasten_work", seconds=seconds)
+    tx.run("hasten_outbox", seconds=seconds)
+    wake(tx)
+
+
+def unfinished(tx: Transaction) -> tuple[list[Row], list[Row]]:
+    """The largest groups of unfinished messages, and the subject that was handled most."""
+    return tx.run("unfinished_by_subject"), tx.run("busiest_subject")

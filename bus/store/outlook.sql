@@ -1,0 +1,39 @@
+-- name: next_work
+-- batch: agent text, handler text
+SELECT agent, handler, due FROM (
+    SELECT agent, handler, (
+        SELECT min(w.due) FROM fiamme.work w
+        WHERE w.state = 'ready' AND w.agent = batch.agent AND w.handler = batch.handler) AS due
+    FROM batch) AS queues
+WHERE due IS NOT NULL;
+
+-- name: next_outbox
+SELECT (SELECT min(due) FROM fiamme.outbox WHERE owner IS NULL),
+       (SELECT min(seq) FROM fiamme.staged);
+
+-- name: next_due
+-- batch: agent text, handler text
+SELECT
+    EXISTS (
+        SELECT 1 FROM fiamme.work w
+        WHERE w.state = 'claimed' AND (w.agent, w.handler) IN (SELECT agent, handler FROM batch)),
+    EXISTS (SELECT 1 FROM fiamme.staged) OR EXISTS (
+        SELECT 1 FROM fiamme.outbox o
+        WHERE o.owner IS NOT NULL AND (o.agent IS NULL OR o.agent IN (SELECT agent FROM batch))),
+    (SELECT o.due FROM fiamme.outbox o
+        WHERE o.owner IS NULL AND (o.due <= :now OR o.agent IN (SELECT agent FROM batch))
+        ORDER BY o.due LIMIT 1);
+
+-- name: hasten_work
+UPDATE fiamme.work SET due = due - :seconds WHERE state = 'ready';
+
+-- name: hasten_outbox
+UPDATE fiamme.outbox SET due = due - :seconds WHERE owner IS NULL;
+
+-- name: unfinished_by_subject
+SELECT agent, subject, state, count(*) FROM fiamme.work WHERE state <> 'held'
+GROUP BY agent, subject, state ORDER BY count(*) DESC LIMIT 5;
+
+-- name: busiest_subject
+SELECT agent, subject, count(*) FROM fiamme.inbox
+GROUP BY agent, subject ORDER BY count(*) DESC LIMIT 1;

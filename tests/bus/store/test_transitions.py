@@ -1,0 +1,119 @@
+"""Every row of the lifecycle's table, tried from every state, on both ledgers."""
+
+import re
+import time
+from pathlib import Path
+
+import pytest
+
+from fiamme.bus.ledger.blocking import SyncLedger
+from fiamme.bus.ledger.queries import queries
+from fiamme.bus.store import claims, work
+from fiamme.bus.store.claims import InboundMessage, Subscription
+from fiamme.protocols.lifecycle import TRANSITIONS, State, diagram
+from fiamme.protocols.wire import headers, identity
+
+ROOT = Path(__file__).parents[3]
+STORED = [state for state in State if state is not State.NEW]
+
+
+class Message:
+    """One message, whose row the test puts into any state behind the store's back."""
+
+    def __init__(self, tx, name):
+        self.tx, self.name = tx, name
+        envelope = identity.task("in", name.encode(), "text/plain", round(time.time(), 6))
+        subscription = Subscription("agent", "default", 3600.0)
+        self.inbound = InboundMessage(
+            subscription, "in", envelope, headers.render(envelope), b"", 1
+        )
+        [[self.claim]] = claims.receive(tx, [[self.inbound]])
+
+    def sql(self, text, **params):
+        return self.tx.database.run_sql(text, {"seq": self.claim.seq, **params})
+
+    def force(self, state):
+        """The owner, incident and serial key fit every transition, so only its guard can refuse."""
+        change = "UPDATE fiamme.work SET state = :state, incident = :name, serial = :name"
+        self.sql(f"{change} WHERE seq = :seq", state="claimed", name=self.name)
+        self.sql("UPDATE fiamme.work SET owner = :name WHERE seq = :seq", name=self.name)
+        self.row = work.load(self.tx, self.claim.seq)
+        if state is State.DONE:
+            work.commit(self.tx, [work.Completion(self.claim, 1.0)])
+        elif state is State.SKIPPED:
+            work.skip(self.tx, self.row, "", whole_session=False)
+        else:
+            self.sql(f"{change} WHERE seq = :seq", state=str(state), name=self.name)
+            self.row = work.load(self.tx, self.claim.seq)
+
+    def snapshot(self):
+        where = "WHERE id = :id"
+        found = self.sql(f"SELECT state, * FROM fiamme.work {where}", id=self.claim.envelope.id)
+        found += self.sql(f"SELECT outcome, * FROM fiamme.inbox {where}", id=self.claim.envelope.id)
+        [row] = found
+        return row
+
+
+MOVES = {
+    "admit": lambda m: claims.receive(m.tx, [[m.inbound]]),
+    "claim": lambda m: work.claim(m.tx, [(m.claim.seq,)]),
+    "commit": lambda m: work.commit(m.tx, [work.Completion(m.claim, 1.0)]),
+    "postpone": lambda m: work.postpone(m.tx, m.row, 5, "failed"),
+    "queue_behind": lambda m: work.queue_behind(m.tx, m.row, "other"),
+    "give_back": lambda m: work.give_back(m.tx, [m.claim]),
+    "take_back": lambda m: work.take_back(m.tx, m.name, crashed=True),
+    "hold": lambda m: work.hold(m.tx, m.row, "incident", "why"),
+    "resume": lambda m: work.resume(m.tx, m.name),
+    "unblock": lambda m: work.unblock(m.tx, m.name),
+    "skip": lambda m: work.skip(m.tx, m.row, "why", whole_session=False),
+}
+FENCED = ["commit", "postpone", "queue_behind", "give_back", "hold", "skip"]
+
+
+@pytest.fixture
+def write(ledger):
+    with SyncLedger(ledger, "fiamme") as store:
+        yield store.write
+
+
+def test_a_transition_moves_a_message_from_its_sources_and_from_nowhere_else(write):
+    def try_all(tx):
+        for name, transition in TRANSITIONS.items():
+            for state in STORED:
+                message = Message(tx, f"{name} {state}")
+                message.force(state)
+                before = message.snapshot()
+                MOVES[name](message)
+                if state in transition.sources:
+                    assert message.snapshot()[0] in transition.targets, message.name
+                else:
+                    assert message.snapshot() == before, message.name
+
+    assert MOVES.keys() == TRANSITIONS.keys()
+    write(try_all)
+
+
+@pytest.mark.parametrize("name", FENCED)
+def test_a_transition_changes_nothing_once_another_worker_has_claimed_the_message(write, name):
+    def try_late(tx):
+        message = Message(tx, name)
+        message.force(State.CLAIMED)
+        work.take_back(tx, name, crashed=False)
+        assert work.claim(tx, [(message.claim.seq,)])
+        before = message.snapshot()
+        MOVES[name](message)
+        assert message.snapshot() == before
+
+    write(try_late)
+
+
+def test_only_the_work_module_changes_a_state():
+    changes = r"(INSERT INTO|DELETE FROM) fiamme\.work\b|UPDATE fiamme\.work\s+SET state"
+    writers = {name for name, query in queries().items() if re.search(changes, query.sql)}
+    in_module = set(re.findall(r"-- name: (\w+)", (ROOT / "bus/store/work.sql").read_text()))
+    assert writers and writers <= in_module
+    assert all(callable(getattr(work, name)) for name in TRANSITIONS)
+
+
+def test_the_architecture_page_shows_the_table():
+    assert f"```mermaid\n{diagram()}\n```" in (ROOT / "docs/architecture.md").read_text()
