@@ -19,8 +19,7 @@ from pathlib import Path
 
 from fiamme.bus.meter import Meter
 from fiamme.bus.meter.model import OnnxModel
-from fiamme.protocols.drift.control import PIN_AT, DriftState
-from fiamme.protocols.drift.settings import DriftSettings
+from fiamme.protocols.drift.control import PIN_AT, DriftSettings, DriftState
 
 SPLICES = 5  # of each kind, for each conversation
 WINDOW = 6
@@ -122,7 +121,7 @@ async def replay(
             states.append(state)
         return states
 
-    with closing(Meter.create(DriftSettings(gain=gain), model)) as meter:
+    with closing(Meter(DriftSettings(gain=gain), model)) as meter:
         whole = [await follow(DriftState(), each.goal, each.texts) for each in conversations]
         spliced = [
             await follow(whole[each.host][each.cut - 1], conversations[each.host].goal, each.texts)

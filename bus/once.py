@@ -95,22 +95,28 @@ def _decide(
 
     def find(tx: Transaction) -> Target | None:
         target = decisions.find(tx, prefix)
-        is_incident = target and target.kind == "incident"
-        ours = target and is_incident and incidents.load(tx, target.id).agent == runs.AGENT
-        return target if ours else None
+        if target and target.kind == "incident":
+            return target if incidents.load(tx, target.id).agent == runs.AGENT else None
+        return None
 
     # The folder that the person is in may have settings which the job never saw.
     here, usual = _existing(project), Settings().namespace
     places = [(here, project.settings.namespace), (here, usual), (_existing_user_ledger(), usual)]
     for location, namespace in dict.fromkeys(places):
-        if location and _is_set_up(location, namespace):
+        if location and is_set_up(location, namespace):
             with SyncLedger(location, namespace) as ledger:
                 if target := ledger.read(find):
                     return ledger.write(partial(decide, target=target))
     return None
 
 
-def _is_set_up(location: str, namespace: str) -> bool:
+def existing_ledger(project: Project) -> str | None:
+    """The project's ledger, or None if it is a file that does not exist yet."""
+    location = project.settings.ledger or str(project.state / "ledger.db")
+    return location if is_postgres(location) or os.path.exists(location) else None
+
+
+def is_set_up(location: str, namespace: str) -> bool:
     with contextlib.closing(connect(location, namespace)) as database:
         database.begin(write=False)
         return database.is_set_up()
@@ -133,7 +139,4 @@ def _existing_user_ledger() -> str | None:
 
 
 def _existing(project: Project) -> str | None:
-    if _uses_user_ledger(project):
-        return _existing_user_ledger()
-    location = project.settings.ledger or str(project.state / "ledger.db")
-    return location if is_postgres(location) or os.path.exists(location) else None
+    return _existing_user_ledger() if _uses_user_ledger(project) else existing_ledger(project)

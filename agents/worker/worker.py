@@ -100,9 +100,9 @@ class Worker:
             user_reads=UserReads(ledger),
             on_failpoint=options.on_failpoint,
         )
-        shared = Meter.create(settings.drift, options.embed)
+        shared = Meter(settings.drift, options.embed)
         self.agents = [
-            RunningAgent(spec, Meter.create(settings.drift, spec.embed) if spec.embed else shared)
+            RunningAgent(spec, Meter(settings.drift, spec.embed) if spec.embed else shared)
             for spec in specs
         ]
         queues = [HandlerQueue(a, h) for a in self.agents for h in a.spec.handlers.values()]

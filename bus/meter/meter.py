@@ -11,10 +11,9 @@ from collections.abc import Awaitable, Callable, Iterable
 from importlib.util import find_spec
 from typing import SupportsFloat
 
-from fiamme.protocols.drift.control import DriftState, steer
+from fiamme.protocols.drift.control import DriftSettings, DriftState, steer
 from fiamme.protocols.drift.measurement import Measurement, Vector, measure, unit
 from fiamme.protocols.drift.scale import UNRELATED_TEXTS, common_part, direction
-from fiamme.protocols.drift.settings import DriftSettings
 from fiamme.protocols.drift.text import passages, text_of, topic_words
 from fiamme.protocols.errors import SettingsError, UsageError
 
@@ -40,6 +39,13 @@ class Meter:
     """Measures drift. If measuring fails, the message is handled without a measurement."""
 
     def __init__(self, settings: DriftSettings, embed: Embedder | None) -> None:
+        """A meter on `embed`, or else on `settings.model`, which loads at its first use."""
+        if embed is not None and not callable(embed):
+            raise UsageError("embed= takes a function; a model's name goes in [drift] model")
+        if embed is None and settings.model and not all(map(find_spec, _EXTRA)):
+            raise SettingsError(
+                "[drift] model needs ONNX Runtime: pip install 'fiamme[drift]', or pass embed="
+            )
         self._settings = settings
         self._embed = embed
         self._model = settings.model if embed is None else None
@@ -50,17 +56,6 @@ class Meter:
         self._starting = asyncio.Lock()
         self._thread = EmbedderThread()
         self._warned: set[str] = set()
-
-    @staticmethod
-    def create(settings: DriftSettings, embed: Embedder | None) -> "Meter":
-        """A meter on `embed`, or else on `settings.model`, which loads at its first use."""
-        if embed is not None and not callable(embed):
-            raise UsageError("embed= takes a function; a model's name goes in [drift] model")
-        if embed is None and settings.model and not all(map(find_spec, _EXTRA)):
-            raise SettingsError(
-                "[drift] model needs ONNX Runtime: pip install 'fiamme[drift]', or pass embed="
-            )
-        return Meter(settings, embed)
 
     @property
     def available(self) -> bool:
@@ -157,7 +152,7 @@ class Meter:
 
 
 class _BadVectors(Exception):
-    pass
+    """The embedder's answer is unusable."""
 
 
 def _prepare(content: str | bytes, objectives: list[str]) -> tuple[list[str], int]:

@@ -1,5 +1,6 @@
 """A sentence-embedding model on ONNX Runtime. Only this file needs the extra `drift`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,13 +62,9 @@ def _find(model: str, *names: str) -> str:
                 return str(folder / name)
         raise FileNotFoundError(f"{folder} holds no {' or '.join(names)}")
     for name in names:
-        try:  # try the cache first, since the hub may be unreachable
+        with suppress(FileNotFoundError):  # try the cache first, since the hub may be unreachable
             return hf_hub_download(model, name, local_files_only=True)
-        except FileNotFoundError:
-            continue
     for name in names[:-1]:
-        try:
+        with suppress(Exception):  # the last name's error is the one to report
             return hf_hub_download(model, name)
-        except Exception:  # the last name's error is the one to report
-            continue
     return hf_hub_download(model, names[-1])

@@ -18,6 +18,8 @@ State = Literal[
 ]
 Layer = Literal["broker", "inbox"]
 
+_SHOWN_AS: dict[str, State] = {"claimed": "running", "held": "held"}
+
 
 class Step(msgspec.Struct):
     """A finished `ctx.step`."""
@@ -104,7 +106,8 @@ def read_messages(tx: Transaction, session: str) -> tuple[list[TracedMessage], s
             published.append((message, sent))
     for row in tx.run("report_unfinished", session=session):
         due, incident, traces[row[0]] = row[13:]
-        message = received[row[0]] = _from_row(row, _state_of_work(row[10], due > tx.now))
+        state = _SHOWN_AS.get(row[10], "delayed" if due > tx.now else "waiting")
+        message = received[row[0]] = _from_row(row, state)
         message.attempts += message.state == "running"
         message.due, message.incident = due if message.state == "delayed" else None, incident
         if row[10] == "blocked":
@@ -152,14 +155,6 @@ def _from_row(row: tuple[Any, ...], state: State) -> TracedMessage:
         attempts=attempts,
         time=time,
     )
-
-
-def _state_of_work(state: str, later: bool) -> State:
-    if state == "claimed":
-        return "running"
-    if state == "held":
-        return "held"
-    return "delayed" if later else "waiting"
 
 
 def _add_history(tx: Transaction, session: str, received: dict[int, TracedMessage]) -> None:

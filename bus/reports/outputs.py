@@ -35,23 +35,14 @@ class Output(msgspec.Struct, kw_only=True):
     result: Any
 
 
-def outputs(
-    tx: Transaction,
-    *,
-    limit: int,
-    session: str | None = None,
-    agent: str | None = None,
-    name: str | None = None,
-    key: str | None = None,
-    since: float | None = None,
-    until: float | None = None,
-) -> list[Output]:
-    """Newest first, without those that are known not to have happened. `session` is a prefix."""
-    given = {"session": session, "agent": agent, "name": name, "key": key}
-    params: dict[str, Any] = {k: v for k, v in given.items() if v is not None}
-    params |= {k: v for k, v in {"since": since, "until": until}.items() if v is not None}
+def outputs(tx: Transaction, *, limit: int, **filters: str | float | None) -> list[Output]:
+    """Newest first, without those that are known not to have happened.
+
+    `filters` are keys of `_CONDITIONS`, and None is no filter. `session` is a prefix.
+    """
+    params = {name: value for name, value in filters.items() if value is not None}
     where = " AND ".join(["e.state <> 'not_done'", *(_CONDITIONS[field] for field in params)])
-    params |= {"beyond": f"{session}g", "limit": limit}
+    params |= {"beyond": f"{filters.get('session')}g", "limit": limit}
     sql = f"{_SELECT} WHERE {where} ORDER BY e.started DESC LIMIT :limit"
     return [output for _, output in _read(tx, sql, params)]
 

@@ -42,6 +42,8 @@ SECTIONS = {
     },
 }
 COMMANDS = [name for section in SECTIONS.values() for name in section]
+# Commands that share a module are functions named after themselves.
+_MODULES = {"resume": "resolve", "cancel": "resolve"}
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -116,11 +118,11 @@ def _invoke(name: str, arguments: list[str]) -> int:
 
         from fiamme.cli.render.logs import log_to_stderr
 
-        module = import_module(f"{__package__}.commands.{name}")
+        module = import_module(f"{__package__}.commands.{_MODULES.get(name, name)}")
         app = getattr(module, "app", None)
         if app is None:
             app = typer.Typer(add_completion=False, rich_markup_mode=None)
-            app.command()(module.command)
+            app.command()(getattr(module, name) if name in _MODULES else module.command)
         command = typer.main.get_command(app)
     log_to_stderr()
     try:

@@ -14,7 +14,7 @@ class Clock:
         self._worker, self._ledger = worker, worker.services.ledger
 
     async def until_due(self) -> float | None:
-        """None while anything moves. Otherwise the seconds until something is due, or infinity."""
+        """The seconds until something is due, or infinity. None while work is in progress."""
         if failure := self._worker.scheduler.failure:
             raise failure
         pending = await self._worker.idleness.pending()
@@ -27,7 +27,7 @@ class Clock:
         await self._ledger.write(partial(outlook.hasten, seconds=seconds))
 
     async def unfinished(self) -> str:
-        """What keeps the cascade going, in words."""
+        """Describe the work that is not finished."""
         groups, busiest = await self._ledger.read(outlook.unfinished)
         found = [
             f"{agent} on {subject} is {_STATES[state]}" + (f" ({count})" if count > 1 else "")

@@ -17,7 +17,8 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         source = linecache.getline(self.file, self.line).strip()
-        return f"{_short(self.file)}:{self.line}" + (f": {source}" if source else "")
+        file = self.file.removeprefix(os.getcwd() + os.sep)
+        return f"{file}:{self.line}" + (f": {source}" if source else "")
 
 
 def is_ours(frame: FrameType) -> bool:
@@ -32,7 +33,7 @@ def users_place(handlers: frozenset[CodeType]) -> Place | None:
         if code in handlers or not (is_ours(frame) or _is_library(code.co_filename)):
             return Place(code.co_filename, frame.f_lineno)
         if frame.f_globals.get("__name__") == "asyncio.events":
-            break  # beyond the task lies whatever started the event loop
+            break  # outer frames belong to the event loop's caller, not to this task
         frame = frame.f_back
     return None
 
@@ -40,7 +41,3 @@ def users_place(handlers: frozenset[CodeType]) -> Place | None:
 @cache
 def _is_library(file: str) -> bool:
     return file.startswith((*_LIBRARIES, "<frozen"))
-
-
-def _short(file: str) -> str:
-    return file.removeprefix(os.getcwd() + os.sep)

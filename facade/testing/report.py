@@ -11,7 +11,7 @@ class CrashReport:
     doubled: tuple[str, ...] = ()
     """Outside writes that were made more than once for one message."""
     in_doubt: tuple[str, ...] = ()
-    """Effects that a person would have had to settle. The kit settled them, truthfully."""
+    """Effects that a person would have had to resolve. The kit resolved them by what happened."""
     differences: tuple[str, ...] = ()
     """From `crash_test`: how the outcome differed from that of a run with no crashes."""
     repeated: tuple[str, ...] = ()

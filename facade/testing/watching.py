@@ -1,4 +1,4 @@
-"""Noticing what handlers do more than once for one message.
+"""Detect what handlers do more than once for one message.
 
 There are three sources: functions that the user has marked with `watch`, Python's audit events for
 files, processes and connections, and the calls in a handler's own body.

@@ -25,6 +25,8 @@ from . import pages
 from .guard import Guard
 from .status_poller import StatusPoller
 
+_Answer = Callable[[Request], Awaitable[object]]
+
 STATIC = Path(__file__).with_name("static")
 LONGEST_SEARCH = 1024
 LONGEST_BODY = 65536
@@ -44,66 +46,53 @@ class _Resume(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def application(bus: Bus, admin: Admin, poller: StatusPoller, token: str) -> ASGIApp:
-    api = _Api(bus, admin, poller)
-    routes = [
-        Route("/", _file),
-        Route("/static/{name}", _file),
-        Route("/api/pulse", _json(api.pulse)),
-        Route("/api/overview", _json(api.overview)),
-        Route("/api/incidents", _json(api.incidents)),
-        Route("/api/incidents/{id}", _json(api.incident)),
-        Route("/api/sessions", _json(api.sessions)),
-        Route("/api/sessions/{id}", _json(api.session)),
-        Route("/api/rules", _json(api.rules)),
-        Route("/api/resume/{id}", _json(api.resume), methods=["POST"]),
-        Route("/api/cancel/{id}", _json(api.cancel), methods=["POST"]),
-    ]
-    return Guard(Starlette(routes=routes), token)
+    ledger, routes = admin.ledger, [Route("/", _file), Route("/static/{name}", _file)]
 
+    def route(path: str, method: str = "GET") -> Callable[[_Answer], None]:
+        return lambda answer: routes.append(Route(path, _json(answer), methods=[method]))
 
-class _Api:
-    def __init__(self, bus: Bus, admin: Admin, poller: StatusPoller) -> None:
-        self._bus, self._admin, self._poller = bus, admin, poller
-        self._read = admin.ledger.read
-
-    async def pulse(self, _: Request) -> object:
-        ledger = self._admin.ledger
-        now, count = await self._read(lambda tx: (tx.now, tx.value("open_incident_count")))
+    @route("/api/pulse")
+    async def pulse(_: Request) -> object:
+        now, count = await ledger.read(lambda tx: (tx.now, tx.value("open_incident_count")))
         database = "PostgreSQL" if is_postgres(ledger.location) else "SQLite"
         return {"now": now, "incidents": count, "namespace": ledger.namespace, "database": database}
 
-    async def overview(self, _: Request) -> object:
-        return await self._read(lambda tx: pages.overview(tx, self._poller.add_broker_status))
+    @route("/api/overview")
+    async def overview(_: Request) -> object:
+        return await ledger.read(lambda tx: pages.overview(tx, poller.add_broker_status))
 
-    async def incidents(self, request: Request) -> object:
+    @route("/api/incidents")
+    async def incidents(request: Request) -> object:
         page = _number(request, "page") or 0
-        return await self._read(lambda tx: pages.incident_list(tx, page))
+        return await ledger.read(lambda tx: pages.incident_list(tx, page))
 
-    async def incident(self, request: Request) -> object:
+    @route("/api/incidents/{id}")
+    async def incident(request: Request) -> object:
         prefix = check_prefix(request.path_params["id"])
-        return await self._read(lambda tx: pages.incident(tx, prefix))
+        return await ledger.read(lambda tx: pages.incident(tx, prefix))
 
-    async def sessions(self, request: Request) -> object:
+    @route("/api/sessions")
+    async def sessions(request: Request) -> object:
         text, before = request.query_params.get("q", "").strip(), _number(request, "before")
         if len(text) > LONGEST_SEARCH or "\0" in text:
             raise UsageError(f"search for text of up to {LONGEST_SEARCH} characters")
-        return await self._read(lambda tx: search(tx, text, before))
+        return await ledger.read(lambda tx: search(tx, text, before))
 
-    async def session(self, request: Request) -> object:
+    @route("/api/sessions/{id}")
+    async def session(request: Request) -> object:
         prefix, query = check_prefix(request.path_params["id"]), request.query_params
-        view = pages.SessionView(
-            page=_number(request, "page") or 0,
-            unfolded=frozenset(query.get("unfolded", "").split(",")),
-            only_trouble=query.get("only_trouble") == "true",
-        )
-        settings = core_of(self._bus).project.settings
-        return await self._read(lambda tx: pages.session(tx, prefix, settings, view))
+        page, unfolded = _number(request, "page") or 0, query.get("unfolded", "").split(",")
+        view = page, unfolded, query.get("only_trouble") == "true"
+        settings = core_of(bus).project.settings
+        return await ledger.read(lambda tx: pages.session(tx, prefix, settings, *view))
 
-    async def rules(self, _: Request) -> object:
-        rules = self._admin.broker.streams.rules
-        return await self._read(lambda tx: rule_counts(tx, rules))
+    @route("/api/rules")
+    async def rules(_: Request) -> object:
+        rules = admin.broker.streams.rules
+        return await ledger.read(lambda tx: rule_counts(tx, rules))
 
-    async def resume(self, request: Request) -> object:
+    @route("/api/resume/{id}", "POST")
+    async def resume(request: Request) -> object:
         try:
             body = msgspec.json.decode(await _body(request) or b"{}", type=_Resume)
         except (ValueError, RecursionError) as error:
@@ -111,13 +100,16 @@ class _Api:
                 f"the request cannot be read ({error}); send JSON with `happened` or `intent`"
             ) from None
         id = request.path_params["id"]
-        return await self._bus.resume(id, happened=body.happened, intent=body.intent)
+        return await bus.resume(id, happened=body.happened, intent=body.intent)
 
-    async def cancel(self, request: Request) -> object:
-        return await self._bus.cancel(request.path_params["id"])
+    @route("/api/cancel/{id}", "POST")
+    async def cancel(request: Request) -> object:
+        return await bus.cancel(request.path_params["id"])
+
+    return Guard(Starlette(routes=routes), token)
 
 
-def _json(answer: Callable[[Request], Awaitable[object]]) -> Callable[..., Awaitable[Response]]:
+def _json(answer: _Answer) -> Callable[..., Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         try:
             value = await answer(request)

@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from typing import NamedTuple
 
 from msgspec import Struct, structs
 
@@ -59,12 +58,6 @@ class Session(Struct):
     waterfall: Waterfall
 
 
-class SessionView(NamedTuple):
-    page: int
-    unfolded: frozenset[str]
-    only_trouble: bool
-
-
 def overview(tx: Transaction, add_broker_status: Callable[[Status], None]) -> Overview:
     status = ledger_status(tx)
     add_broker_status(status)
@@ -88,7 +81,10 @@ def incident(tx: Transaction, prefix: str) -> Incident:
     return incidents.load(tx, _whole_id(tx, "incident", prefix))
 
 
-def session(tx: Transaction, prefix: str, settings: Settings, view: SessionView) -> Session:
+def session(
+    tx: Transaction, prefix: str, settings: Settings, page: int, unfolded: list[str], trouble: bool
+) -> Session:
+    """The last three arguments choose what the waterfall shows."""
     id = _whole_id(tx, "session", prefix)
     report = session_report(tx, id, settings)
     since_resume = None
@@ -100,7 +96,7 @@ def session(tx: Transaction, prefix: str, settings: Settings, view: SessionView)
         len(report.messages),
         since_resume,
         _drift(report.messages)[-DRIFT_POINTS:],
-        waterfall(report.messages, tx.now, *view),
+        waterfall(report.messages, tx.now, page, unfolded, trouble),
     )
 
 

@@ -5,12 +5,11 @@ Two running sums decide. `evidence` grows while messages are not quite on task, 
 and later a halt. So work that is only loosely related is pinned, but never halted.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from .measurement import Measurement
-from .settings import DriftSettings
 
 Action = Literal["none", "pin", "replan", "halt"]
 
@@ -22,6 +21,15 @@ HALT_AFTER = 6.0
 
 _ACTIONS: tuple[Action, ...] = ("none", "pin", "replan", "halt")
 _HEADROOM = 1.25  # caps evidence near the threshold, so that it falls soon after a recovery
+
+
+class DriftSettings(Struct, frozen=True, kw_only=True):
+    """The settings under `[drift]`."""
+
+    mode: Literal["enforce", "observe"] = "enforce"
+    model: str | None = None
+    gain: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    pin_every: Annotated[int, Meta(ge=0)] = 5
 
 
 class DriftState(Struct, frozen=True, array_like=True):

@@ -9,7 +9,7 @@ from typing import Any
 from fiamme.protocols.calendar.durations import format_duration
 from fiamme.protocols.calendar.periods import time_zone
 from fiamme.protocols.calendar.units import Rate, Seconds
-from fiamme.protocols.drift.settings import DriftSettings
+from fiamme.protocols.drift.control import DriftSettings
 from fiamme.protocols.errors import SettingsError, UsageError
 from fiamme.protocols.hints import closest, quoted
 from fiamme.protocols.loops.limits import LoopLimits

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct, field, structs
 
 from fiamme.protocols.calendar.units import Rate, Seconds
-from fiamme.protocols.drift.settings import DriftSettings
+from fiamme.protocols.drift.control import DriftSettings
 from fiamme.protocols.loops.limits import LoopLimits
 from fiamme.protocols.subjects import by_specificity, matches
 

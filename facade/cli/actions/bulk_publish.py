@@ -13,14 +13,15 @@ import msgspec
 from fiamme.bus.publish import Maker, PreparedTask
 from fiamme.cli.input import task_file
 from fiamme.cli.input.pipes import read_in_batches
-from fiamme.cli.render.json_output import print_json
-from fiamme.cli.render.terminal import say
+from fiamme.cli.render.terminal import print_json, say
 from fiamme.cli.render.words import count
 from fiamme.core import Core
 from fiamme.protocols.codec.content import JSON
 from fiamme.protocols.codec.payloads import encode_payload
 from fiamme.protocols.errors import FiammeError, UsageError
 from fiamme.protocols.wire.outgoing import Receipt
+
+_REPEATS = "Without --key-field, loading them again after the dedup window repeats them."
 
 
 class InputFile(NamedTuple):
@@ -80,24 +81,17 @@ async def load(
             print_json(counts)
         elif counts.complete:
             say(f"{subject}: {counts}.")
-        elif key_field:
-            say(
-                f"{subject}: {qualifier}{counts} before it stopped. "
-                "It is safe to load the file again."
-            )
         else:
-            say(
-                f"{subject}: {qualifier}{counts} before it stopped. Without --key-field, "
-                "loading them again after the dedup window repeats them."
-            )
+            advice = "It is safe to load the file again." if key_field else _REPEATS
+            say(f"{subject}: {qualifier}{counts} before it stopped. {advice}")
 
 
 async def _rounds(
     core: Core, source: InputFile, key_field: str | None, make: Maker
 ) -> AsyncGenerator[list[Receipt], None]:
     tasks = task_file.read_tasks(source.stream, source.name, key_field)
-    async with aclosing(read_in_batches(tasks, may_block=not source.stream.seekable())) as batchs:
-        async for batch in batchs:
+    async with aclosing(read_in_batches(tasks, may_block=not source.stream.seekable())) as batches:
+        async for batch in batches:
             async with aclosing(core.tasks.stream(_prepare(batch, source, make))) as rounds:
                 async for receipts in rounds:
                     yield receipts

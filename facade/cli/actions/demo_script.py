@@ -1,7 +1,8 @@
-"""The demo's two scenarios, and the text that it prints."""
+"""The demo's two scenarios, the text that it prints, and the counts that it checks."""
 
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,8 +10,35 @@ from fiamme.bus.reports.session import SessionReport, session_report
 from fiamme.cli.render.session import describe_session
 from fiamme.cli.render.terminal import Line, say
 from fiamme.client import Bus, core_of
-from fiamme.demo.figures import TRIGGERS, Figure, figures
+from fiamme.demo import agents
 from fiamme.demo.processes import Processes
+
+TRIGGERS = 5
+
+
+class Figure(NamedTuple):
+    name: str
+    found: int
+    promised: int
+
+
+def figures(night: SessionReport, chat: SessionReport, folder: Path) -> list[Figure]:
+    """Count from the files as well as the ledger, because a repeat would show in a file."""
+    messages = night.messages
+    tasks = sum(message.hop == 0 for message in messages)
+    stopped = night.duplicates.broker + night.duplicates.inbox
+    takeovers = sum(event.kind == "takeover" for m in messages for event in m.events)
+    posts = sum(effect.state == "done" for m in messages for effect in m.effects)
+    return [
+        Figure("triggers", tasks + stopped, TRIGGERS),
+        Figure("duplicates stopped", stopped, TRIGGERS - 1),
+        Figure("crashes recovered from", takeovers, 2),
+        Figure("model calls recorded", sum(len(message.steps) for message in messages), 1),
+        Figure("  and on the model's bill", len(agents.lines_of(folder / agents.BILL)), 1),
+        Figure("articles published", posts, 1),
+        Figure("  and on the blog", len(agents.lines_of(folder / agents.BLOG)), 1),
+        Figure("loops stopped", sum(incident.kind == "loop" for incident in chat.incidents), 1),
+    ]
 
 
 def settings() -> str:

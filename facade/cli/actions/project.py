@@ -1,9 +1,8 @@
 """Open a project's broker and ledger for a command, without creating either."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,7 +13,6 @@ from fiamme.bus.admin import Admin
 from fiamme.bus.broker.broker import Broker
 from fiamme.bus.config import Project
 from fiamme.bus.ledger.ledger import Ledger
-from fiamme.bus.ledger.migrations import connect
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.local.broker import FOLDER
 from fiamme.bus.reports.status import AgentStatus, mark_if_elsewhere, other_ledgers, wrong_ledger
@@ -38,12 +36,6 @@ class Connections:
     ledger: Ledger | None = None
     broker: Broker | None = None
     unreachable: BrokerError | None = None
-
-
-def existing_ledger(project: Project) -> str | None:
-    """The ledger's location, or None if it is a file that does not exist yet."""
-    location = project.settings.ledger or str(project.state / "ledger.db")
-    return location if is_postgres(location) or os.path.exists(location) else None
 
 
 def has_broker(project: Project) -> bool:
@@ -102,12 +94,9 @@ async def broker_of(project: Project) -> AsyncIterator[Broker | None]:
 
 def ledger_of(project: Project) -> str | None:
     """The ledger's location, or None if its file or its tables do not exist yet."""
-    location, namespace = existing_ledger(project), project.settings.namespace
-    if location:
-        with closing(connect(location, namespace)) as database:
-            database.begin(write=False)
-            if database.is_set_up():
-                return location
+    location, namespace = once.existing_ledger(project), project.settings.namespace
+    if location and once.is_set_up(location, namespace):
+        return location
     if named := project.settings.ledger:
         which = f" for the namespace {namespace}" if location else ""
         missing = (

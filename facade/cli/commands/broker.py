@@ -10,8 +10,7 @@ from fiamme.bus.config import Project, load_project
 from fiamme.bus.local.broker import LocalBroker
 from fiamme.cli.options import ConfigOption, JsonOption, UrlOption
 from fiamme.cli.process.shutdown import stop_event
-from fiamme.cli.render.json_output import print_json
-from fiamme.cli.render.terminal import say
+from fiamme.cli.render.terminal import print_json, say
 from fiamme.protocols.errors import BrokerError, UsageError
 from fiamme.protocols.secrets import redact
 

@@ -13,10 +13,9 @@ from typing import Annotated
 import typer
 
 from fiamme.bus.config import SETTINGS_FILE, STATE_FOLDER
-from fiamme.cli.actions.demo_script import Demo, settings
+from fiamme.cli.actions.demo_script import Demo, Figure, settings
 from fiamme.cli.render.terminal import Line, say, table
 from fiamme.client import Bus
-from fiamme.demo.figures import Figure
 from fiamme.demo.processes import Processes
 from fiamme.protocols.errors import FiammeError, UsageError
 
@@ -85,9 +84,8 @@ def _folder(keep: str | None) -> Iterator[Path]:
 async def _run_demo(folder: Path, *, ui: bool, kept: bool) -> None:
     place = shlex.quote(str(folder))
     async with Bus(config=folder) as bus, Processes(folder) as processes:
-        figures = await Demo(
-            bus, processes, folder, f" --config {place}" if kept or ui else ""
-        ).run()
+        options = f" --config {place}" if kept or ui else ""
+        figures = await Demo(bus, processes, folder, options).run()
         say("", Line("Read back from the ledger", "bold"), "", *table((), map(_row, figures)), "")
         if broken := [figure.name.strip() for figure in figures if figure.found != figure.promised]:
             raise FiammeError(f"not as promised: {', '.join(broken)}; please report this")

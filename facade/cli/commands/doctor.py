@@ -8,8 +8,7 @@ from fiamme.bus.config import load_project
 from fiamme.bus.operations.doctor import examine
 from fiamme.bus.operations.findings import Level, from_sentence
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
-from fiamme.cli.render.json_output import print_json
-from fiamme.cli.render.terminal import Line, Style, say, table
+from fiamme.cli.render.terminal import Line, Style, print_json, say, table
 from fiamme.protocols.errors import SettingsError
 
 _STYLES: dict[Level, Style] = {"ok": "green", "warning": "yellow", "problem": "red"}

@@ -12,8 +12,7 @@ from fiamme.bus.store import decisions, incidents
 from fiamme.bus.store.incidents import Incident
 from fiamme.cli.actions.project import check_other_ledgers, newest, read_ledgers
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
-from fiamme.cli.render.json_output import print_json
-from fiamme.cli.render.terminal import Line, say, table
+from fiamme.cli.render.terminal import Line, print_json, say, table
 from fiamme.cli.render.words import count, moment, repeated_options, short, span
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.text import one_line

@@ -13,9 +13,10 @@ import typer
 
 from fiamme.bus.config import Project, load_project
 from fiamme.bus.ledger.migrations import location_of
+from fiamme.bus.once import existing_ledger
 from fiamme.bus.operations import moving, recovery
 from fiamme.bus.operations.replicas import records_of, refuse_live
-from fiamme.cli.actions.project import existing_ledger, has_broker, open_ledger
+from fiamme.cli.actions.project import has_broker, open_ledger
 from fiamme.cli.options import ConfigOption, LedgerOption, UrlOption
 from fiamme.cli.render.terminal import say, warn
 from fiamme.core import Core

@@ -4,6 +4,7 @@ import contextlib
 import json
 import time
 from datetime import date, datetime, timedelta
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -13,8 +14,7 @@ from fiamme.bus.reports.outputs import Output, outputs
 from fiamme.bus.store.decisions import check_prefix
 from fiamme.cli.actions.project import check_other_ledgers, newest, read_ledgers
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
-from fiamme.cli.render.json_output import print_json
-from fiamme.cli.render.terminal import Line, say, table
+from fiamme.cli.render.terminal import Line, print_json, say, table
 from fiamme.cli.render.words import moment, short
 from fiamme.protocols.calendar.durations import parse_duration
 from fiamme.protocols.calendar.periods import period_at, time_zone
@@ -60,19 +60,8 @@ def command(
     start, end = (None, None) if day is None else _day(day, project.settings)
     if since is not None:
         start = _since(since, project.settings)
-    found = read_ledgers(
-        project,
-        lambda tx: outputs(
-            tx,
-            limit=limit + 1,
-            session=prefix,
-            agent=agent,
-            name=name,
-            key=key,
-            since=start,
-            until=end,
-        ),
-    )
+    wanted = partial(outputs, session=prefix, agent=agent, name=name, key=key)
+    found = read_ledgers(project, lambda tx: wanted(tx, limit=limit + 1, since=start, until=end))
     check_other_ledgers(project, found=bool(found))
     found = newest(found, lambda one: one.started, limit)
     if as_json:

@@ -17,8 +17,7 @@ from fiamme.bus.publish import Maker
 from fiamme.bus.telemetry.export import Export
 from fiamme.cli.actions import bulk_publish
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption, seconds
-from fiamme.cli.render.json_output import print_json
-from fiamme.cli.render.terminal import Line, say, warn
+from fiamme.cli.render.terminal import Line, print_json, say, warn
 from fiamme.core import Core
 from fiamme.protocols.calendar.durations import format_duration
 from fiamme.protocols.calendar.periods import period_at

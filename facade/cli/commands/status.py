@@ -10,8 +10,7 @@ from fiamme.bus.config import Project, load_project
 from fiamme.bus.reports.status import AgentStatus, Status, other_ledgers, status_report
 from fiamme.cli.actions.project import open_connections
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
-from fiamme.cli.render.json_output import print_json
-from fiamme.cli.render.terminal import Line, Style, complain, say, table
+from fiamme.cli.render.terminal import Line, Style, complain, print_json, say, table
 from fiamme.cli.render.words import count, span
 
 _STYLES: dict[str, Style] = {"live": "green", "stuck": "red", "silent": "red"}

@@ -12,8 +12,7 @@ from fiamme.bus.config import SETTINGS_FILE, Project, load_project
 from fiamme.bus.reports.rules import RuleReport, rule_reports, window_text
 from fiamme.cli.actions.project import broker_of
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
-from fiamme.cli.render.json_output import print_json
-from fiamme.cli.render.terminal import Line, say, table
+from fiamme.cli.render.terminal import Line, print_json, say, table
 from fiamme.core import Core
 from fiamme.protocols.calendar.durations import format_duration, format_rate
 from fiamme.protocols.errors import UsageError

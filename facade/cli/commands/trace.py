@@ -12,9 +12,8 @@ from fiamme.bus.reports.waiting import waiting_session
 from fiamme.bus.store import decisions, incidents
 from fiamme.cli.actions.project import open_connections
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
-from fiamme.cli.render.json_output import print_json
 from fiamme.cli.render.session import describe_session
-from fiamme.cli.render.terminal import say, warn
+from fiamme.cli.render.terminal import print_json, say, warn
 from fiamme.cli.render.words import repeated_options
 from fiamme.protocols.errors import UsageError
 

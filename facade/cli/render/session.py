@@ -18,7 +18,7 @@ def describe_session(
         state += f"{' in' if report.state == 'done' else ' after'} "
         state += span(report.finished - report.started)
     yield "Session " + Line(report.session, "bold") + "  " + state
-    yield from table((), _facts(report))
+    yield from table((), [(name, value) for name, value in _facts(report) if value])
     yield ""
     if report.messages:
         yield from tree(report, fold=fold)
@@ -36,15 +36,12 @@ def describe_session(
         yield line
 
 
-def _facts(report: SessionReport) -> Iterator[tuple[str, str]]:
-    if report.started:
-        yield "Started", moment(report.started)
-    if report.key:
-        yield "Key", report.key
-    if report.intent:
-        yield "Intent", report.intent
-    if report.corrected_intent:
-        yield "Corrected to", report.corrected_intent
+def _facts(report: SessionReport) -> Iterator[tuple[str, str | None]]:
+    """A fact with no value is not shown."""
+    yield "Started", moment(report.started) if report.started else None
+    yield "Key", report.key
+    yield "Intent", report.intent
+    yield "Corrected to", report.corrected_intent
     if report.intent or report.corrected_intent or report.drift is not None:
         yield "Drift", "not measured" if report.drift is None else f"{report.drift:.2f} at last"
     if verdict := report.verdict:
@@ -57,8 +54,7 @@ def _facts(report: SessionReport) -> Iterator[tuple[str, str]]:
         )
         yield "Duplicates", f"{stopped:,} stopped: {layers}"
     yield "Trace id", report.trace_id
-    if report.trace_url:
-        yield "Trace", report.trace_url
+    yield "Trace", report.trace_url
 
 
 def _used(report: SessionReport) -> str:

@@ -1,5 +1,6 @@
 """Write to a terminal. Text is never wrapped or read as markup, and its escape codes are shown."""
 
+import json
 import os
 import sys
 import unicodedata
@@ -50,6 +51,14 @@ def say(*lines: Line | str, stderr: bool = False) -> None:
         text = text.translate(_ASCII).encode(encoding, "backslashreplace").decode(encoding)
     stream.write(text)
     stream.flush()
+
+
+def print_json(value: object) -> None:
+    """Indent for a terminal, and otherwise print one line. ASCII output has no escape codes."""
+    import msgspec  # `fiamme --help` does not wait for it
+
+    indent = 2 if sys.stdout.isatty() else None
+    print(json.dumps(msgspec.to_builtins(value), indent=indent), flush=True)
 
 
 def complain(message: str) -> None:

@@ -39,9 +39,7 @@ def tree(report: SessionReport, *, fold: bool) -> Iterator[Line]:
             yield Line(MARGIN + lead + entry, "dim")
             continue
         message = messages[entry]
-        below: list[int | str] = [*children[entry]]
-        if fold:
-            below = _folded(children[entry], messages, plain)
+        below = _folded(children[entry], messages, plain) if fold else [*children[entry]]
         offset = f"+{span(message.time - origin)}"
         yield Line(f"{offset:>7}  {lead}", "dim") + _headline(message)
         for detail in _details(message):
@@ -121,9 +119,8 @@ def _outcome(message: TracedMessage) -> str:
 def _details(message: TracedMessage) -> list[Line]:
     timed = [(event.time, _event(event)) for event in message.events]
     for step in message.steps:
-        timed.append(
-            (step.finished, Line(f"step {step.name}: {span(step.finished - step.started)}"))
-        )
+        text = f"step {step.name}: {span(step.finished - step.started)}"
+        timed.append((step.finished, Line(text)))
     for name, group in groupby(sorted(message.calls, key=lambda c: c.name), lambda c: c.name):
         calls = list(group)
         began, ended = min(c.started for c in calls), max(c.finished for c in calls)

@@ -9,8 +9,7 @@ import pytest
 
 from fiamme.bus.meter import Meter
 from fiamme.bus.meter import meter as meter_module
-from fiamme.protocols.drift.control import DriftState
-from fiamme.protocols.drift.settings import DriftSettings
+from fiamme.protocols.drift.control import DriftSettings, DriftState
 from fiamme.protocols.drift.text import passages, text_of
 from fiamme.protocols.errors import SettingsError
 
@@ -41,7 +40,7 @@ def meter():
     made = []
 
     def make(embed=None, **settings):
-        made.append(Meter.create(DriftSettings(**settings), embed))
+        made.append(Meter(DriftSettings(**settings), embed))
         return made[-1]
 
     yield make
@@ -122,7 +121,7 @@ import asyncio, sys
 sys.modules["numpy"] = None
 from fiamme.bus.meter import Meter
 from fiamme.protocols.drift.control import DriftSettings, DriftState
-meter = Meter.create(DriftSettings(), lambda texts: [[1, 0] for _ in texts])
+meter = Meter(DriftSettings(), lambda texts: [[1, 0] for _ in texts])
 print(asyncio.run(meter.observe(DriftState(), "solar power", "solar panels")).score)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "0.0\n"

@@ -4,9 +4,8 @@ import random
 import msgspec
 import pytest
 
-from fiamme.protocols.drift.control import DriftState, steer
+from fiamme.protocols.drift.control import DriftSettings, DriftState, steer
 from fiamme.protocols.drift.measurement import Measurement, blend, measure, unit
-from fiamme.protocols.drift.settings import DriftSettings
 
 NEAR, LOOSE, FAR = 0.65, 0.25, 0.03
 

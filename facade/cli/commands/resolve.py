@@ -3,23 +3,25 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
+import typer
 
 from fiamme.bus import once
 from fiamme.bus.store import decisions, verdicts
 from fiamme.bus.store.incidents import Incident
-from fiamme.cli.actions.project import has_broker
-from fiamme.cli.render.json_output import print_json
-from fiamme.cli.render.terminal import say
+from fiamme.cli.actions.project import has_broker, ledger_of
+from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
+from fiamme.cli.render.terminal import print_json, say
 from fiamme.cli.render.words import count, short
 from fiamme.client import Bus, core_of
 from fiamme.protocols.errors import UsageError
 
-from .project import ledger_of
-
 Action = Literal["resumed", "cancelled"]
+IdArgument = Annotated[
+    str, typer.Argument(metavar="ID", help="An incident or a session. A prefix is enough.")
+]
 
 
 class Resolution(msgspec.Struct, kw_only=True):
@@ -31,17 +33,49 @@ class Resolution(msgspec.Struct, kw_only=True):
     """The incidents as they were before the command."""
 
 
-def resume(bus: Bus, id: str, happened: bool | None, intent: str | None) -> Resolution:
-    if (incidents := once.resume(core_of(bus).project, id, happened)) is not None:
-        return _resolution("resumed", incidents)
+def resume(
+    id: IdArgument,
+    did: Annotated[
+        bool, typer.Option("--happened", help="The effect in doubt happened: do not repeat it.")
+    ] = False,
+    did_not: Annotated[
+        bool, typer.Option("--not-happened", help="The effect in doubt did not happen: do it.")
+    ] = False,
+    intent: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A corrected objective for a held session.")
+    ] = None,
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    ledger: LedgerOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Let held messages continue, with their limits reset. It is safe to repeat."""
+    if did and did_not:
+        raise UsageError("give --happened or --not-happened, not both")
+    happened = did if did or did_not else None
+    bus = Bus(url, ledger=ledger, config=config)
     apply = partial(bus.resume, happened=happened, intent=intent)
-    return asyncio.run(_decide(bus, id, "resumed", apply))
+    of_once = once.resume(core_of(bus).project, id, happened)
+    if of_once is None:
+        _report(asyncio.run(_decide(bus, id, "resumed", apply)), as_json, happened)
+    else:
+        _report(_resolution("resumed", of_once), as_json, happened)
 
 
-def cancel(bus: Bus, id: str) -> Resolution:
-    if (incidents := once.cancel(core_of(bus).project, id)) is not None:
-        return _resolution("cancelled", incidents)
-    return asyncio.run(_decide(bus, id, "cancelled", bus.cancel))
+def cancel(
+    id: IdArgument,
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    ledger: LedgerOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Skip an incident's messages, or end a session for every agent. It is safe to repeat."""
+    bus = Bus(url, ledger=ledger, config=config)
+    of_once = once.cancel(core_of(bus).project, id)
+    if of_once is None:
+        _report(asyncio.run(_decide(bus, id, "cancelled", bus.cancel)), as_json)
+    else:
+        _report(_resolution("cancelled", of_once), as_json)
 
 
 def _resolution(action: Action, incidents: list[Incident]) -> Resolution:
@@ -65,14 +99,12 @@ async def _decide(
         resolution = _resolution(action, await apply(target.id))
         if target.kind == "session":
             after = await admin.ledger.read(lambda tx: verdicts.current(tx, target.id))
-            resolution.session, resolution.changed = (
-                target.id,
-                resolution.changed or after != before,
-            )
+            resolution.session = target.id
+            resolution.changed |= after != before
         return resolution
 
 
-def report(resolution: Resolution, as_json: bool, happened: bool | None = None) -> None:
+def _report(resolution: Resolution, as_json: bool, happened: bool | None = None) -> None:
     if as_json:
         print_json(resolution)
         return
