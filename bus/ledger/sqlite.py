@@ -30,6 +30,8 @@ _WORDS = {
     "$AUTO_KEY": "INTEGER PRIMARY KEY",
     "$BYTES": "blob",
     "$CLUSTERED": "WITHOUT ROWID",
+    "$LOCK": "",
+    "$SKIP_LOCKED": "",
     "greatest(": "max(",
 }
 _LOCKED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)

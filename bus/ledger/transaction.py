@@ -49,6 +49,12 @@ class Transaction:
         rows = self.database.run(query, params)
         return rows[0][0] if rows else None
 
+    def lock(self, kind: str, *keys: str) -> None:
+        """Hold these keys until the transaction ends. Later reads see what earlier holders wrote.
+
+        There is nothing to do while write transactions run one at a time.
+        """
+
     def allocate(self, count: int) -> range:
         """Row numbers that have never been used."""
         end = self.value("allocate", count=count)
