@@ -11,13 +11,14 @@ from fiamme.agents.context.context import Context
 from fiamme.bus.meter import Embedder
 from fiamme.protocols.calendar.ticks import Cron
 from fiamme.protocols.codec.payloads import decoder_for
+from fiamme.protocols.codec.signatures import payload_type
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.subjects import by_specificity, check_pattern
 from fiamme.protocols.wire.envelope import MAX_INTENT_BYTES, check_text
 from fiamme.protocols.wire.fingerprints import slug
 
 from .errors import Duration
-from .handler import Handler, Missed, Schedule, check_count, check_timeout, payload_type
+from .handler import Handler, Missed, Schedule, check_count, check_timeout
 from .spec import AgentSpec, Lifespan
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])

@@ -1,16 +1,17 @@
 """A registered handler, and the checks that make a mistake show at its decorator."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, get_type_hints
+from typing import Any, Literal
 
 import msgspec
 
 from fiamme.protocols.calendar.durations import parse_duration
 from fiamme.protocols.calendar.periods import time_zone
 from fiamme.protocols.codec.payloads import Decoder
+from fiamme.protocols.codec.signatures import argument_count
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.wire.fingerprints import fingerprint
 
@@ -54,13 +55,13 @@ class Handler:
 
     def __post_init__(self) -> None:
         name = getattr(self.function, "__name__", "the handler")
-        if not is_async(self.function):
+        if not (is_async(self.function) or is_async(inspect.unwrap(self.function))):
             raise UsageError(
                 f"{name} must be `async def`; run blocking code with `await ctx.step(name, fn)`"
             )
-        self.takes_context = _accepts(self.function, 2)
-        if not (self.takes_context or _accepts(self.function, 1)):
+        if (count := argument_count(self.function)) is None:
             raise UsageError(f"{name} must take (payload, ctx)")
+        self.takes_context = count == 2
 
     def serial_key(self, agent: str, payload: Any) -> str | None:
         key = self.serial(payload) if self.serial else None
@@ -70,31 +71,6 @@ class Handler:
 def is_async(function: object) -> bool:
     call = getattr(type(function), "__call__", None)  # noqa: B004
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call)
-
-
-def payload_type(function: Callable[..., Any], nearby: Mapping[str, Any]) -> object:
-    """The first parameter's annotation. The others need not resolve."""
-    first = next(iter(inspect.signature(function).parameters.values()), None)
-    try:
-        return resolve(first.annotation if first else Any, function, nearby)
-    except NameError as error:
-        raise UsageError(
-            f"cannot tell the payload type of {function.__name__} ({error}); "
-            "define or import the type above the handler"
-        ) from None
-
-
-def resolve(annotation: object, function: object, nearby: Mapping[str, Any]) -> object:
-    if annotation is inspect.Parameter.empty:
-        return Any
-
-    def holder() -> None: ...
-
-    holder.__annotations__ = {"value": annotation}
-    inner = inspect.unwrap(getattr(function, "func", function))  # type: ignore[arg-type]
-    module = inspect.getmodule(inner)
-    names = getattr(inner, "__globals__", vars(module) if module else {})
-    return get_type_hints(holder, names, dict(nearby), include_extras=True)["value"]
 
 
 def check_count(value: int, what: str) -> int:
@@ -108,11 +84,3 @@ def check_timeout(timeout: Duration | None) -> float | None:
     if seconds == 0:
         raise UsageError("a timeout of 0 cannot work; give a duration, or None for no limit")
     return seconds
-
-
-def _accepts(function: Callable[..., Any], count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*range(count))
-    except TypeError:
-        return False
-    return True

@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
+import logging
 import threading
-import typing
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from fiamme.bus.background import unawaited
-from fiamme.protocols.codec.payloads import decode_result, encode_result
-from fiamme.protocols.errors import FiammeError, UsageError
+from fiamme.protocols.codec.results import decode_effect_result, encode_effect_result
+from fiamme.protocols.errors import UsageError
 
-from .handler import is_async, resolve
+from .handler import is_async
+
+log = logging.getLogger("fiamme")
 
 ErrorTypes = type[BaseException] | Iterable[type[BaseException]]
 
@@ -85,33 +87,16 @@ def _in_thread(function: Callable[..., Any], args: tuple[Any, ...]) -> asyncio.F
     return future
 
 
-def result_type(function: Callable[..., Any], returns: object) -> object:
-    """`returns`, else the function's annotation, else Any."""
-    if returns is not None:
-        return returns
-    if isinstance(function, type):
-        return function
-    try:
-        annotation = resolve(inspect.signature(function).return_annotation, function, {})
-    except (NameError, TypeError, ValueError, AttributeError, SyntaxError):
-        return Any
-    if typing.get_origin(annotation) in (Awaitable, Coroutine):
-        return typing.get_args(annotation)[-1]
-    return annotation
-
-
-def encode_if_possible(result: object, annotation: object) -> bytes | None:
-    """For the result of an act that has happened, which must not fail over its type."""
-    for form in (annotation, Any):
-        with contextlib.suppress(UsageError):
-            return encode_result(result, form)
-    return None
-
-
-def decode_stored(stored: bytes | None, annotation: object) -> Any:
-    if stored is None:
-        return None
-    try:
-        return decode_result(stored, annotation)
-    except FiammeError:
-        return decode_result(stored, Any)  # it came from `check`, or has another type now
+def store_effect_result(what: str, result: Any, annotation: object) -> tuple[bytes | None, Any]:
+    """Return the stored form of an effect's result, and the value that its caller gets."""
+    stored, instead = encode_effect_result(result, annotation)
+    if instead is None:
+        return stored, decode_effect_result(stored, annotation)
+    log.warning(
+        "%s is done, but its %s result cannot be stored as it is, so a replay will get %s; "
+        "return plain data, or name the type with returns=",
+        what,
+        type(result).__name__,
+        instead,
+    )
+    return stored, result

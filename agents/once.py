@@ -21,12 +21,14 @@ from fiamme.bus.store.effects import EffectState
 from fiamme.bus.store.incidents import Incident
 from fiamme.bus.store.runs import Process, RunStatus
 from fiamme.protocols.calendar.periods import period_at
+from fiamme.protocols.codec.results import decode_effect_result
+from fiamme.protocols.codec.signatures import result_type
 from fiamme.protocols.errors import FiammeError, InDoubt, LedgerError, UsageError
 from fiamme.protocols.text import describe_error, printable
 from fiamme.protocols.wire.envelope import check_key
 
 from .handler import is_async
-from .invoking import ErrorTypes, check_not_done_on, decode_stored, encode_if_possible, result_type
+from .invoking import ErrorTypes, check_not_done_on, store_effect_result
 
 log = logging.getLogger("fiamme")
 
@@ -142,7 +144,7 @@ def once(
                 "or the same with --not-happened"
             )
         if status.action == "done":
-            return cast(T, decode_stored(status.run.result, annotation))
+            return cast(T, decode_effect_result(status.run.result, annotation))
         run = ActiveRun(job, store, status)
         token = _within.set((*_within.get(), (store.location, job.key)))
         try:
@@ -157,7 +159,8 @@ def once(
             result.close()
             run.end("not_done")
             raise UsageError(_NOT_ASYNC)
-        run.end("done", result=_encode(job, result, annotation))
+        stored, result = store_effect_result(str(job), result, annotation)
+        run.end("done", result=stored)
         return result
 
 
@@ -174,14 +177,3 @@ def _check_function(fn: object) -> None:
         raise UsageError("once passes no arguments; write once(key, lambda: fn(x))") from None
     except ValueError:
         pass  # a built-in with no signature
-
-
-def _encode(job: Job, result: object, annotation: object) -> bytes | None:
-    if (data := encode_if_possible(result, annotation)) is None:
-        log.warning(
-            "%s is done, but its %s result cannot be stored, so a repeat will get None; "
-            "return plain data, or name the type with returns=",
-            job,
-            type(result).__name__,
-        )
-    return data

@@ -6,11 +6,12 @@ from typing import Any, TypeVar, overload
 from fiamme.agents.attempt.attempt import Attempt
 from fiamme.agents.attempt.staged import StagedMessage
 from fiamme.agents.errors import Duration
-from fiamme.agents.invoking import ErrorTypes, check_callable, check_not_done_on, result_type
+from fiamme.agents.invoking import ErrorTypes, check_callable, check_not_done_on
 from fiamme.bus.store.effects import state_of
 from fiamme.protocols.calendar.durations import parse_duration
 from fiamme.protocols.codec.canonical import canonical
 from fiamme.protocols.codec.payloads import encode_payload
+from fiamme.protocols.codec.signatures import result_type
 from fiamme.protocols.drift.fit import AsyncSummarize, Count, Summarize, fit
 from fiamme.protocols.drift.pins import pin
 from fiamme.protocols.drift.plan import Plan

@@ -1,7 +1,6 @@
 """Effects: acts on the outside world, repeated only when that is known to be safe."""
 
 import asyncio
-import contextlib
 import inspect
 import logging
 import time
@@ -12,14 +11,13 @@ from typing import Any
 from fiamme.agents.attempt.attempt import Attempt
 from fiamme.agents.attempt.interruptions import ClaimLost
 from fiamme.agents.attempt.operations import Operation, inside
-from fiamme.agents.invoking import decode_stored, encode_if_possible, invoke
+from fiamme.agents.invoking import invoke, store_effect_result
 from fiamme.bus.background import unawaited
 from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.store import effects
 from fiamme.bus.store.effects import EffectId, EffectState, EffectTurn, Policy
 from fiamme.bus.store.incidents import Problem
-from fiamme.protocols.codec.json_writing import write_json
-from fiamme.protocols.errors import UsageError
+from fiamme.protocols.codec.results import decode_effect_result
 from fiamme.protocols.text import describe_error, printable
 from fiamme.protocols.wire.fingerprints import fingerprint
 
@@ -79,7 +77,7 @@ class Effect:
             if turn.action == "doubt":
                 attempt.interrupt(self._doubt("its process stopped, or it was cut short"))
             if turn.action == "done":
-                result = decode_stored(turn.result, self.annotation)
+                result = decode_effect_result(turn.result, self.annotation)
             else:
                 self._turn, self._granted = turn.number, turn.granted
                 with attempt.operations.running(Operation("effect", self.name, self.key)):
@@ -171,13 +169,14 @@ class Effect:
                 getattr(result, "close", lambda: None)()
                 self._record("unknown", settle=self._settle)
             else:
-                self._record("done", self._encode(result))
+                self._record("done", self._encode(result)[0])
 
         self._abandoned = True
         running.add_done_callback(returned)
 
     async def _succeed(self, result: Any) -> Any:
-        await asyncio.shield(self._record("done", self._encode(result)))
+        stored, result = self._encode(result)
+        await asyncio.shield(self._record("done", stored))
         return result
 
     def _record(
@@ -187,20 +186,8 @@ class Effect:
         ending = effects.Ending(self._id, self._turn, state, result, settle)
         return unawaited(self._services.ledger.submit(effects.end_all, ending))
 
-    def _encode(self, result: object) -> bytes | None:
-        if (data := encode_if_possible(result, self.annotation)) is not None:
-            return data
-        nearest = None
-        with contextlib.suppress(UsageError):
-            nearest = write_json(result, "result")
-        log.warning(
-            "effect %r happened, but its %s result cannot be stored as it is, so a replay will "
-            "get %s; return plain data, or name the type with returns=",
-            self.name,
-            type(result).__name__,
-            "it as plain JSON values" if nearest else "None",
-        )
-        return nearest
+    def _encode(self, result: object) -> tuple[bytes | None, Any]:
+        return store_effect_result(f"effect {self.name!r}", result, self.annotation)
 
     def _doubt(self, cause: str) -> Problem:
         keyed = f" (key {self._id.key})" if self._id.keyed else ""

@@ -10,12 +10,13 @@ from typing import Any
 
 from fiamme.agents.attempt.attempt import Attempt
 from fiamme.agents.attempt.operations import Operation, inside
-from fiamme.agents.invoking import check_callable, invoke, resolved, result_type
+from fiamme.agents.invoking import check_callable, invoke, resolved
 from fiamme.bus.background import unawaited
 from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.store import journal
 from fiamme.bus.telemetry.metrics import AGENT
-from fiamme.protocols.codec.payloads import as_stored, decode_result, encode_result
+from fiamme.protocols.codec.results import check_result_type, decode_result, encode_result
+from fiamme.protocols.codec.signatures import result_type
 from fiamme.protocols.errors import UsageError
 
 ADOPT_SECONDS = 600.0
@@ -32,6 +33,10 @@ async def step(
     check_callable("step", function)
     attempt.check_open("ctx.step")
     services, annotation = attempt.services, result_type(function, returns)
+    try:
+        check_result_type(annotation)
+    except UsageError as error:
+        raise UsageError(f"step {name!r} did not run: {error}, or give returns=") from None
     with attempt.operations.named("step", name), services.tracing.inner("step", name) as span:
         stored = (await attempt.journal.stored()).get(("step", name))
         span.set_attribute("fiamme.replayed", stored is not None)
@@ -44,7 +49,7 @@ async def step(
                 result = await _run(attempt, name, function, args, annotation)
                 services.failpoint(Failpoint.STEP_RAN)
                 data = _encode(name, result, annotation)
-                result = as_stored(result, data, annotation)
+                result = decode_result(data, annotation)
                 attempt.journal.add("step", name, data, started)
                 await attempt.save()
             services.failpoint(Failpoint.STEP_STORED)

@@ -6,6 +6,7 @@ import msgspec
 
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.store.processes import is_dead
+from fiamme.protocols.codec.results import plain_result
 
 _SELECT = """
 SELECT e.handling, e.agent, e.name, e.keyed, e.key, e.state, e.session, e.started, e.finished,
@@ -70,7 +71,7 @@ def _read(tx: Transaction, sql: str, params: dict[str, Any]) -> list[tuple[int, 
             session=session,
             started=started,
             finished=finished if state in ("done", "not_done") else None,
-            result=msgspec.json.decode(result) if result else None,
+            result=plain_result(result) if result else None,
         )
         found.append((seq, output))
     return found

@@ -1,12 +1,13 @@
 """Content types, and the limit on how deeply JSON may nest."""
 
-from functools import lru_cache
 from itertools import accumulate
 from typing import Literal
 
 JSON = "application/json"
 TEXT = "text/plain"
 BINARY = "application/octet-stream"
+NOTES = ";fiamme-types="
+"""Inside Fiamme, type notes follow the content type after this mark. The wire has two headers."""
 
 MAX_NESTING = 100
 TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
@@ -15,8 +16,9 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STEP = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
-@lru_cache(maxsize=64)
 def kind_of(content_type: str | None) -> Literal["json", "text", "binary", "unknown"]:
+    if content_type == JSON:
+        return "json"
     media_type = (content_type or "").partition(";")[0].strip().lower()
     if not media_type:
         return "unknown"

@@ -1,10 +1,8 @@
 """Decode JSON as an annotated type. Pydantic is imported only if the type needs it."""
 
-import re
-from collections.abc import Callable, Iterator
-from functools import lru_cache
-from types import UnionType
-from typing import Any, Union, get_args, get_origin
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import lru_cache, partial
+from typing import Any, get_args, get_origin
 
 import msgspec
 import msgspec.inspect
@@ -12,68 +10,101 @@ import msgspec.inspect
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.text import one_line
 
+from .assembly import assemble, complaint, validate
 from .json_writing import write_json
+from .records import (
+    class_of,
+    fields_of,
+    is_adapter,
+    is_pydantic,
+    is_record,
+    is_struct,
+    is_text_class,
+    is_typed_dict,
+    item_type,
+    members,
+)
 
 Reader = Callable[[bytes], Any]
-
-_QUOTES_A_VALUE = re.compile(
-    r"(Invalid (?:enum )?value) .*?( - at (?:`key` in )?`\$[^`]*`)?", re.DOTALL
-)
 
 
 def json_reader(annotation: object) -> Reader:
     """Raises UsageError at once if no JSON could be read as that type."""
     try:
-        hash(annotation)
-    except TypeError:
-        return _checked_reader(annotation)
-    return _cached_reader(annotation)
+        # `A | B` equals `B | A`, but decodes in another order, so the spelling is part of the key.
+        reader = _cached_reader(annotation, isinstance(annotation, type) or repr(annotation))
+    except TypeError:  # the annotation is not hashable
+        reader = _reader_or_problem(annotation)
+    if isinstance(reader, str):
+        raise UsageError(reader)
+    return reader
 
 
-def is_adapter(annotation: object) -> bool:
-    """Whether it is a Pydantic TypeAdapter."""
-    return not isinstance(annotation, type) and hasattr(annotation, "validate_json")
+def read_node(annotation: object, node: object) -> Any:
+    """Decode one part of a parsed JSON document as `annotation`."""
+    return node if annotation is Any else json_reader(annotation)(msgspec.json.encode(node))
 
 
 def type_name(annotation: object) -> str:
     return annotation.__name__ if isinstance(annotation, type) else one_line(annotation, 80)
 
 
-def complaint(error: ValueError) -> str:
-    """Describe a decoding error without the value that msgspec quotes, since it is logged."""
-    found = isinstance(error, msgspec.ValidationError) and _QUOTES_A_VALUE.fullmatch(str(error))
-    return found[1] + (found[2] or "") if found else str(error)
-
-
-def _checked_reader(annotation: object) -> Reader:
+def _reader_or_problem(annotation: object, spelling: object = None) -> Reader | str:
     try:
         return _reader(annotation)
-    except (TypeError, NameError, RuntimeError) as error:
-        raise UsageError(
-            f"JSON cannot be decoded as {type_name(annotation)} ({one_line(error, 200)}); "
-            "use a Struct, a dataclass, a Pydantic model or TypeAdapter, dict, list, str or bytes"
-        ) from None
+    except (TypeError, RuntimeError) as error:
+        return _problem(annotation, error)
+    except NameError as error:  # not cached, since the name may be defined later
+        raise UsageError(_problem(annotation, error)) from None
 
 
-_cached_reader = lru_cache(maxsize=1024)(_checked_reader)
+def _problem(annotation: object, error: Exception) -> str:
+    return (
+        f"JSON cannot be decoded as {type_name(annotation)} ({one_line(error, 200)}); "
+        "use a Struct, a dataclass, a Pydantic model or TypeAdapter, dict, list, str or bytes"
+    )
 
 
-def _reader(annotation: Any) -> Reader:
+_cached_reader = lru_cache(maxsize=1024)(_reader_or_problem)
+
+
+def _reader(annotation: Any, enclosing: tuple[object, ...] = ()) -> Reader:
     if isinstance(annotation, str):
         raise TypeError("it is a name in quotes, not a type")
     if is_adapter(annotation):
         return _pydantic_reader(annotation)
     mentioned = list(_mentioned(annotation))
-    if any(map(_is_pydantic, mentioned)) and not any(map(_is_struct, mentioned)):
+    if any(map(is_pydantic, mentioned)) and not any(map(is_struct, mentioned)):
         return _pydantic_reader(annotation)
     try:
-        decoder = msgspec.json.Decoder(annotation, dec_hook=_nested_model)
+        decoder = msgspec.json.Decoder(annotation, dec_hook=_read_custom)
     except TypeError:
-        if get_origin(annotation) not in (Union, UnionType):
+        # msgspec refuses a type that holds an untagged union, so read such a type part by part.
+        if len(choices := members(annotation)) > 1:
+            return _union_reader([(type_name(each), _reader(each, enclosing)) for each in choices])
+        if not (inner := _inner_types(choices[0])):
             raise
-        return _union_reader(get_args(annotation))
+        if annotation not in enclosing:
+            for each in inner:
+                _reader(each, (*enclosing, annotation))
+        return lambda data: assemble(
+            annotation, choices[0], class_of(choices[0]), msgspec.json.decode(data), read_node
+        )
     _refuse_unknown_classes(msgspec.inspect.type_info(annotation), set())
     return decoder.decode
+
+
+def _inner_types(member: Any) -> list[Any]:
+    if is_record(class_of(member)):
+        return [field.annotation for field in fields_of(member)]
+    if is_typed_dict(member):
+        return [item_type(member, key) for key in member.__annotations__]
+    if hasattr(member, "_fields"):
+        return [item_type(member, index) for index in range(len(member._fields))]
+    if get_args(member) and issubclass(class_of(member), Mapping):
+        msgspec.json.Decoder(get_args(member)[0])  # keys cannot be read part by part
+    is_container = get_origin(member) and issubclass(class_of(member), Collection)
+    return [each for each in get_args(member) if each is not ...] if is_container else []
 
 
 def _mentioned(annotation: object) -> Iterator[object]:
@@ -82,21 +113,13 @@ def _mentioned(annotation: object) -> Iterator[object]:
         yield from _mentioned(argument)
 
 
-def _is_pydantic(annotation: object) -> bool:
-    return isinstance(annotation, type) and hasattr(annotation, "__pydantic_validator__")
-
-
-def _is_struct(annotation: object) -> bool:
-    return isinstance(annotation, type) and issubclass(annotation, msgspec.Struct)
-
-
 def _refuse_unknown_classes(node: object, seen: set[int]) -> None:
     """Refuse a class with no JSON form. msgspec would accept it, then fail on every message."""
     if id(node) in seen:
         return
     seen.add(id(node))
     if isinstance(node, msgspec.inspect.CustomType):
-        if node.cls is not object and not _is_pydantic(node.cls):
+        if node.cls is not object and not (is_pydantic(node.cls) or is_text_class(node.cls)):
             raise TypeError(f"{type_name(node.cls)} has no JSON form")
     elif isinstance(node, msgspec.inspect.Type | msgspec.inspect.Field):
         for name in node.__struct_fields__:
@@ -106,32 +129,21 @@ def _refuse_unknown_classes(node: object, seen: set[int]) -> None:
             _refuse_unknown_classes(member, seen)
 
 
-def _nested_model(annotation: type, value: object) -> object:
-    return value if annotation is object else json_reader(annotation)(msgspec.json.encode(value))
+def _read_custom(cls: Any, node: object) -> object:
+    if is_text_class(cls):
+        return cls(msgspec.convert(node, str))
+    return node if cls is object else read_node(cls, node)
 
 
 def _pydantic_reader(annotation: Any) -> Reader:
-    from pydantic import TypeAdapter, ValidationError
+    from pydantic import TypeAdapter
 
     adapter = annotation if is_adapter(annotation) else TypeAdapter(annotation)
-
-    def read(data: bytes) -> Any:
-        try:
-            return adapter.validate_json(data)
-        except ValidationError as error:
-            first = error.errors()[0]  # str(error) has many lines and quotes the payload
-            place = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"])
-            problem = first["msg"]
-            if first["type"] == "union_tag_invalid":  # this message quotes the payload too
-                problem = f"Input tag should be one of {first['ctx']['expected_tags']}"
-            raise ValueError(problem + (f" - at `${place}`" if place else "")) from None
-
-    return read
+    return partial(validate, adapter.validate_json)
 
 
-def _union_reader(members: tuple[object, ...]) -> Reader:
+def _union_reader(readers: list[tuple[str, Reader]]) -> Reader:
     """Decode an untagged union as the first member whose fields best match the JSON's keys."""
-    readers = [(type_name(member), _reader(member)) for member in members]
 
     def read(data: bytes) -> Any:
         fitting, complaints = [], []

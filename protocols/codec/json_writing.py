@@ -1,9 +1,9 @@
 """A Python value as JSON, or an error that names the part that JSON cannot hold."""
 
-import dataclasses
 from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum
+from functools import partial
 from math import isfinite
 from typing import Any
 
@@ -14,31 +14,45 @@ from fiamme.protocols.hints import quoted
 from fiamme.protocols.text import one_line
 
 from .content import MAX_NESTING, TOO_DEEP, too_deep
+from .records import fields, is_model, is_text_class, parts
 
 _PLAIN = frozenset({str, int, bool, type(None)})
 _PLACES_SHOWN = 8
+_DUMP_OPTIONS = {"by_alias": True, "round_trip": True, "warnings": False}
 _MASKED_SECRET = b'"**********"'
 
 
-def _is_model(value: object) -> bool:
-    return hasattr(type(value), "__pydantic_serializer__") and hasattr(value, "model_dump")
-
-
 def _simplify(value: Any) -> Any:
-    if _is_model(value):
-        return value.model_dump(mode="json", by_alias=True, round_trip=True)
+    if is_model(type(value)):
+        return _dump_model(value)
     if isinstance(value, str):
         return str.__str__(value)
+    if is_text_class(type(value)):
+        return str(value)
     for plain in (float, int):
         if isinstance(value, plain):
             return plain(value)
     raise TypeError(f"JSON cannot hold a value of type {type(value).__name__}")
 
 
+def _dump_model(model: Any) -> Any:
+    """Leave the fields that Pydantic cannot write, such as binary data, to msgspec."""
+    dump = partial(model.model_dump, mode="json", **_DUMP_OPTIONS)
+    with suppress(ValueError):
+        return dump()
+    plain: dict[str, object] = {}
+    for field in fields(model.__class__):
+        try:
+            plain |= dump(include={field.name})
+        except UnicodeError:
+            plain[field.key] = getattr(model, field.name)
+    return plain | dump(exclude=set(type(model).model_fields))
+
+
 def _simplify_in_order(value: Any) -> Any:
     plain = _simplify(value)
-    if _is_model(value):
-        return _sets_sorted(plain, value.model_dump(by_alias=True, round_trip=True))
+    if is_model(type(value)):
+        return _sets_sorted(plain, value.model_dump(**_DUMP_OPTIONS))
     return plain
 
 
@@ -61,7 +75,8 @@ _encode = msgspec.json.Encoder(enc_hook=_simplify).encode
 _encode_in_order = msgspec.json.Encoder(enc_hook=_simplify_in_order, order="deterministic").encode
 
 
-def write_json(value: object, what: str) -> bytes:
+def write_json(value: object, what: str, *, sort_sets: bool = True) -> bytes:
+    """Encode `value`, which errors call `what`. Sorting sets also sorts the keys of dicts."""
     try:
         data = _encode(value)
     except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
@@ -70,22 +85,27 @@ def write_json(value: object, what: str) -> bytes:
     if too_deep(data):
         _locate(value, [what], [])
         raise UsageError(f"{what} is {TOO_DEEP}; flatten it")
-    if _MASKED_SECRET in data:
-        _refuse_secrets(value, [what])
+    refuse_secrets(value, data, what)
     # NaN is written as null, and a set of strings in an order that differs between processes,
     # which would change the fingerprint. Look for them only if the output could hide one.
-    if (b"null" in data or b'["' in data) and _has_nan_or_set(value):
+    if (b"null" in data or (sort_sets and b'["' in data)) and _has_nan_or_set(value):
         _locate(value, [what], [])
         with suppress(TypeError):  # members or keys that cannot be sorted
-            return _encode_in_order(value)
+            return _encode_in_order(value) if sort_sets else data
     return data
 
 
-def _refuse_secrets(value: object, path: list[object]) -> None:
+def refuse_secrets(value: object, data: bytes, what: str) -> None:
+    """Raise UsageError if `data`, the JSON of `value`, has asterisks in place of a secret."""
+    if _MASKED_SECRET in data:
+        _find_secret(value, [what])
+
+
+def _find_secret(value: object, path: list[object]) -> None:
     if hasattr(value, "get_secret_value"):
-        raise _refusal(path, "is a secret, which would arrive as asterisks; send a reference to it")
+        raise refusal(path, "is a secret, which would arrive as asterisks; pass a reference to it")
     for name, part in _parts(value) or ():
-        _refuse_secrets(part, [*path, name])
+        _find_secret(part, [*path, name])
 
 
 def _has_nan_or_set(value: object) -> bool:
@@ -111,49 +131,33 @@ def _has_nan_or_set(value: object) -> bool:
 
 
 def _parts(value: Any) -> Iterable[tuple[object, object]] | None:
-    """What a container holds, by key, index or field name. None for anything else."""
-    if isinstance(value, dict):
-        return value.items()
-    if isinstance(value, (list, tuple, set, frozenset)):
-        return enumerate(value)
-    if isinstance(value, Enum):
-        return [("value", value.value)]
-    if _is_model(value):
-        fields = type(value).model_fields
-        return [pair for pair in value if pair[0] not in fields or not fields[pair[0]].exclude]
-    if isinstance(value, msgspec.Struct):
-        names = list(value.__struct_fields__)
-    elif dataclasses.is_dataclass(type(value)):
-        names = [field.name for field in dataclasses.fields(value)]
-    elif hasattr(type(value), "__attrs_attrs__"):
-        names = [field.name for field in value.__attrs_attrs__]
-    else:
-        return None
-    return [(name, getattr(value, name, None)) for name in names]
+    return [("value", value.value)] if isinstance(value, Enum) else parts(value)
 
 
 def _locate(value: object, path: list[object], above: list[object]) -> None:
     """Raise UsageError for the first part of `value` that JSON cannot hold."""
     if isinstance(value, float) and not isfinite(value):
         name = "NaN" if value != value else "infinite"
-        raise _refusal(path, f"is {name}, which JSON cannot hold; use None or a string")
+        raise refusal(path, f"is {name}, which JSON cannot hold; use None or a string")
     if any(value is outer for outer in above):
-        raise _refusal(path, "contains itself; break the cycle")
-    parts = _parts(value)
-    if parts is not None and len(above) >= MAX_NESTING:
-        raise _refusal(path, f"is {TOO_DEEP}; flatten it")
-    in_model = any(map(_is_model, above))  # Pydantic can write more types than msgspec
+        raise refusal(path, "contains itself; break the cycle")
+    held = _parts(value)
+    if held is not None and len(above) >= MAX_NESTING:
+        raise refusal(path, f"is {TOO_DEEP}; flatten it")
+    in_model = any(
+        is_model(type(outer)) for outer in above
+    )  # Pydantic can write more types than msgspec
     if isinstance(value, str) and not _encodes(value):
-        raise _refusal(path, "has a lone surrogate; remove it")
-    if parts is None and not (in_model or value is msgspec.UNSET or _encodes(value)):
-        raise _refusal(
+        raise refusal(path, "has a lone surrogate; remove it")
+    if held is None and not (in_model or value is msgspec.UNSET or _encodes(value)):
+        raise refusal(
             path,
             f"is of type {type(value).__name__}, which JSON cannot hold; "
             "use a dict, a Struct, a dataclass or a Pydantic model",
         )
-    for key, part in parts or ():
+    for key, part in held or ():
         if isinstance(value, dict) and not (in_model or _encodes({key: None})):
-            raise _refusal(path, f"has the key {quoted(key)}; use plain text as keys")
+            raise refusal(path, f"has the key {quoted(key)}; use plain text as keys")
         _locate(part, [*path, key], [*above, value])
 
 
@@ -164,7 +168,7 @@ def _encodes(value: object) -> bool:
         return False
 
 
-def _refusal(path: list[object], problem: str) -> UsageError:
+def refusal(path: list[object], problem: str) -> UsageError:
     place = str(path[0])
     for step in path[1:_PLACES_SHOWN]:
         is_name = isinstance(step, str) and step.isidentifier() and len(step) < 60

@@ -1,7 +1,6 @@
 """Python values to bodies and back."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from inspect import Parameter
 from typing import Any
 
@@ -10,18 +9,26 @@ import msgspec
 from fiamme.protocols.errors import InvalidPayload, UsageError
 from fiamme.protocols.text import one_line
 
-from .content import BINARY, JSON, TEXT, TOO_DEEP, kind_of, too_deep
-from .json_reading import complaint, is_adapter, json_reader, type_name
+from .assembly import complaint
+from .content import BINARY, JSON, NOTES, TEXT, TOO_DEEP, kind_of, too_deep
+from .describing import Describer
+from .json_reading import json_reader, type_name
 from .json_writing import write_json
+from .notes import EMPTY, MAX_HEADER_CHARS, from_header, to_header
+from .restoring import Scope, restore
 
 Decoder = Callable[[bytes, str | None], Any]
 
+_MESSAGE = Scope()
 _read_text = msgspec.json.Decoder(str).decode
 _read_any = msgspec.json.Decoder().decode
 
 
 def encode_payload(payload: object) -> tuple[bytes, str]:
-    """The body and its content type: bytes as they are, str as UTF-8, all else as JSON."""
+    """Return the body and its content type: bytes as they are, str as UTF-8, all else as JSON.
+
+    The content type ends with the value's type notes, if it needs any.
+    """
     if isinstance(payload, str):
         try:
             return payload.encode(), TEXT
@@ -31,7 +38,26 @@ def encode_payload(payload: object) -> tuple[bytes, str]:
             ) from None
     if isinstance(payload, (bytes, bytearray, memoryview)):
         return bytes(payload), BINARY
-    return write_json(payload, "payload"), JSON
+    body = write_json(payload, "payload")
+    node, describer = _read_any(body), Describer()
+    if type(payload) is type(node) and _is_plain(payload, node):
+        return body, JSON
+    note = describer.describe(payload, node, Any, _MESSAGE, ["payload"])
+    if note == EMPTY:
+        return body, JSON
+    if len(notes := to_header(note)) > MAX_HEADER_CHARS:
+        raise UsageError(
+            f"payload needs {len(notes):,} bytes to describe its classes and unset fields, over "
+            f"the limit of {MAX_HEADER_CHARS:,}; split it into several messages, or send dicts"
+        )
+    return msgspec.json.encode(node) if describer.added_fields else body, JSON + NOTES + notes
+
+
+def _is_plain(payload: object, node: object) -> bool:
+    try:
+        return payload == node
+    except Exception:  # a class's own `==`
+        return False
 
 
 def decoder_for(annotation: object) -> Decoder:
@@ -42,44 +68,7 @@ def decoder_for(annotation: object) -> Decoder:
         return _decode_text
     if annotation is bytes:
         return _decode_bytes
-    return _typed_decoder(json_reader(annotation), type_name(annotation))
-
-
-def encode_result(value: object, annotation: Any) -> bytes:
-    """A result as JSON, provided that `decode_result` gives back an equal value.
-
-    A Pydantic TypeAdapter is trusted to know the stored form. See `as_stored`.
-    """
-    if is_adapter(annotation):
-        try:
-            return bytes(annotation.dump_json(value))
-        except ValueError as error:
-            raise UsageError(f"the result does not fit returns=: {one_line(error)}") from None
-    data = write_json(value, "result")
-    try:
-        if decode_result(data, annotation) == value:
-            return data
-        problem = "would not come back equal from JSON"
-    except InvalidPayload as error:
-        problem = f"would not come back from JSON ({error})"
-    known = "" if _is_unknown(annotation) else f" as {type_name(annotation)}"
-    raise UsageError(
-        f"a result of type {type(value).__name__} {problem}{known}; "
-        "name its exact type with returns=, or return plain JSON values"
-    )
-
-
-def as_stored(value: object, data: bytes, annotation: object) -> Any:
-    """What the first attempt gets: the same as every later one."""
-    return decode_result(data, annotation) if is_adapter(annotation) else value
-
-
-def decode_result(data: bytes, annotation: object) -> Any:
-    read = _read_any if _is_unknown(annotation) else json_reader(annotation)
-    try:
-        return read(data)
-    except Exception as error:
-        raise _invalid("the stored result", type_name(annotation), error) from None
+    return _typed_decoder(annotation)
 
 
 def _is_unknown(annotation: object) -> bool:
@@ -99,7 +88,7 @@ def _decode_text(body: bytes, content_type: str | None) -> str:
     try:
         return body.decode()
     except UnicodeDecodeError as error:
-        raise _invalid("payload", "str", error) from None
+        raise invalid("payload", "str", error) from None
 
 
 def _decode_any(body: bytes, content_type: str | None) -> Any:
@@ -119,9 +108,11 @@ def _decode_any(body: bytes, content_type: str | None) -> Any:
         return body
 
 
-@lru_cache(maxsize=1024)
-def _typed_decoder(read: Callable[[bytes], Any], name: str) -> Decoder:
+def _typed_decoder(annotation: object) -> Decoder:
+    read, name = json_reader(annotation), type_name(annotation)
+
     def decode(body: bytes, content_type: str | None) -> Any:
+        content_type, _, notes = (content_type or "").partition(NOTES)
         if kind_of(content_type) == "text":
             # A str travels unquoted, and may be meant for `str | None`, a Literal or an Enum.
             try:
@@ -131,14 +122,14 @@ def _typed_decoder(read: Callable[[bytes], Any], name: str) -> Decoder:
         if too_deep(body):
             raise InvalidPayload(f"payload is {TOO_DEEP}")
         try:
-            return read(body)
+            return restore(annotation, body, from_header(notes), _MESSAGE) if notes else read(body)
         except Exception as error:  # the type's own validators may raise anything
-            raise _invalid("payload", name, error) from None
+            raise invalid("payload", name, error) from None
 
     return decode
 
 
-def _invalid(what: str, name: str, error: Exception) -> InvalidPayload:
+def invalid(what: str, name: str, error: Exception) -> InvalidPayload:
     if isinstance(error, UnicodeDecodeError):
         problem = "it is not UTF-8"
     elif isinstance(error, ValueError):

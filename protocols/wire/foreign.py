@@ -15,12 +15,14 @@ _STRUCTURED = "application/cloudevents"
 
 
 class _Event(msgspec.Struct):
+    """A null attribute means the same as a missing one."""
+
     specversion: str
     id: str
     source: str
-    time: str = ""
-    datacontenttype: str = "application/json"
-    traceparent: str = ""
+    time: str | None = None
+    datacontenttype: str | None = None
+    traceparent: str | None = None
     data: msgspec.Raw = msgspec.Raw(b"null")
     data_base64: str | None = None
 
@@ -63,6 +65,7 @@ def _unwrap(body: bytes, fields: dict[str, str]) -> bytes:
     """Turn a structured-mode CloudEvent into a binary-mode one. Anything else stays as it is."""
     try:
         event = msgspec.json.decode(body, type=_Event)
+        event.datacontenttype = event.datacontenttype or "application/json"
         data = bytes(event.data)
         if event.data_base64 is not None:
             data = b64decode(event.data_base64)
@@ -71,8 +74,8 @@ def _unwrap(body: bytes, fields: dict[str, str]) -> bytes:
     except (ValueError, RecursionError):
         return body
     for name in ("id", "source", "time", "datacontenttype"):
-        fields[f"ce-{name}"] = quote(getattr(event, name))
-    fields.setdefault("traceparent", event.traceparent)
+        fields[f"ce-{name}"] = quote(getattr(event, name) or "")
+    fields.setdefault("traceparent", event.traceparent or "")
     return data
 
 

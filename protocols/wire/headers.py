@@ -7,6 +7,8 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
+from fiamme.protocols.codec.content import NOTES
+from fiamme.protocols.codec.notes import MAX_HEADER_CHARS
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.text import printable
 
@@ -25,13 +27,15 @@ _IDENTITY = "ce-id", "ce-correlationid", "ce-causationid", "ce-type", "ce-time",
 _USUAL = re.compile(
     "NATS/1.0\r\nNats-Msg-Id: (ID)\r\nce-specversion: 1.0\r\nce-id: (ID)\r\nce-source: (WORD)\r\n"
     "ce-type: (WORD)\r\nce-time: (WORD)\r\nce-correlationid: (ID)\r\nFiamme-Chain: ({[^\r]*})\r\n"
-    "(?:ce-causationid: (ID)\r\n)?(?:ce-datacontenttype: (WORD)\r\n)?"
+    "(?:ce-causationid: (ID)\r\n)?(?:ce-datacontenttype: (WORD)\r\n"
+    "(?:Fiamme-Types: (WORD)\r\n)?)?"
     "(?:traceparent: (TRACE)\r\n)?(?:Fiamme-Key: (WORD)\r\n)?\r\n".replace(
         "ID", FINGERPRINT.pattern
     )
     .replace("WORD", "[!-$&-~]{1,200}+")
     .replace("TRACE", TRACEPARENT.pattern)
 )
+_NOTES = re.compile(f"[!-~]{{1,{MAX_HEADER_CHARS}}}")
 _UNESCAPED = "!#$&'()*+,/:;<=>?@[\\]^`{|}"
 _encode_chain = msgspec.json.Encoder().encode
 _decode_chain = msgspec.json.Decoder(Chain).decode
@@ -54,7 +58,10 @@ def render(envelope: Envelope) -> bytes:
     if e.parent:
         text += f"ce-causationid: {e.parent}\r\n"
     if e.content_type:
-        text += f"ce-datacontenttype: {_escape(e.content_type)}\r\n"
+        content_type, _, notes = e.content_type.partition(NOTES)
+        text += f"ce-datacontenttype: {_escape(content_type)}\r\n"
+        if notes:
+            text += f"Fiamme-Types: {notes}\r\n"
     if e.traceparent:
         text += f"traceparent: {e.traceparent}\r\n"
     if e.tracestate:
@@ -114,9 +121,10 @@ def parse_block(subject: str, block: bytes) -> Envelope | None:
     usual = _USUAL.fullmatch(block.decode(errors="replace"))
     if usual is None:
         return parse(subject, split(block))
-    dedup_key, id, source, type, time, session, chain, parent, content_type, traceparent, key = (
-        usual.groups()
-    )
+    dedup_key, id, source, type, time, session, chain, *optional = usual.groups()
+    parent, content_type, notes, traceparent, key = optional
+    if content_type and (notes or ";" in content_type):
+        content_type = with_notes(content_type, notes)
     envelope = _checked(subject, type, id, session, time, chain)
     if envelope:
         envelope.dedup_key, envelope.source, envelope.parent = dedup_key, source, parent
@@ -152,7 +160,7 @@ def read_optional(fields: dict[str, str], envelope: Envelope) -> None:
     envelope.dedup_key = get("nats-msg-id", "")
     envelope.source = printable(unquote(get("ce-source") or "unknown"), 200)
     if value := get("ce-datacontenttype") or get("content-type"):
-        envelope.content_type = unquote(value[:200])
+        envelope.content_type = with_notes(unquote(value[:200]), get("fiamme-types"))
     if (value := get("traceparent")) and TRACEPARENT.fullmatch(value):
         envelope.traceparent, envelope.tracestate = value, get("tracestate")
     if value := get("fiamme-key"):
@@ -170,6 +178,12 @@ def read_optional(fields: dict[str, str], envelope: Envelope) -> None:
         envelope.drift = unquote(value)
     if (value := get("fiamme-reply")) and REPLY_TOKEN.fullmatch(value):
         envelope.reply = value
+
+
+def with_notes(content_type: str, notes: str | None) -> str:
+    """Join a content type and the `Fiamme-Types` header, as the codec expects them."""
+    content_type = content_type.partition(NOTES)[0]
+    return content_type + NOTES + notes if notes and _NOTES.fullmatch(notes) else content_type
 
 
 def _plausible(chain: Chain) -> bool:

@@ -4,6 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from fiamme.protocols.codec.content import NOTES
+
+from .headers import with_notes
+
 INCIDENT_SUBJECT = "fiamme.incidents"
 
 
@@ -37,10 +41,12 @@ class Answer(Struct, frozen=True):
     """The whole session is stopped, including any handler that waits for this answer."""
 
     def headers(self, dedup_key: str) -> bytes:
+        content_type, _, notes = (self.content_type or "").partition(NOTES)
         fields = {
             "Nats-Msg-Id": dedup_key,
             "Fiamme-Status": self.status,
-            "Content-Type": self.content_type,
+            "Content-Type": content_type,
+            "Fiamme-Types": notes,
             "Fiamme-Incident": self.incident,
             "Fiamme-Incident-Kind": self.kind,
             "Fiamme-Scope": "session" if self.whole_session else None,
@@ -50,11 +56,11 @@ class Answer(Struct, frozen=True):
 
     @classmethod
     def read(cls, fields: dict[str, str], body: bytes) -> "Answer":
-        status = fields.get("fiamme-status")
+        status, content_type = fields.get("fiamme-status"), fields.get("content-type")
         return cls(
             "ok" if status == "ok" else "skipped" if status == "skipped" else "held",
             body,
-            fields.get("content-type"),
+            content_type and with_notes(content_type, fields.get("fiamme-types")),
             fields.get("fiamme-incident-kind"),
             fields.get("fiamme-incident"),
             fields.get("fiamme-scope") == "session",

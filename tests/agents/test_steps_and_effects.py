@@ -263,7 +263,7 @@ async def test_a_thread_that_outlives_the_timeout_is_not_paid_for_again(rig, res
     assert (paid, results) == ([1], [True])
 
 
-async def test_an_effect_whose_result_would_not_come_back_equal_replays_its_nearest(lite):
+async def test_an_unannotated_effect_replays_the_same_value(lite):
     results = []
 
     async def handle(_, ctx):
@@ -271,7 +271,7 @@ async def test_an_effect_whose_result_would_not_come_back_equal_replays_its_near
         assert ctx.attempt == 2
 
     await run(lite, handle)
-    assert results == [(1, 2), [1, 2]]
+    assert results == [(1, 2), (1, 2)]
 
 
 async def test_retry_from_inside_an_effect_is_a_doubt_that_names_its_cure(lite):

@@ -10,7 +10,7 @@ import msgspec.inspect as kinds
 
 from fiamme import Agent, Incident
 from fiamme.agents.agent import spec_of
-from fiamme.agents.handler import payload_type
+from fiamme.protocols.codec.signatures import payload_type
 
 from . import preamble
 

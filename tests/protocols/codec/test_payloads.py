@@ -12,12 +12,8 @@ from msgspec import Struct
 from pydantic import BaseModel, Field
 
 from fiamme.protocols.codec.content import BINARY, JSON, TEXT
-from fiamme.protocols.codec.payloads import (
-    decode_result,
-    decoder_for,
-    encode_payload,
-    encode_result,
-)
+from fiamme.protocols.codec.payloads import decoder_for, encode_payload
+from fiamme.protocols.codec.results import decode_result, encode_result
 from fiamme.protocols.errors import InvalidPayload, UsageError
 
 NAN = float("nan")
