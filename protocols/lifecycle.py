@@ -3,7 +3,9 @@
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
-IncidentKind = Literal["failed", "invalid", "loop", "budget", "drift", "stale", "in_doubt"]
+IncidentKind = Literal[
+    "failed", "invalid", "loop", "budget", "drift", "stale", "in_doubt", "unattended", "overdue"
+]
 
 
 class State(StrEnum):

@@ -25,6 +25,7 @@ from fiamme.bus.ledger.user_reads import UserReads
 from fiamme.bus.meter import Embedder, Meter
 from fiamme.bus.relay.notices import Notices, read_verdict
 from fiamme.bus.relay.outbox import Outbox
+from fiamme.bus.store import stalls
 from fiamme.bus.store.agent_tables import create_tables
 from fiamme.bus.store.leases import Lease
 from fiamme.bus.telemetry.tracing import Tracing
@@ -39,6 +40,7 @@ from .registration import register
 from .scheduler import Scheduler
 from .schedules import Ticker
 from .subscriptions import Subscriptions
+from .watchdog import Watchdog
 
 log = logging.getLogger("fiamme")
 
@@ -115,6 +117,7 @@ class Worker:
         self._subscriptions = Subscriptions(services, scheduler)
         self._poller = Poller(services, scheduler, outbox)
         self._maintenance = Maintenance(services, specs)
+        self.watchdog = Watchdog(services)
         self._notices: Notices | None = None
         self._verdict_subscription = 0
         # If a task fails, the worker stops. The outbox outlives the others, to send their rows.
@@ -160,6 +163,7 @@ class Worker:
         self._tasks.start(self._poller.run, "poller")
         self._tasks.start(self._maintenance.run, "maintenance")
         self._tasks.start(self._maintenance.watch_backlog, "backlog")
+        self._tasks.start(self.watchdog.run, "watchdog")
 
     async def until_finished(self, *, or_idle: bool = False) -> None:
         waits: list[asyncio.Task[Any]] = [asyncio.create_task(self.scheduler.finished.wait())]
@@ -208,6 +212,7 @@ class Worker:
             ledger.on_events = lambda events: None
             try:
                 await ledger.write(self.services.lease.end)
+                await ledger.write(stalls.end_finished)
             except FiammeError as error:
                 log.warning("%s. This worker's messages pass on when its lease lapses", error)
 

@@ -73,6 +73,8 @@ _HISTORY = (
     _Table("duplicates", "token", "agent IS NULL OR agent IN ({agents})"),
     _Table("workers", "id", "state IN ('stopped', 'lost')"),
     _Table("schedules", "agent, name", conflict=_keep_greatest("agent, name", "last_tick")),
+    _Table("schedule_functions", "agent, handler"),
+    _Table("stalls", "cause, agent, item"),
     _Table("horizons", "agent, rule", conflict=_keep_greatest("agent, rule", "time")),
 )
 
@@ -86,6 +88,7 @@ class Copier:
     async def copy_history(self) -> dict[str, int]:
         """Starts afresh each time, so it is safe after an interruption. Returns rows by table."""
         await self._clear(self._target, "work", "inbox")
+        await self._run(self._target, "DELETE FROM fiamme.stalls WHERE agent IN ({agents})")
         await self._run(
             self._target,
             "DELETE FROM fiamme.effects WHERE agent IN ({agents}) AND state <> 'done' "
@@ -126,6 +129,7 @@ class Copier:
     async def clear_unfinished(self) -> None:
         """Delete the moved work from the old ledger, so that nobody resumes it there."""
         await self._clear(self._source, "work")
+        await self._run(self._source, "DELETE FROM fiamme.stalls WHERE agent IN ({agents})")
         await self._run(
             self._source,
             "DELETE FROM fiamme.incidents AS t WHERE closed IS NULL AND agent IN ({agents}) "

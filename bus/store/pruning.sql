@@ -51,7 +51,9 @@ DELETE FROM fiamme.duplicates WHERE token IN (
 RETURNING 1;
 
 -- name: prune_incidents
-DELETE FROM fiamme.incidents WHERE closed < :cutoff OR (state = 'observed' AND opened < :cutoff);
+DELETE FROM fiamme.incidents
+WHERE closed < :cutoff OR (closed IS NULL AND state = 'observed' AND opened < :cutoff
+    AND kind NOT IN ('unattended', 'overdue'));
 
 -- name: prune_verdicts
 DELETE FROM fiamme.verdicts AS v WHERE v.time < :cutoff AND v.state <> 'held'

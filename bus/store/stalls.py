@@ -1,0 +1,116 @@
+"""Work that is not moving, and the `unattended` and `overdue` incidents that report it.
+
+Such an incident holds nothing. It opens with its first stall, and closes when its last one ends.
+A stall outlasts an incident that a person dismisses, so it is never announced twice.
+"""
+
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from fiamme.bus.ledger.database import Row
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.protocols.text import printable
+from fiamme.protocols.wire import headers
+
+from . import incidents, journal
+from .incidents import Problem
+
+Cause = Literal["unheard_call", "unheard_message", "no_handler", "retries", "overrun", "overdue"]
+
+BATCH = 500
+
+
+class Stall(Struct, frozen=True, kw_only=True):
+    cause: Cause
+    agent: str
+    item: str
+    """Names what waits, among the agent's stalls of this cause."""
+    topic: str
+    """A subject or a pattern. Stalls with one cause, agent and topic share an incident."""
+    reason: str
+    session: str | None
+    subject: str
+    headers: bytes
+    """With `subject`: the message that the incident names."""
+    handling: int | None = None
+    """The stall shows in this message's trace. Without an `owner`, it ends with this message."""
+    owner: str | None = None
+    """The stall ends with this worker."""
+
+    @property
+    def key(self) -> Row:
+        return self.cause, self.agent, self.item
+
+
+def expect(tx: Transaction, stall: Stall, after: float, since: float | None = None) -> None:
+    """Have the stall announced unless it ends first. Repeating this does not move its time."""
+    since = tx.now if since is None else since
+    fields = structs.asdict(stall) | {"reason": printable(stall.reason)}
+    tx.run("insert_stall", **fields, since=since, due=since + after)
+
+
+def report(tx: Transaction, stall: Stall) -> None:
+    """Announce a stall now, unless it has been announced."""
+    expect(tx, stall, 0.0)
+    announce(tx, stall.key)
+
+
+def announce(tx: Transaction, key: Row) -> None:
+    cause, agent, item = key
+    where = {"cause": cause, "agent": agent, "item": item}
+    for topic, reason, subject, block, handling in tx.run("unannounced_stall", **where):
+        kind: Literal["overdue", "unattended"] = "overdue" if cause == "overdue" else "unattended"
+        problem = Problem(kind, (cause, agent, topic), reason, {"cause": cause})
+        envelope = headers.read(subject, block)
+        id = incidents.open_incident(tx, problem, agent, envelope, state="observed")
+        tx.run("mark_stall_announced", **where, incident=id)
+        if handling is not None:
+            journal.add_event(tx, [handling], kind, incident=id, reason=reason)
+
+
+def end(tx: Transaction, keys: list[Row]) -> None:
+    """The work has moved. Close each incident that has no stall left."""
+    for id in {id for (id,) in tx.batch("delete_stalls", keys) if id}:
+        if not remain_in(tx, id):
+            incidents.close(tx, id, "resumed")
+
+
+def remain_in(tx: Transaction, incident: str) -> bool:
+    return bool(tx.run("incident_has_stalls", id=incident))
+
+
+def end_unheard(tx: Transaction, subject: str) -> None:
+    """An agent has subscribed to the subject."""
+    end(tx, tx.run("unheard_stalls", subject=subject))
+
+
+def end_session(tx: Transaction, session: str) -> None:
+    """Nobody needs to hear the messages of a cancelled session."""
+    end(tx, tx.run("stalls_of_session", session=session))
+
+
+def keep_only(tx: Transaction, cause: Cause, agent: str, topics: set[str]) -> None:
+    rows = tx.run("stalls_with_cause", cause=cause, agent=agent)
+    end(tx, [(cause, agent, item) for item, topic in rows if topic not in topics])
+
+
+def unheard_subjects(tx: Transaction) -> list[str]:
+    return [subject for (subject,) in tx.run("unheard_subjects")]
+
+
+def need_review(tx: Transaction) -> bool:
+    return bool(tx.run("ended_stalls", limit=1) or tx.run("due_stalls", now=tx.now, limit=1))
+
+
+def end_finished(tx: Transaction) -> bool:
+    """End the stalls whose message or worker is gone. False if there may be more of them."""
+    ended = tx.run("ended_stalls", limit=BATCH)
+    end(tx, ended)
+    return len(ended) < BATCH
+
+
+def review(tx: Transaction) -> None:
+    if end_finished(tx):
+        for key in tx.run("due_stalls", now=tx.now, limit=BATCH):
+            announce(tx, key)
