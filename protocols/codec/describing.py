@@ -6,11 +6,13 @@ from contextlib import suppress
 from datetime import datetime, time
 from enum import Enum
 from itertools import starmap
-from typing import Any, Union
+from typing import Any, TypeVar, Union
 from zoneinfo import ZoneInfo
 
 import msgspec
 
+from .canonical import canonical
+from .content import JSON
 from .json_reading import read_node
 from .json_writing import refusal, write_json
 from .notes import EMPTY, Note, name_of
@@ -53,9 +55,11 @@ class Describer:
         if not scope.is_exact and _is_flat(value) and _reads_back_flat(value, node):
             return Note(cls=name, unset=_unset(value))
         if scope.is_exact:
-            found = _attempt(find_class, annotation, name, scope, otherwise=[])
-            if not found:
+            allowed = _attempt(find_class, annotation, name, scope, otherwise=[])
+            # The handler may fill a type variable with this class, as in `Page[Item]`.
+            if not allowed and (scope.stored or not isinstance(annotation, TypeVar)):
                 return details(value)
+            found = allowed or found
         member, cls = found[0]
 
         def rebuilt(note: Note) -> Any:
@@ -65,6 +69,9 @@ class Describer:
             if is_pydantic(scope.holder) or scope.stored:
                 self._add_subclass_fields(value, node, annotation, path)
             return self._record(value, node, member, rebuilt, scope, path)
+        if isinstance(value, set | frozenset) and _holds_records(value):
+            listed = _attempt(_in_json_order, value, node, otherwise=[])
+            return Note(cls=name, items=self._container(listed, node, [member], scope, path).items)
         if isinstance(value, set | frozenset):  # a handler's annotation says if it wants a set
             return Note(cls=name, keys=_common_class(value)) if scope.is_exact else EMPTY
         if not isinstance(value, dict | list | tuple | deque):
@@ -220,7 +227,8 @@ def differences(
             yield path
         return
     if isinstance(sent, set | frozenset):
-        if not coerce and (sent != got or set(map(type, sent)) != set(map(type, got))):
+        is_compared = not coerce or _holds_records(sent)
+        if is_compared and (sent != got or set(map(type, sent)) != set(map(type, got))):
             yield path
     elif (held := parts(list(sent) if kind is deque else sent)) is not None:
         mine, theirs = dict(held), dict(parts(list(got) if kind is deque else got) or ())
@@ -280,6 +288,16 @@ def _paired(value: Any, node: Any, member: Any) -> list[tuple[str, Any, Any, Any
     ]
     extra = getattr(value, "__pydantic_extra__", None) or {}
     return found + [(key, part, node[key], Any) for key, part in extra.items() if key in node]
+
+
+def _holds_records(items: Any) -> bool:
+    return any(is_record(type(item)) for item in items)
+
+
+def _in_json_order(items: Any, node: Any) -> list[Any]:
+    """List a set's members in the order in which its JSON has them."""
+    by_json = {canonical(write_json(item, "member"), JSON): item for item in items}
+    return [by_json[canonical(msgspec.json.encode(child), JSON)] for child in node]
 
 
 def _common_class(keys: Any) -> str:

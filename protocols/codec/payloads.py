@@ -15,6 +15,7 @@ from .describing import Describer
 from .json_reading import json_reader, type_name
 from .json_writing import write_json
 from .notes import EMPTY, MAX_HEADER_CHARS, from_header, to_header
+from .records import members
 from .restoring import Scope, restore
 
 Decoder = Callable[[bytes, str | None], Any]
@@ -124,6 +125,8 @@ def _typed_decoder(annotation: object) -> Decoder:
         try:
             return restore(annotation, body, from_header(notes), _MESSAGE) if notes else read(body)
         except Exception as error:  # the type's own validators may raise anything
+            if kind_of(content_type) == "binary" and bytes in members(annotation):
+                return body
             raise invalid("payload", name, error) from None
 
     return decode

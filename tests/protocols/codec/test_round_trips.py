@@ -53,7 +53,7 @@ def exactly(value):
     if isinstance(value, list | tuple | deque):
         return type(value), tuple(map(exactly, value))
     if isinstance(value, set | frozenset):
-        return type(value), frozenset(map(exactly, value))
+        return type(value), sorted(repr(exactly(member)) for member in value)
     if isinstance(value, datetime | time):
         return value.isoformat(), getattr(value.tzinfo, "key", None)
     return type(value), value
@@ -191,6 +191,10 @@ class Swapped(BaseModel):
     b: int = Field(serialization_alias="a")
 
 
+class Flag(BaseModel, frozen=True):
+    dry_run: bool = Field(False, serialization_alias="dryRun")
+
+
 class Open(BaseModel, extra="allow"):
     image: bytes
     encoded: pydantic.Base64Bytes
@@ -264,6 +268,9 @@ VALUES = [
     (Point(Dog("Rex")), Point),
     ({"pet": Dog("Rex"), "since": date(2020, 1, 1)}, Owner),
     (Row(MEETING, Dog("Rex"), Size.SMALL), Row),
+    ({Flag(dry_run=True)}, set[Flag]),
+    (Box([frozenset([Flag(dry_run=True)])]), Box[frozenset[Flag]]),
+    (b"\xff", bytes | None),
     (MEETING, datetime),
     (datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=ROME), datetime),
     ({"at": (MEETING,)}, dict[str, tuple[datetime, ...]]),

@@ -23,7 +23,7 @@ from fiamme.protocols.codec.results import (
 from fiamme.protocols.errors import InvalidPayload, UsageError
 from fiamme.protocols.wire import headers, identity
 
-from .test_round_trips import MEETING, TOOL, Cat, Chat, Dog, Line, as_payload, as_result
+from .test_round_trips import MEETING, TOOL, Cat, Chat, Dog, Line, Page, as_payload, as_result
 
 
 class Change(BaseModel):
@@ -69,6 +69,11 @@ def test_a_handler_with_another_type_gets_what_the_body_says():
     assert as_payload([Dog("Rex")], list) == as_payload([Dog("Rex")], Any) == [{"name": "Rex"}]
     assert as_payload({"at": MEETING}, dict) == {"at": "2027-03-27T09:00:00+01:00"}
     assert as_payload(Dog("Rex"), Cat) == Cat("Rex")
+
+
+def test_the_handler_may_fill_in_a_generic_class_of_another_package():
+    stranger = pydantic.create_model("Stranger", __base__=Change, __module__="elsewhere")
+    assert as_payload(Page(items=[stranger(dry_run=True)]), Page[stranger]).items[0].dry_run
 
 
 def test_a_value_that_does_not_fit_its_own_class_is_still_sent():
