@@ -51,8 +51,6 @@ class RunningAgent:
     meter: Meter
     state: Any = None
     """The value of the agent's lifespan."""
-    since: float | None = None
-    """The agent takes only messages that were published after this time."""
 
 
 class Slot(Protocol):

@@ -4,12 +4,13 @@ import asyncio
 from functools import partial
 
 from fiamme.agents.attempt.services import Services
+from fiamme.bus.broker.bindings import Binding
 from fiamme.bus.broker.consumer import Delivery, PullConsumer
 from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.store import claims
 from fiamme.bus.store.claims import InboundMessage, Subscription
 from fiamme.bus.store.work import Claim
-from fiamme.protocols.settings.rules import Rule
+from fiamme.protocols.settings.rules import PlainRule
 from fiamme.protocols.text import printable
 from fiamme.protocols.wire import foreign, headers
 
@@ -19,29 +20,43 @@ from .scheduler import Scheduler
 
 class Intake:
     def __init__(
-        self, services: Services, scheduler: Scheduler, queue: HandlerQueue, rule: Rule
+        self, services: Services, scheduler: Scheduler, queue: HandlerQueue, binding: Binding
     ) -> None:
         self._services, self._scheduler, self._queue = services, scheduler, queue
         self._agent = queue.agent.spec
         self._pulled: list[Delivery] = []
-        self.follow(rule)
-        broker, pattern = self._services.broker, queue.handler.pattern
-        self._prefix = len(broker.names.subject(rule.name, ""))
+        self.follow(binding)
+        broker = services.broker
+        self._prefix = 0 if binding.plain else len(broker.names.subject(binding.rule.name, ""))
         self.consumer = PullConsumer(
             broker.jetstream,
             broker.streams,
-            stream=broker.names.stream(rule.name),
-            consumer=broker.names.consumer(self._agent.name, pattern),
-            filter=broker.names.subject(rule.name, pattern),
+            stream=binding.stream,
+            consumer=binding.consumer,
+            filter=binding.filter,
             credit=lambda: 0 if queue.backlog else scheduler.credit(queue),
             receive=self._receive,
-            since=queue.agent.since,
+            since=binding.since,
+            description=binding.description,
         )
 
-    def follow(self, rule: Rule) -> None:
+    def follow(self, binding: Binding) -> None:
+        self.binding, rule = binding, binding.rule
         self._subscription = Subscription(self._agent.name, rule.name, rule.retention)
 
+    def _is_skipped(self, delivery: Delivery, plain: PlainRule) -> bool:
+        """Skip the copy of a message that is stored elsewhere, and traffic after the rule's end."""
+        subject, block = delivery.subject.decode(errors="replace"), delivery.headers
+        if block and headers.copy_mark(self._services.settings.namespace, subject) in block:
+            return True
+        if plain.until and not plain.work_queue and delivery.position()[1] / 1e9 > plain.until:
+            return headers.parse_block(subject, block) is None  # or else a late publisher's
+        return False
+
     def _receive(self, delivery: Delivery) -> None:
+        if self.binding.plain and self._is_skipped(delivery, self.binding.plain):
+            self.consumer.acknowledge([delivery.ack])
+            return
         if not self._pulled:
             asyncio.get_running_loop().call_soon(self._claim)
         self._pulled.append(delivery)
@@ -62,14 +77,20 @@ class Intake:
         sequence, position = delivery.position()
         block, body = delivery.headers, delivery.body
         envelope = headers.parse_block(subject, block)
+        subscription, plain = self._subscription, self.binding.plain
         if envelope is None:
             stream = self.consumer.stream
-            envelope, block, body = foreign.stamp(subject, block, body, stream, sequence, position)
+            relayed = foreign.relayed(subject, block, body, position) if plain else None
+            stamped = relayed or foreign.stamp(subject, block, body, stream, sequence, position)
+            envelope, block, body = stamped
+        if plain:
+            rule = self._services.broker.streams.rules.for_subject(subject)
+            subscription = Subscription(agent.name, rule.name, rule.retention)
         handler = agent.handler_for(subject) or queue.handler
         # A message for a more specific handler waits in the ledger, where the poller finds it.
         wanted = handler is queue.handler and not queue.backlog and self._scheduler.accepting
         inbound = InboundMessage(
-            self._subscription, handler.pattern, envelope, block, body, position, wanted
+            subscription, handler.pattern, envelope, block, body, position, wanted
         )
         if handler.serial:
             try:

@@ -1,26 +1,31 @@
 """Keeping a consumer for each handler in every stream that could hold its subjects."""
 
 import asyncio
-import logging
+import contextlib
 
 import anyio
 
 from fiamme.agents.attempt.services import Services
 from fiamme.bus.background import Background
+from fiamme.bus.broker.bindings import Binding, bindings
 from fiamme.bus.broker.consumer import PullConsumer
-from fiamme.protocols.errors import BrokerError
+from fiamme.protocols.errors import FiammeError
 
 from .intake import Intake
 from .queue import HandlerQueue
+from .registration import Registration
 from .scheduler import Scheduler
 
-log = logging.getLogger("fiamme")
+DRAIN_CHECK_SECONDS = 3.0
 
 
 class Subscriptions:
-    def __init__(self, services: Services, scheduler: Scheduler) -> None:
+    def __init__(
+        self, services: Services, scheduler: Scheduler, registration: Registration
+    ) -> None:
+        self._registration = registration
         self._services, self._scheduler, self._broker = services, scheduler, services.broker
-        self._intakes: dict[HandlerQueue, dict[str, Intake]] = {
+        self._intakes: dict[HandlerQueue, dict[tuple[str, str], Intake]] = {
             queue: {} for queue in scheduler.queues.values() if not queue.handler.schedule
         }
         self._changed = asyncio.Event()
@@ -53,25 +58,51 @@ class Subscriptions:
             intake.consumer.pull()
 
     async def _follow_rules(self) -> None:
+        streams = self._broker.streams
         while True:
-            await self._changed.wait()
+            # Our consumers leave a user's stream soon after its rule is turned off.
+            draining = any(rule.until and rule.stream for rule in streams.rules.plain)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(DRAIN_CHECK_SECONDS if draining else None):
+                    await self._changed.wait()
             self._changed.clear()
             try:
+                if draining:
+                    await streams.drop_drained()
                 await self._update()
-            except BrokerError as error:
-                log.warning("cannot follow the new rules yet: %s", error)
+                await self._registration.refresh()
+            except FiammeError as error:
+                self._broker.connection.log_once(f"cannot follow the new rules yet: {error}")
                 await asyncio.sleep(1)
                 self._changed.set()
 
     async def _update(self) -> None:
-        rules = self._broker.streams.rules
+        """One consumer that cannot start does not keep the others from starting."""
+        names, rules, errors = self._broker.names, self._broker.streams.rules, []
         for queue, intakes in self._intakes.items():
-            wanted = {rule.name: rule for rule in rules.holding(queue.handler.pattern)}
-            for name in intakes.keys() - wanted.keys():
-                intakes.pop(name).consumer.close()
-            for name, rule in wanted.items():
-                if name not in intakes:
-                    intake = Intake(self._services, self._scheduler, queue, rule)
-                    await intake.consumer.start()
-                    intakes[name] = intake
-                intakes[name].follow(rule)
+            record = self._registration.records[queue.agent.spec.name]
+            needed = bindings(names, rules, record, queue.handler.pattern)
+            wanted = {(binding.stream, binding.consumer): binding for binding in needed}
+            for key in intakes.keys() - wanted.keys():
+                await self._remove(intakes.pop(key))
+            for key, binding in wanted.items():
+                try:
+                    intakes[key] = intakes.get(key) or await self._add(queue, binding)
+                    intakes[key].follow(binding)
+                except FiammeError as error:
+                    errors.append(error)
+                    if not self._broker.connection.up.is_set():
+                        raise
+        if errors:
+            raise errors[0]
+
+    async def _add(self, queue: HandlerQueue, binding: Binding) -> Intake:
+        intake = Intake(self._services, self._scheduler, queue, binding)
+        await intake.consumer.start()
+        return intake
+
+    async def _remove(self, intake: Intake) -> None:
+        consumer = intake.consumer
+        consumer.close()
+        if intake.binding.plain:  # it may have recreated itself before this process saw the change
+            await self._broker.jetstream.delete_consumer(consumer.stream, consumer.consumer)

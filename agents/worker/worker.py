@@ -36,7 +36,7 @@ from .idleness import Idleness
 from .maintenance import Maintenance
 from .poller import Poller
 from .queue import HandlerQueue
-from .registration import register
+from .registration import Registration
 from .scheduler import Scheduler
 from .schedules import Ticker
 from .subscriptions import Subscriptions
@@ -114,7 +114,8 @@ class Worker:
         self.tickers = [
             Ticker(services, q, q.handler.schedule) for q in queues if q.handler.schedule
         ]
-        self._subscriptions = Subscriptions(services, scheduler)
+        self._registration = Registration(broker, ledger, specs)
+        self._subscriptions = Subscriptions(services, scheduler, self._registration)
         self._poller = Poller(services, scheduler, outbox)
         self._maintenance = Maintenance(services, specs)
         self.watchdog = Watchdog(services)
@@ -127,7 +128,7 @@ class Worker:
         scheduler.on_credit = self._request_messages
 
     async def open(self) -> None:
-        services, ledger, broker = self.services, self.services.ledger, self.services.broker
+        services, ledger = self.services, self.services.ledger
         await self._tasks.open()
         await self._sender.open()
         self._outbox.start(self._sender)
@@ -136,11 +137,11 @@ class Worker:
         ledger.retry_on_outage = True
         await ledger.write(lambda tx: None)  # takes the lease, so `fiamme ledger move` sees us
         self._tasks.start(partial(heartbeat.beat, services, self.scheduler), "heartbeat")
+        await self._registration.register()
         for agent in self.agents:
-            agent.since = await register(agent.spec, broker, ledger)
             if agent.spec.schema:
                 await create_tables(ledger, agent.spec.name, agent.spec.schema)
-        await (broker.streams.apply() if self._project.has_rules else broker.streams.repair())
+        await self._registration.put_rules_in_force(own=self._project.has_rules)
 
     async def start(self) -> None:
         services, ledger, broker = self.services, self.services.ledger, self.services.broker

@@ -10,34 +10,89 @@ from fiamme.protocols.errors import BrokerError, InvalidPayload, TaskFailed
 from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.notices import Answer
 
+from .client import Refused
 from .jetstream import JetStream
 from .names import Names
 
 RECHECK_SECONDS = 30.0
+POLL_SECONDS = 0.5  # when the broker allows no subscription for answers at all
+
+
+class Listeners:
+    """A connection's answer subscriptions.
+
+    Each token has its own, so that a process receives only its own answers. If the broker allows
+    too few subscriptions for that, one wildcard subscription replaces them all.
+    """
+
+    def __init__(self, jetstream: JetStream, names: Names) -> None:
+        self.jetstream, self._connection = jetstream, jetstream.connection
+        self.stream, self.prefix = names.control_stream, f"{names.internal}answer."
+        self.recheck_seconds = RECHECK_SECONDS
+        self._by_subject: dict[str, set[Listener]] = {}
+        self._subscriptions: dict[str, int] = {}
+        self._wildcard = 0
+        self._connection.on_reconnect.add(self._wake_all)
+        self._connection.on_subscription_limit = self._use_wildcard
+
+    def add(self, listener: "Listener") -> None:
+        subject = listener.subject
+        if subject not in self._by_subject and not self._wildcard:
+            self._subscriptions[subject] = self._connection.subscribe(subject, self._on_answer)
+        self._by_subject.setdefault(subject, set()).add(listener)
+
+    def remove(self, listener: "Listener") -> None:
+        subject = listener.subject
+        self._by_subject[subject].remove(listener)
+        if not self._by_subject[subject]:
+            del self._by_subject[subject]
+            self._connection.unsubscribe(self._subscriptions.pop(subject, 0))
+
+    def _on_answer(self, subject: bytes, _: bytes, block: bytes | None, body: bytes) -> None:
+        for listener in self._by_subject.get(subject.decode(errors="replace"), ()):
+            listener.receive(block or b"", body)
+
+    def _wake_all(self) -> None:
+        """Have each listener read the stream, for an answer that it may have missed."""
+        for listeners in self._by_subject.values():
+            for listener in listeners:
+                listener.wake.set()
+
+    def _use_wildcard(self) -> None:
+        if not self._wildcard:
+            while self._subscriptions:
+                self._connection.unsubscribe(self._subscriptions.popitem()[1])
+            self._wildcard = self._connection.subscribe(f"{self.prefix}*", self._on_answer)
+            self._connection.background.start(self._confirm_wildcard, "answers")
+
+    async def _confirm_wildcard(self) -> None:
+        try:
+            await self._connection.confirm(self._wildcard)
+        except Refused:
+            self.recheck_seconds = POLL_SECONDS
+        self._wake_all()
 
 
 class Listener:
     """Receives the answers to one token. The broker also stores them, so an outage loses none."""
 
-    def __init__(self, jetstream: JetStream, names: Names, token: str) -> None:
-        self._jetstream, self._connection = jetstream, jetstream.connection
-        self._stream, self._subject = names.control_stream, f"{names.internal}answer.{token}"
+    def __init__(self, listeners: Listeners, token: str) -> None:
+        self._listeners, self._jetstream = listeners, listeners.jetstream
+        self._stream, self.subject = listeners.stream, listeners.prefix + token
         self._seen = 0
         self._answer: Answer | None = None
-        self._wake = asyncio.Event()
+        self.wake = asyncio.Event()
 
     def __enter__(self) -> "Listener":
-        self._subscription = self._connection.subscribe(self._subject, self._on_answer)
-        self._connection.on_reconnect.add(self._wake.set)
+        self._listeners.add(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._connection.unsubscribe(self._subscription)
-        self._connection.on_reconnect.discard(self._wake.set)
+        self._listeners.remove(self)
 
     async def earlier(self, retention: float) -> Answer | None:
         """The first success stored within retention. Failures are skipped: they may be resolved."""
-        async for stored in self._jetstream.walk(self._stream, self._subject):
+        async for stored in self._jetstream.walk(self._stream, self.subject):
             self._seen = stored.sequence
             answer = Answer.read(headers.split(stored.headers), stored.body)
             if answer.status == "ok" and stored.time > time.time() - retention:
@@ -47,21 +102,21 @@ class Listener:
     async def next(self) -> Answer:
         while self._answer is None:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(RECHECK_SECONDS):
-                    await self._wake.wait()
-            self._wake.clear()
+                async with asyncio.timeout(self._listeners.recheck_seconds):
+                    await self.wake.wait()
+            self.wake.clear()
             if self._answer is None:
                 with contextlib.suppress(BrokerError):
                     if stored := await self._jetstream.first(
-                        self._stream, self._subject, self._seen
+                        self._stream, self.subject, self._seen
                     ):
-                        self._on_answer(b"", b"", stored.headers, stored.body)
+                        self.receive(stored.headers, stored.body)
         return self._answer
 
-    def _on_answer(self, _: bytes, __: bytes, block: bytes | None, body: bytes) -> None:
+    def receive(self, block: bytes, body: bytes) -> None:
         if self._answer is None:
-            self._answer = Answer.read(headers.split(block or b""), body)
-            self._wake.set()
+            self._answer = Answer.read(headers.split(block), body)
+            self.wake.set()
 
 
 def result_of(subject: str, answer: Answer, decode: Decoder) -> Any:

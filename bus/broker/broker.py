@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Callable
 
 from fiamme.bus.config import Project
@@ -11,23 +10,22 @@ from fiamme.protocols.wire import headers, identity
 from fiamme.protocols.wire.envelope import Envelope
 from fiamme.protocols.wire.outgoing import Outgoing
 
-from .answers import Listener
+from .answers import Listener, Listeners
 from .connection import Connection
 from .jetstream import JetStream
 from .names import Names
 from .publisher import Publisher
 from .streams import Streams
 
-log = logging.getLogger("fiamme")
-
 
 class Broker:
     def __init__(self, project: Project) -> None:
         self.names = Names(project.settings.namespace)
         self.connection = Connection(project)
-        self.jetstream = JetStream(self.connection)
+        self.jetstream = JetStream(self.connection, project.settings.broker.domain)
         self.streams = Streams(self.jetstream, self.names, project.settings)
         self.publisher = Publisher(self.jetstream, self.names, self.streams)
+        self._listeners = Listeners(self.jetstream, self.names)
         self.on_rules: set[Callable[[], None]] = set()
         self._rules_changed = asyncio.Event()
         self.connection.subscribe(self.names.rules, lambda *_: self._rules_changed.set())
@@ -43,14 +41,14 @@ class Broker:
 
     def prepare(self, envelope: Envelope, body: bytes) -> Outgoing:
         """Render a message. One that the broker would refuse raises here, before any outbox."""
-        if not self.streams.route(envelope.subject)[0].dedup_window:
+        if not self.streams.route(envelope.subject).rule.dedup_window:
             envelope.dedup_key = identity.past_the_window(envelope)
         block = headers.render(envelope)
         headers.check_size(envelope.subject, block, body, self.connection.max_payload)
         return Outgoing(envelope.subject, block, body, session=envelope.session)
 
     def listen(self, token: str) -> Listener:
-        return Listener(self.jetstream, self.names, token)
+        return Listener(self._listeners, token)
 
     async def _follow_rules(self) -> None:
         """Reload the rules twice after each change.
@@ -68,7 +66,7 @@ class Broker:
                 try:
                     await self.streams.load()
                 except FiammeError as error:
-                    log.warning("cannot read the dedup rules: %s", error)
+                    self.connection.log_once(f"cannot read the dedup rules: {error}")
                     self._rules_changed.set()
                     await asyncio.sleep(1)
                 for callback in list(self.on_rules):

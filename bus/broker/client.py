@@ -17,7 +17,7 @@ from nats.aio.client import Client as NatsClient
 from nats.aio.client import RawCredentials
 from nats.protocol.parser import Parser
 
-from fiamme.bus.background import shielded
+from fiamme.bus.background import shielded, unawaited
 from fiamme.protocols.errors import BrokerError, SettingsError
 from fiamme.protocols.secrets import redact
 from fiamme.protocols.settings.model import BrokerSettings
@@ -74,11 +74,12 @@ class _Parser(Parser):
 
 
 class Client(NatsClient):
-    def __init__(self, receivers: dict[int, Receiver], denied: Callable[[str], None]) -> None:
+    def __init__(self, receivers: dict[int, Receiver], on_error: Callable[[str], None]) -> None:
         super().__init__()
         self._ps = _Parser(self, receivers)
-        self._denied = denied
+        self._on_server_error = on_error
         self._first_error: BaseException | None = None
+        self._opened = False
         self.lost = asyncio.Event()
 
     @property
@@ -104,6 +105,9 @@ class Client(NatsClient):
                     closed_cb=self._on_closed,
                     **options,
                 )
+                # An account's own limits, or its refusal, can follow the first PONG.
+                await self._round_trip()
+                self._opened = True
         except BaseException as error:
             await self.abort()
             if not isinstance(error, Exception):
@@ -124,6 +128,28 @@ class Client(NatsClient):
             with contextlib.suppress(Exception):
                 await shielded(lambda: asyncio.wait_for(self.close(), 1))
 
+    async def _round_trip(self) -> None:
+        pong = asyncio.ensure_future(self.flush(CONNECT_TIMEOUT))
+        lost = asyncio.ensure_future(self.lost.wait())
+        try:
+            await asyncio.wait([unawaited(pong), lost], return_when=asyncio.FIRST_COMPLETED)
+            if self.lost.is_set():
+                raise ConnectionResetError("it closed the connection at once")
+            pong.result()
+        finally:
+            pong.cancel()
+            lost.cancel()
+
+    async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
+        """nats-py ignores a later INFO's `max_payload`, which is the account's own limit."""
+        self._server_info = self._server_info | info
+
+    async def _process_err(self, err_msg: str) -> None:
+        """nats-py would close the connection. The broker does that itself, if it has to."""
+        self._first_error = self._first_error or BrokerError(err_msg.strip("'"))
+        if self._opened:
+            self._on_server_error(err_msg.strip("'"))
+
     def _process_disconnect(self) -> None:
         super()._process_disconnect()
         self.lost.set()
@@ -136,8 +162,6 @@ class Client(NatsClient):
 
     async def _on_error(self, error: Exception) -> None:
         self._first_error = self._first_error or error
-        if "permissions violation" in str(error):
-            self._denied(str(error))
 
     async def _on_closed(self) -> None:
         self.lost.set()
@@ -149,6 +173,11 @@ class Client(NatsClient):
                 f"the broker at {url} refused the credentials (authorization violation); "
                 "check the token, user and password, nkey or creds file"
             )
+        if "maximum" in text and "connections" in text:
+            return BrokerError(
+                f"the broker at {url} takes no more connections ({error}); "
+                "raise the max_connections of the server or the account"
+            )
         if isinstance(error, ssl.SSLCertVerificationError):
             cure = "set [broker] tls_ca to its authority's certificate"
             if "mismatch" in text:
@@ -156,6 +185,12 @@ class Client(NatsClient):
             return Refused(
                 f"the TLS certificate of the broker at {url} is not trusted "
                 f"({error.verify_message}); {cure}"
+            )
+        if isinstance(error, ssl.SSLError) and self.options["tls_handshake_first"]:
+            return Refused(
+                f"the TLS handshake with the broker at {url} failed ({describe_error(error)}); "
+                "remove [broker] tls_first unless the server has `handshake_first`, and check "
+                "tls_cert and tls_key"
             )
         if isinstance(error, ssl.SSLError) or (self.info or {}).get("tls_verify"):
             return Refused(
@@ -167,11 +202,19 @@ class Client(NatsClient):
                 f"the broker at {url} offers no TLS; "
                 "turn its TLS on, or use nats:// and no tls_ setting"
             )
+        if isinstance(error, TimeoutError) and self._is_waiting_for_greeting():
+            return BrokerError(
+                f"cannot reach the broker at {url} (no answer after connecting); check that it "
+                "runs, and set [broker] tls_first = true if it starts with the TLS handshake"
+            )
         cause = "no answer" if isinstance(error, TimeoutError) else describe_error(error)
         return BrokerError(
             f"cannot reach the broker at {url} ({cause}); check that it runs and that the URL is "
             "right, or set no URL to use a local one"
         )
+
+    def _is_waiting_for_greeting(self) -> bool:
+        return bool(self._transport and not self.info and not self.options["tls_handshake_first"])
 
 
 def _security(settings: BrokerSettings, user: str | None, password: str | None) -> dict[str, Any]:
@@ -179,6 +222,7 @@ def _security(settings: BrokerSettings, user: str | None, password: str | None) 
         "token": settings.token,
         "user": settings.user,
         "password": settings.password,
+        "tls_handshake_first": settings.tls_first,
     }
     if user and password:
         options.update(user=unquote(user), password=unquote(password), token=None)
@@ -188,7 +232,7 @@ def _security(settings: BrokerSettings, user: str | None, password: str | None) 
         options["nkeys_seed_str"] = _seed_in("nkey_file", settings.nkey_file)
     if settings.creds_file:
         options["user_credentials"] = _credentials_in(settings.creds_file)
-    if settings.tls_ca or settings.tls_cert or settings.tls_key:
+    if settings.tls_ca or settings.tls_cert or settings.tls_key or settings.tls_first:
         options["tls"] = _tls(settings)
     return options
 

@@ -8,6 +8,7 @@ import os
 import random
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -15,6 +16,7 @@ from fiamme.bus.background import Background
 from fiamme.bus.config import Project
 from fiamme.bus.local.broker import LocalBroker
 from fiamme.protocols.errors import BrokerError, FiammeError
+from fiamme.protocols.text import printable
 
 from .client import Client, Receiver, Refused
 
@@ -22,6 +24,8 @@ log = logging.getLogger("fiamme")
 
 FIRST_CONNECT_SECONDS = 3.5
 REPLY_SECONDS = 5.0
+STABLE_SECONDS = 1.0
+"""A connection that is lost sooner than this counts as a failed attempt to connect."""
 
 Request = tuple[str, bytes | None, bytes]
 """Subject, header block and body."""
@@ -31,12 +35,18 @@ class Reply(Struct):
     headers: bytes | None
     body: bytes
 
+    @property
+    def no_responders(self) -> bool:
+        return (self.headers or b"").startswith(b"NATS/1.0 503")
+
 
 class _Batch:
     """Requests that were sent together."""
 
-    def __init__(self, requests: Sequence[Request]) -> None:
-        self.requests = requests
+    def __init__(
+        self, requests: Sequence[Request], accept: Callable[[Reply], bool] | None = None
+    ) -> None:
+        self.requests, self.accept = requests, accept
         self.replies: list[Reply | None] = [None] * len(requests)
         self.missing = len(requests)
         self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -63,9 +73,30 @@ class Connection:
         self.up = asyncio.Event()
         self.lost_at = 0.0
         self.on_reconnect: set[Callable[[], None]] = set()
-        self.max_payload = 2**20
-        self.version = ""
+        self.on_subscription_limit: Callable[[], None] = lambda: None
+        self._refused_subscriptions = 0
+        self._logged: set[str] = set()
         self.subscribe(f"{self._inbox}.*.*", self._on_reply)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """What the server has said about itself and about the account."""
+        return self._client.info if self._client else {}
+
+    @property
+    def max_payload(self) -> int:
+        return int(self.info.get("max_payload", 2**20))
+
+    @property
+    def version(self) -> str:
+        return str(self.info.get("version", ""))
+
+    def log_once(self, text: str, level: int = logging.WARNING) -> None:
+        if text not in self._logged:
+            if len(self._logged) >= 1000:
+                self._logged.clear()
+            self._logged.add(text)
+            log.log(level, "%s", text)
 
     def new_inbox(self) -> str:
         return f"_INBOX.{self._project.settings.namespace}.{os.urandom(6).hex()}"
@@ -93,6 +124,26 @@ class Connection:
         self.write(f"SUB {subject} {number}\r\n".encode())
         return number
 
+    async def confirm(self, number: int) -> None:
+        """Make sure of a subscription, or raise Refused if the broker allows no more.
+
+        The broker's refusal does not say which subscription it means, so ask for this one again.
+        """
+        await self.sync()
+        if not self._refused_subscriptions:
+            return
+        for _ in range(2):
+            before, subject = self._refused_subscriptions, self._subjects.get(number)
+            if subject:
+                self.write(f"UNSUB {number}\r\nSUB {subject} {number}\r\n".encode())
+                await self.sync()
+            if before == self._refused_subscriptions:
+                return
+        raise Refused(
+            f"the broker refused this connection's subscription number {len(self._subjects)}; "
+            "raise the max_subscriptions of the account, or run fewer handlers in each process"
+        )
+
     def unsubscribe(self, number: int) -> None:
         self.mute(number)
         self._receivers.pop(number, None)
@@ -109,39 +160,47 @@ class Connection:
                 asyncio.get_running_loop().call_soon(self.flush)
             self._unsent.append(data)
 
-    async def sync(self) -> None:
-        """Wait, briefly, until the broker has read all that was written."""
+    async def sync(self, timeout: int = 1) -> bool:
+        """Wait until the broker has read all that was written. Returns whether it has."""
         if self._client and self.up.is_set():
             self.flush()
             with contextlib.suppress(Exception):
-                await self._client.flush(1)
+                await self._client.flush(timeout)
+                return self.up.is_set()
+        return False
+
+    async def publish(self, messages: Sequence[Request]) -> bool:
+        """Publish with no reply subject. Returns whether the broker is known to have read them."""
+        number, batch = next(self._numbers), _Batch(messages)
+        self._batches[number] = batch
+        try:
+            self.write(b"".join(_frame(*message, b"") for message in messages))
+            read = await self.sync(int(REPLY_SECONDS))
+        finally:
+            del self._batches[number]
+        if batch.finished.done():  # by a lost connection, or by a denied permission
+            batch.finished.result()
+            return False
+        return read
 
     async def request(
-        self, requests: Sequence[Request], timeout: float = REPLY_SECONDS
+        self, requests: Sequence[Request], accept: Callable[[Reply], bool] | None = None
     ) -> list[Reply | None]:
-        """Send all at once. None stands for no reply: the request may or may not have arrived."""
-        batch = _Batch(requests)
+        """Send all at once, and return each one's first reply that passes `accept`.
+
+        None stands for no reply: the request may or may not have arrived.
+        """
+        batch = _Batch(requests, accept)
         if not requests or not self.up.is_set():
             return batch.replies
         number = next(self._numbers)
         reply = f"{self._inbox}.{number}.".encode()
-        frames = []
-        for index, (subject, block, body) in enumerate(requests):
-            if block:
-                size = len(block)
-                frame = b"HPUB %b %b%d %d %d\r\n%b%b\r\n" % (
-                    (subject.encode(), reply, index, size, size + len(body), block, body)
-                )
-            else:
-                frame = b"PUB %b %b%d %d\r\n%b\r\n" % (
-                    (subject.encode(), reply, index, len(body), body)
-                )
-            frames.append(frame)
+        frames = [_frame(*request, b"%b%d " % (reply, n)) for n, request in enumerate(requests)]
         self._batches[number] = batch
         self._unsent.append(b"".join(frames))
         del frames
         self.flush()
-        timer = asyncio.get_running_loop().call_later(timeout, batch.end)
+        timer = asyncio.get_running_loop().call_later(REPLY_SECONDS, batch.end)
         try:
             await batch.finished
         finally:
@@ -171,16 +230,28 @@ class Connection:
                 return
         except (LookupError, ValueError):
             return
-        batch.replies[place] = Reply(block, body)
+        reply = Reply(block, body)
+        if batch.accept and not batch.accept(reply):
+            return
+        batch.replies[place] = reply
         batch.missing -= 1
         if not batch.missing:
             batch.end()
+
+    def _on_error(self, text: str) -> None:
+        if "permissions violation" in text:
+            self._on_denied(text)
+            return
+        self.log_once(f"the broker reported an error: {printable(text, 500)}")
+        if "maximum subscriptions" in text:
+            self._refused_subscriptions += 1
+            self.on_subscription_limit()
 
     def _on_denied(self, text: str) -> None:
         """Fail the requests that were denied. nats-py lower-cases `text`, so restore subjects."""
         sent = [request[0] for batch in self._batches.values() for request in batch.requests]
         spelled = {subject.lower(): subject for subject in (*sent, *self._subjects.values())}
-        words = '"'.join(spelled.get(part, part) for part in text.removeprefix("nats: ").split('"'))
+        words = '"'.join(spelled.get(part, part) for part in text.split('"'))
         error = Refused(
             f"the broker says: {words}; grant this user the permissions that docs/operations.md "
             "lists. Publish-only credentials cannot create streams, so start an agent first"
@@ -195,7 +266,7 @@ class Connection:
             if not batch.finished.done():
                 batch.finished.set_exception(error)
         if not refused:
-            log.error("%s", error)
+            self.log_once(str(error), logging.ERROR)
 
     async def _connect(self) -> None:
         if self._local:
@@ -203,12 +274,8 @@ class Connection:
         else:
             urls = list(set(self._project.settings.urls))
             random.shuffle(urls)
-        client, self.url = await self._first_to_answer(urls)
-        if not client.info.get("jetstream"):
-            await client.abort()
-            raise Refused("the broker runs without JetStream; start it with `nats-server -js`")
-        self._client = client
-        self.max_payload, self.version = client.max_payload, client.info.get("version", "")
+        self._client, self.url = await self._first_to_answer(urls)
+        self._refused_subscriptions = 0
         self.up.set()
         for number, subject in self._subjects.items():
             self.write(f"SUB {subject} {number}\r\n".encode())
@@ -216,7 +283,7 @@ class Connection:
     async def _first_to_answer(self, urls: list[str]) -> tuple[Client, str]:
         errors: list[BrokerError] = []
         for url in urls:
-            client = Client(self._receivers, self._on_denied)
+            client = Client(self._receivers, self._on_error)
             try:
                 async with asyncio.timeout(max(FIRST_CONNECT_SECONDS / len(urls), 0.5)):
                     await client.open(url, self._project.settings.broker)
@@ -237,11 +304,16 @@ class Connection:
             batch.end()
 
     async def _reconnect_when_lost(self) -> None:
+        drops = 0
         while self._client:
+            connected = time.monotonic()
             await self._client.lost.wait()
             self._drop()
             await self._client.abort()
             log.warning("lost the broker; reconnecting")
+            drops = drops + 1 if self.lost_at - connected < STABLE_SECONDS else 0
+            if drops > 1:
+                await asyncio.sleep(backoff(drops, longest=10))
             logged = ""
             for failures in itertools.count():
                 try:
@@ -250,7 +322,20 @@ class Connection:
                 except (FiammeError, OSError) as error:
                     if failures > 3 and str(error) != logged:
                         log.warning("%s", logged := str(error))
-                    await asyncio.sleep(min(0.05 * 2 ** min(failures, 5), 1.0))
+                    await asyncio.sleep(backoff(failures))
             log.warning("the broker is back")
             for callback in list(self.on_reconnect):
                 callback()
+
+
+def backoff(failures: int, longest: float = 1.0) -> float:
+    """Seconds to wait: doubling from 50 ms, with jitter."""
+    return min(0.05 * 2.0 ** min(failures, 10), longest) * random.uniform(0.75, 1)
+
+
+def _frame(subject: str, block: bytes | None, body: bytes, reply: bytes) -> bytes:
+    """`reply` is empty, or ends with a space."""
+    if block:
+        sizes = len(block), len(block) + len(body)
+        return b"HPUB %b %b%d %d\r\n%b%b\r\n" % (subject.encode(), reply, *sizes, block, body)
+    return b"PUB %b %b%d\r\n%b\r\n" % (subject.encode(), reply, len(body), body)

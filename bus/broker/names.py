@@ -10,6 +10,7 @@ class Names:
         self.internal = f"_fiamme.{namespace}."
         self.registry_stream = f"{namespace}_registry"
         self.control_stream = f"{namespace}_control"
+        self.plain_stream = f"{namespace}_plain"
         self.control_subjects = [
             f"{self.internal}{kind}.>" for kind in ("notice", "answer", "freed")
         ]
@@ -24,6 +25,14 @@ class Names:
 
     def agent(self, name: str) -> str:
         return self.agents[:-1] + slug(name)
+
+    def retirement(self, name: str) -> str:
+        """The record of when an agent was last retired."""
+        return f"{self.internal}registry.retired.{slug(name)}"
+
+    def owner(self, plain_pattern: str = "") -> str:
+        """The description of our consumers for a plain rule, which tells them from others'."""
+        return f"fiamme {self.namespace} {plain_pattern}"
 
     @staticmethod
     def consumer(agent: str, pattern: str) -> str:

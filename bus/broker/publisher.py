@@ -1,5 +1,6 @@
 """Publishing to JetStream, and finding the original of each duplicate."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 
@@ -13,8 +14,8 @@ from fiamme.protocols.wire.fingerprints import fingerprint
 from fiamme.protocols.wire.notices import DuplicateNotice
 from fiamme.protocols.wire.outgoing import Outgoing, Receipt, duplicate_notice
 
-from .connection import Reply
-from .jetstream import PATIENCE_SECONDS, JetStream, Stored
+from .connection import Reply, Request, backoff
+from .jetstream import PATIENCE_SECONDS, THROTTLED, ApiError, JetStream, Json, Stored, is_transient
 from .names import Names
 from .streams import Streams
 
@@ -22,20 +23,14 @@ Result = Receipt | FiammeError | None
 """None if stored, the original's receipt if dropped as a duplicate, or an error if unconfirmed."""
 
 _IN_FLIGHT = 10158
-_NO_LEADER = 10008
 _UNPROVEN_TRIES = 5
-
-
-class _Error(msgspec.Struct):
-    err_code: int = 0
-    description: str = ""
 
 
 class _Ack(msgspec.Struct):
     stream: str = ""
     seq: int = 0
     duplicate: bool = False
-    error: _Error | None = None
+    error: Json | None = None
 
 
 _decode_ack = msgspec.json.Decoder(_Ack).decode
@@ -47,12 +42,15 @@ class Publisher:
         self._connection = jetstream.connection
         self._names = names
         self._streams = streams
+        self._last_stored = 0.0
         self.metrics: Metrics | None = None
 
     async def send(self, batch: Sequence[Outgoing]) -> list[Result]:
         """Publish in order, retrying through a short outage."""
         started = time.monotonic()
         results = await self._send(batch)
+        if self._streams.rules.plain:
+            await self._send_copies(batch, results)
         if self.metrics:
             self._measure(self.metrics, batch, results, time.monotonic() - started)
         return results
@@ -87,29 +85,49 @@ class Publisher:
                 results[index] = result
         return results
 
-    async def _store(self, batch: Sequence[Outgoing]) -> list[_Ack | FiammeError]:
-        connection = self._connection
+    async def _send_copies(self, batch: Sequence[Outgoing], results: list[Result]) -> None:
+        """Repeat each newly stored message on its plain subject, for core subscribers."""
+        namespace = self._names.namespace
+        copies: dict[int, Request] = {
+            index: (m.subject, headers.as_copy(m.headers, namespace, m.subject), m.body)
+            for index, m in enumerate(batch)
+            if results[index] is None and not m.internal and self._streams.route(m.subject).copied
+        }
         deadline = time.monotonic() + PATIENCE_SECONDS
-        results: dict[int, _Ack | FiammeError] = {}
+        try:
+            while copies and not await self._connection.publish(list(copies.values())):
+                if time.monotonic() > deadline:
+                    raise BrokerError(
+                        "the message is stored for agents, but the broker did not confirm its "
+                        "plain copy; check the broker, since core subscribers may have missed it"
+                    )
+                await self._connection.pause(0.1)
+        except BrokerError as error:
+            for index in copies:
+                results[index] = error
+
+    async def _store(self, batch: Sequence[Outgoing]) -> list[_Ack | FiammeError]:
+        connection, results = self._connection, self._oversized(batch)
+        deadline = time.monotonic() + PATIENCE_SECONDS
         blocks = [message.headers for message in batch]
         unproven: dict[int, int] = {}
-        for index, message in enumerate(batch):
-            try:
-                headers.check_size(
-                    message.subject, message.headers, message.body, connection.max_payload
-                )
-            except UsageError as error:
-                results[index] = error
-        while waiting := [index for index in range(len(batch)) if index not in results]:
+        at_once, throttles = len(batch), 0
+        # On a plain subject, another service's reply can arrive before the stream's.
+        accept = _is_from_broker if self._streams.rules.plain else None
+        while waiting := [index for index in range(len(batch)) if index not in results][:at_once]:
             requests = [(self._address(batch[i]), blocks[i], batch[i].body) for i in waiting]
+            throttled = 0
             try:
-                replies = await connection.request(requests)
+                replies = await connection.request(requests, accept)
                 for index, reply in zip(waiting, replies, strict=True):
                     ack = _read_ack(reply)
                     if ack is None:
                         continue
-                    if ack.error:
-                        results[index] = _refusal(batch[index].subject, ack.error)
+                    if ack.error and ack.error.get("err_code") == THROTTLED:
+                        throttled += 1
+                    elif ack.error:
+                        subject = batch[index].subject
+                        results[index] = ApiError(f"the message to {subject}", ack.error)
                     elif ack.seq:
                         results[index] = ack
                     else:
@@ -118,13 +136,22 @@ class Publisher:
                         unproven[index] = unproven.get(index, 0) + 1
                         if unproven[index] % _UNPROVEN_TRIES == 0:
                             blocks[index] = _rekeyed(blocks[index], "unproven")
-                if len(results) == len(batch):
-                    break
-                if time.monotonic() > deadline:
+                now = time.monotonic()
+                if any(index in results for index in waiting):
+                    self._last_stored = now
+                if throttles or throttled:  # keep trying while the stream takes anyone's messages
+                    deadline = max(deadline, self._last_stored + PATIENCE_SECONDS)
+                if all(index in results for index in waiting):
+                    continue
+                if now > deadline:
                     raise BrokerError(
                         f"the broker did not confirm the message in {PATIENCE_SECONDS:.0f} s, so "
                         "it may or may not be stored; publish it again, which is safe with a key"
                     )
+                if throttled:
+                    at_once, throttles = max(1, (len(waiting) - throttled) // 2), throttles + 1
+                    await asyncio.sleep(backoff(throttles))
+                    continue
                 if any(reply and not reply.body for reply in replies):
                     await self._streams.repair()
                 await connection.pause(0.1)
@@ -132,10 +159,20 @@ class Publisher:
                 return [results.get(index, error) for index in range(len(batch))]
         return [results[index] for index in range(len(batch))]
 
+    def _oversized(self, batch: Sequence[Outgoing]) -> dict[int, _Ack | FiammeError]:
+        errors: dict[int, _Ack | FiammeError] = {}
+        limit = self._connection.max_payload
+        for index, message in enumerate(batch):
+            try:
+                headers.check_size(message.subject, message.headers, message.body, limit)
+            except UsageError as error:
+                errors[index] = error
+        return errors
+
     def _address(self, message: Outgoing) -> str:
         if message.internal:
             return self._names.internal + message.subject
-        return self._streams.route(message.subject)[1]
+        return self._streams.route(message.subject).address
 
     async def _resolve_duplicates(self, batch: list[Outgoing], acks: list[_Ack]) -> list[Result]:
         """Report each true duplicate. Our own retry is not one, nor is the reuse of a freed key."""
@@ -148,21 +185,22 @@ class Publisher:
         freed = dict(zip(named, found, strict=True))
         results: list[Result] = []
         notices = []
-        for message, copy, stored in zip(batch, copies, originals, strict=True):
+        for message, copy, stored, ack in zip(batch, copies, originals, acks, strict=True):
             original = _envelope_of(copy.subject, stored)
             release = freed.get(copy.id)
             if original and (original.id, original.time) == (copy.id, copy.time):
                 results.append(None)
-            elif stored and release and release.time >= stored.time:
-                block = _rekeyed(message.headers, f"freed {stored.sequence}")
+            elif release and (not stored or release.time >= stored.time):
+                # A user's stream may have deleted the original. The inbox then decides.
+                block = _rekeyed(message.headers, f"freed {ack.seq}")
                 results += await self._send([msgspec.structs.replace(message, headers=block)])
             else:
                 original = original or copy
                 results.append(Receipt(original.id, original.session, True))
                 notices.append(duplicate_notice(self._notice(original, copy)))
-        for ack in await self._store(notices):
-            if isinstance(ack, FiammeError):
-                raise BrokerError(f"a duplicate was dropped but could not be reported: {ack}")
+        for error in await self._store(notices):
+            if isinstance(error, FiammeError):
+                raise BrokerError(f"a duplicate was dropped but could not be reported: {error}")
         return results
 
     def _notice(self, original: Envelope, copy: Envelope) -> DuplicateNotice:
@@ -170,7 +208,7 @@ class Publisher:
             id=original.id,
             session=original.session,
             subject=copy.subject,
-            rule=self._streams.route(copy.subject)[0].name,
+            rule=self._streams.route(copy.subject).rule.name,
             source=copy.sender,
             time=copy.time,
             parent=copy.parent,
@@ -188,15 +226,20 @@ def _read_ack(reply: Reply | None) -> _Ack | None:
     except ValueError:
         return None
     if ack and ack.error:
-        return None if ack.error.err_code in (_IN_FLIGHT, _NO_LEADER) else ack
+        code = ack.error.get("err_code")
+        retry = code == _IN_FLIGHT or (code != THROTTLED and is_transient(ack.error))
+        return None if retry else ack
     return ack if ack and ack.stream else None
 
 
-def _refusal(subject: str, error: _Error) -> BrokerError:
-    return BrokerError(
-        f"the broker refused the message to {subject}: {error.description}; "
-        "check its free space and the stream's limits"
-    )
+def _is_from_broker(reply: Reply) -> bool:
+    if reply.no_responders:
+        return True
+    try:
+        ack = _decode_ack(reply.body)
+    except (ValueError, RecursionError):
+        return False
+    return "err_code" in ack.error if ack.error else bool(ack.stream and (ack.seq or ack.duplicate))
 
 
 def _rekeyed(block: bytes, why: str) -> bytes:

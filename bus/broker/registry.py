@@ -1,5 +1,6 @@
 """The records of rules and agents that processes share in the broker, by compare-and-set."""
 
+import os
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -8,7 +9,7 @@ import msgspec
 
 from fiamme.protocols.errors import BrokerError
 
-from .jetstream import PATIENCE_SECONDS, WRONG_SEQUENCE, ApiError, JetStream
+from .jetstream import PATIENCE_SECONDS, WRONG_SEQUENCE, ApiError, JetStream, is_transient
 from .names import Names
 
 T = TypeVar("T")
@@ -23,6 +24,12 @@ class AgentRecord(msgspec.Struct, frozen=True, kw_only=True):
     start: str = "all"
     since: float | None = None
     """With `start="new"`: its first launch, by the broker's clock."""
+    launched: float = 0.0
+    """Its first launch, by the broker's clock. 0 if it was registered by version 0.1.0."""
+    history: bool = False
+    """It said `start="all"`, so it also takes what a user's stream held before its launch."""
+    added: tuple[tuple[str, float], ...] = ()
+    """When it got each pattern that it did not have at its first launch."""
 
 
 class Registry:
@@ -38,6 +45,22 @@ class Registry:
         records = self._jetstream.walk(self._names.registry_stream, self._names.agents)
         found = [_decode(stored.subject, stored.body, AgentRecord) async for stored in records]
         return list({record.name: record for record in found}.values())
+
+    async def now(self) -> float:
+        """Read the broker's clock from a new record's timestamp. 2.9 offers no other way."""
+
+        async def random_value(*_: object) -> str:
+            return os.urandom(4).hex()
+
+        subject = f"{self._names.internal}registry.clock"
+        await self.update(subject, str, random_value)
+        stored = await self._jetstream.last(self._names.registry_stream, subject)
+        return stored.time if stored else time.time()
+
+    async def created(self) -> str:
+        """When the registry's stream was created. This changes if the broker loses its store."""
+        info = await self._jetstream.stream_info(self._names.registry_stream)
+        return str(info["created"]) if info else ""
 
     async def update(
         self, subject: str, kind: type[T], change: Callable[[T | None, float], Awaitable[T]]
@@ -58,7 +81,7 @@ class Registry:
                 error = msgspec.json.decode(reply.body).get("error")
                 if not error:
                     return wanted
-                if error.get("err_code") not in WRONG_SEQUENCE:
+                if error.get("err_code") not in WRONG_SEQUENCE and not is_transient(error):
                     raise ApiError(f"a write to {subject}", error)
             await connection.pause(0.05)
         raise BrokerError(f"could not write {subject}; check that the broker is healthy")

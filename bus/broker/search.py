@@ -14,9 +14,12 @@ _AT_ONCE = 32
 
 async def find_session(broker: Broker, prefix: str) -> tuple[Envelope, Stored] | None:
     """Search each stream's newest messages for a session whose id starts with `prefix`."""
-    for rule in broker.streams.rules.all():
-        async for stored in newest(broker, broker.names.stream(rule.name)):
-            subject = stored.subject.removeprefix(broker.names.subject(rule.name, ""))
+    names, rules = broker.names, broker.streams.rules
+    streams = {names.stream(rule.name): names.subject(rule.name, "") for rule in rules.all()}
+    streams |= {rule.stream: "" for rule in rules.plain if rule.stream and rule.acknowledged}
+    for stream, wire_prefix in streams.items():
+        async for stored in newest(broker, stream):
+            subject = stored.subject.removeprefix(wire_prefix)
             envelope = headers.parse_block(subject, stored.headers)
             if envelope and envelope.session.startswith(prefix):
                 return envelope, stored

@@ -1,24 +1,45 @@
-"""The dedup rules in force, which every process follows, and the stream behind each rule."""
+"""The rules in force, which every process follows, and the streams behind them."""
 
 import logging
+from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from fiamme.protocols.calendar.durations import format_duration
-from fiamme.protocols.errors import BrokerError
 from fiamme.protocols.settings.model import Settings
+from fiamme.protocols.settings.rule_changes import next_rules
 from fiamme.protocols.settings.rules import Rule, Rules
 from fiamme.protocols.subjects import check_subject
 
-from .jetstream import NANOSECONDS, NO_STREAM, STREAM_EXISTS, ApiError, JetStream, Json
+from .jetstream import NANOSECONDS, STREAM_EXISTS, SUBJECTS_OVERLAP, ApiError, JetStream, Json
 from .names import Names
+from .plain import PlainStreams, own_subjects
 from .registry import Registry
 
 log = logging.getLogger("fiamme")
 
-# With dedup off the broker still needs a window, to recognise a retried publish.
-RETRY_WINDOW = 120.0
+# A stream needs a window to recognise a retried publish, even with dedup off. Given 0, the broker
+# uses two minutes, or its own limit or the retention if either is shorter.
+BROKERS_WINDOW = 0.0
+# The broker compares ids across subjects and drops in silence. For other services' messages,
+# the inbox is the better judge.
+PLAIN_WINDOW = 0.1
 SHORTEST_CONTROL_RETENTION = 3600.0
+
+
+class Route(NamedTuple):
+    rule: Rule
+    address: str
+    """The subject on which a stream stores and acknowledges the message."""
+    copied: bool
+    """Whether a copy then goes to the plain subject."""
+
+
+class KnownRules(Struct, frozen=True):
+    """The rules that a worker last saw. It restores them if the broker comes back empty."""
+
+    registry_created: str
+    rules: Rules
 
 
 class Streams:
@@ -26,47 +47,79 @@ class Streams:
         self._jetstream = jetstream
         self._names = names
         self._settings = settings
-        self._routes: dict[str, tuple[Rule, str]] = {}
+        self._routes: dict[str, Route] = {}
         self.registry = Registry(jetstream, names)
+        self.plain = PlainStreams(jetstream, names, self.registry)
         self.rules = settings.rules
+        self.known: KnownRules | None = None
+        """Set only in workers, since a publisher's credentials may not change the rules."""
 
-    def route(self, subject: str) -> tuple[Rule, str]:
-        """A subject's rule, and its subject on the wire. Refuses one that cannot be published."""
+    def route(self, subject: str) -> Route:
+        """Raises UsageError for a subject that cannot be published."""
         route = self._routes.get(subject) if isinstance(subject, str) else None
         if route is None:
             check_subject(subject)
             if len(self._routes) > 10_000:
                 self._routes.clear()
-            rule = self.rules.for_subject(subject)
-            route = self._routes[subject] = rule, self._names.subject(rule.name, subject)
+            rule, plain = self.rules.for_subject(subject), self.rules.plain_for(subject)
+            if plain and plain.acknowledges(subject):
+                route = Route(rule, subject, False)
+            else:
+                route = Route(rule, self._names.subject(rule.name, subject), plain is not None)
+            self._routes[subject] = route
         return route
 
     async def load(self) -> None:
         """Follow the rules in force. The first process to arrive sets them."""
         rules = await self.registry.get(self._names.rules, Rules)
-        if rules is None:
-            await self._update(None, shorten=False)
+        if rules is None or await self._lost_rules():
+            await self._update(None)
         else:
             self._follow(rules)
 
     async def apply(self, *, shorten: bool = False) -> None:
         """Put this process's rules in force."""
-        await self._update(self._settings.rules, shorten=shorten)
+        await self._update(self._settings.rules, force=shorten)
 
     async def repair(self) -> None:
         """Recreate any stream that was deleted."""
         await self.load()
-        for config in self._configs(self.rules):
+        for config in self.configs(self.rules):
             await self._ensure(config, edit=False)
 
+    async def drop_drained(self) -> None:
+        """Remove the plain rules that are turned off, once agents have caught up with them."""
+        if await self.plain.drained(self.rules):
+            await self._update(None)
+
     def config(self, rule: Rule) -> Json:
-        """File storage, limited only by age: a restarted broker knows only stored messages' ids."""
-        window = min(rule.dedup_window or RETRY_WINDOW, rule.retention)
+        """File storage that never evicts: a restarted broker knows only stored messages' ids."""
+        window = min(rule.dedup_window, rule.retention) or BROKERS_WINDOW
         subjects = [self._names.subject(rule.name, ">")]
         return self._config(self._names.stream(rule.name), subjects, rule.retention, window)
 
-    def _config(self, name: str, subjects: list[str], retention: float, window: float) -> Json:
-        return {
+    def configs(self, rules: Rules) -> list[Json]:
+        """Every stream that Fiamme keeps under these rules."""
+        names = self._names
+        longest = max(SHORTEST_CONTROL_RETENTION, *(rule.retention for rule in rules.all()))
+        control = self._config(names.control_stream, names.control_subjects, longest)
+        configs = [self._registry_config(), control, *map(self.config, rules.all())]
+        if own := [plain.pattern for plain in rules.plain if plain.stream is None]:
+            retention = max(rule.retention for pattern in own for rule in rules.holding(pattern))
+            subjects = own_subjects(rules) or [f"{names.internal}plain"]
+            config = self._config(names.plain_stream, subjects, retention, PLAIN_WINDOW)
+            configs.append(config | {"no_ack": True, "description": "fiamme"})
+        return configs
+
+    def _registry_config(self) -> Json:
+        names = self._names
+        config = self._config(names.registry_stream, [f"{names.internal}registry.>"], 0)
+        return config | {"max_msgs_per_subject": 1}
+
+    def _config(
+        self, name: str, subjects: list[str], retention: float, window: float = BROKERS_WINDOW
+    ) -> Json:
+        config = {
             "name": name,
             "subjects": subjects,
             "storage": "file",
@@ -75,88 +128,100 @@ class Streams:
             "duplicate_window": round(window * NANOSECONDS),
             "num_replicas": self._settings.broker.replicas,
         }
+        size = self._settings.broker.max_bytes
+        return config | {"max_bytes": size, "discard": "new"} if size else config
 
-    def _configs(self, rules: Rules) -> list[Json]:
-        names = self._names
-        longest = max(SHORTEST_CONTROL_RETENTION, *(rule.retention for rule in rules.all()))
-        control = self._config(names.control_stream, names.control_subjects, longest, RETRY_WINDOW)
-        return [control, *map(self.config, rules.all())]
+    async def _lost_rules(self) -> Rules | None:
+        known = self.known
+        lost = known and known.registry_created != await self.registry.created()
+        return known.rules if known and lost else None
 
-    async def _update(self, wanted: Rules | None, *, shorten: bool) -> None:
-        names = self._names
-        registry = self._config(names.registry_stream, [f"{names.internal}registry.>"], 0, 120)
-        await self._ensure(registry | {"max_msgs_per_subject": 1}, edit=wanted is not None)
-        drained: list[Rule] = []
+    async def _update(self, wanted: Rules | None, *, force: bool = False) -> None:
+        await self._ensure(self._registry_config(), edit=False)
+        lost, created = await self._lost_rules(), await self.registry.created()
+        before = self.rules
+        warnings: list[str] = []
 
         async def change(current: Rules | None, _: float) -> Rules:
-            if current and wanted is None:
-                return current
-            rules = wanted or self.rules
-            if current:
-                drained[:] = [rule for rule in current.retired if await self._is_empty(rule)]
-                rules = _next_rules(current, rules, drained, shorten)
+            nonlocal before, warnings
+            rules = before = current or self.rules
+            if lost:
+                rules, warnings = next_rules(rules, lost)
+            if wanted:
+                not_plain = self._settings.not_plain
+                rules, warnings = next_rules(rules, wanted, not_plain, force=force)
+                retired = [rule for rule in rules.retired if await self._may_hold(rule, before)]
+                rules = replace(rules, retired=tuple(retired))
+            finished = await self.plain.drained(rules)
+            rules = replace(rules, plain=tuple(r for r in rules.plain if r not in finished))
+            rules = await self.plain.completed(rules, wanted.plain if wanted else ())
             # Streams come first, so that no process follows a rule that the broker refused.
-            for config in self._configs(rules):
-                await self._ensure(config, edit=True, shorten=shorten)
+            if wanted or rules != current:
+                edit = bool(wanted or lost or not current)
+                for config in self.configs(rules):
+                    # A first start that failed may have left streams that reserve too much.
+                    await self._ensure(config, edit=edit, force=force, shrink=force or not current)
             return rules
 
-        self._follow(await self.registry.update(names.rules, Rules, change))
-        for rule in drained:
-            if rule.name not in {kept.name for kept in self.rules.all()}:
-                stream = names.stream(rule.name)
-                await self._jetstream.call(f"STREAM.DELETE.{stream}", None, NO_STREAM)
+        rules = await self.registry.update(self._names.rules, Rules, change)
+        if self.known:
+            self.known = KnownRules(created, rules)
+        self._follow(rules)
+        for warning in warnings:
+            log.warning("%s", warning)
+        await self._delete_unused(before, rules)
 
-    async def _is_empty(self, rule: Rule) -> bool:
+    async def _delete_unused(self, before: Rules, after: Rules) -> None:
+        for plain in before.plain:
+            if plain.key not in {kept.key for kept in after.plain}:
+                await self.plain.delete_consumers(plain)
+        kept = {config["name"] for config in self.configs(after)}
+        for config in self.configs(before):
+            if config["name"] not in kept:
+                await self._jetstream.delete_stream(config["name"])
+
+    async def _may_hold(self, rule: Rule, before: Rules) -> bool:
+        """A rule that has only just been removed may still get messages from a slow publisher."""
         info = await self._jetstream.stream_info(self._names.stream(rule.name))
-        return not info or not info["state"]["messages"]
+        return bool(info and (info["state"]["messages"] or rule not in before.retired))
 
-    async def _ensure(self, wanted: Json, *, edit: bool, shorten: bool = False) -> None:
+    async def _ensure(
+        self, wanted: Json, *, edit: bool, force: bool = False, shrink: bool = False
+    ) -> None:
+        """`force` allows a shorter retention, and `shrink` a smaller size."""
         name = wanted["name"]
         try:
             info = await self._jetstream.stream_info(name)
             if info is None:
                 await self._jetstream.call(f"STREAM.CREATE.{name}", wanted, STREAM_EXISTS)
-            elif edit:
-                # An update replaces the whole config, so start from what is there.
-                actual = info["config"]
-                config = actual | {key: wanted[key] for key in ("max_age", "duplicate_window")}
-                config["num_replicas"] = max(actual["num_replicas"], wanted["num_replicas"])
-                if not shorten:
-                    config["max_age"] = max(actual["max_age"], wanted["max_age"])
-                if config != actual:
-                    await self._jetstream.call(f"STREAM.UPDATE.{name}", config)
+            elif edit and (config := self._edited(info, wanted, force, shrink)) != info["config"]:
+                await self._jetstream.call(f"STREAM.UPDATE.{name}", config)
         except ApiError as error:
-            raise BrokerError(
-                f"{error}; check the namespace, dedup_window, retention and [broker] replicas "
-                "against the broker's limits and its other streams"
-            ) from None
+            if error.code == SUBJECTS_OVERLAP and name == self._names.plain_stream:
+                raise await self.plain.explain_overlap(wanted["subjects"]) from None
+            raise
+
+    def _edited(self, info: Json, wanted: Json, force: bool, shrink: bool) -> Json:
+        """An update replaces the whole configuration, so start from what is there."""
+        actual, names = info["config"], self._names
+        config: Json = actual | {"max_age": wanted["max_age"]}
+        config["num_replicas"] = max(actual["num_replicas"], wanted["num_replicas"])
+        if not force:
+            config["max_age"] = max(actual["max_age"], wanted["max_age"])
+        if wanted["name"] not in (names.registry_stream, names.control_stream):
+            config["duplicate_window"] = wanted["duplicate_window"]
+        if wanted["name"] == names.plain_stream:
+            config["subjects"] = wanted["subjects"]
+        if size := wanted.get("max_bytes"):
+            # The broker deletes what no longer fits. Leave room for what is arriving meanwhile.
+            limited, fits = actual["max_bytes"] > 0, info["state"]["bytes"] <= size * 0.9
+            if (limited and size >= actual["max_bytes"]) or (fits and (shrink or not limited)):
+                config |= {"max_bytes": size, "discard": "new"}
+        return config
 
     def _follow(self, rules: Rules) -> None:
+        if self.known:
+            self.known = replace(self.known, rules=rules)
         if rules != self.rules:
             self.rules = rules
             self._routes.clear()
-
-
-def _next_rules(current: Rules, wanted: Rules, drained: list[Rule], shorten: bool) -> Rules:
-    """The rules that replace `current`. Removed rules retire, and retention does not shrink."""
-    before = {rule.pattern: rule for rule in current.all()}
-
-    def kept(rule: Rule) -> Rule:
-        old = before.get(rule.pattern)
-        if shorten or old is None or old.retention <= rule.retention:
-            return rule
-        log.warning(
-            "retention of %s stays %s, since shortening it deletes messages; "
-            "run `fiamme subjects --apply` to shorten it",
-            rule.pattern or "[defaults]",
-            format_duration(old.retention),
-        )
-        return replace(rule, retention=old.retention)
-
-    staying = {rule.pattern for rule in wanted.subjects}
-    removed = [rule for rule in (*current.subjects, *current.retired) if rule not in drained]
-    return Rules(
-        default=kept(wanted.default),
-        subjects=tuple(map(kept, wanted.subjects)),
-        retired=tuple(rule for rule in removed if rule.pattern not in staying),
-    )

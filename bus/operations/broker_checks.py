@@ -1,6 +1,5 @@
 """The doctor's checks of the broker: its version, limits, clock and streams."""
 
-import os
 import re
 import time
 from collections.abc import Iterator
@@ -10,10 +9,11 @@ from fiamme.bus.broker.jetstream import NANOSECONDS, Json
 from fiamme.bus.config import Project
 from fiamme.protocols.calendar.durations import format_duration
 from fiamme.protocols.secrets import redact
+from fiamme.protocols.settings.rules import Rules
 
-from .findings import Finding, skew
+from .findings import Finding, Level, skew
 
-NEARLY_FULL = 0.8
+NEARLY_FULL, FULL = 0.8, 0.98
 _RAISE = "raise the account's JetStream limit"
 _APPLY = "run `fiamme subjects --apply`"
 
@@ -40,7 +40,7 @@ async def limits(broker: Broker) -> list[Finding]:
         for what, unit in (("storage", "bytes"), ("streams", "streams")):
             used, most = usage.get(what, 0), usage.get("limits", {}).get(f"max_{what}", -1)
             if most > 0 and used >= most * NEARLY_FULL:
-                full = what == "storage" and used >= most * 0.98
+                full = what == "storage" and used >= most * FULL
                 text = f"the account uses {used} of its {most} {unit}"
                 cure = f"{_RAISE}, or shorten retention" if what == "storage" else _RAISE
                 found.append(Finding("limits", "problem" if full else "warning", text, cure))
@@ -50,30 +50,23 @@ async def limits(broker: Broker) -> list[Finding]:
 
 
 async def clock(broker: Broker) -> list[Finding]:
-    """Read the broker's clock from a new record's timestamp. 2.9 offers no other way."""
-
-    async def random_value(*_: object) -> str:
-        return os.urandom(4).hex()
-
-    subject, before = f"{broker.names.internal}registry.clock", time.time()
-    await broker.streams.registry.update(subject, str, random_value)
-    stored = await broker.jetstream.last(broker.names.registry_stream, subject)
-    return [skew("the broker", stored.time, before, time.time())] if stored else []
+    before = time.time()
+    return [skew("the broker", await broker.streams.registry.now(), before, time.time())]
 
 
 async def streams(broker: Broker, project: Project) -> list[Finding]:
     names, rules, found = broker.names, broker.streams.rules, []
-    ours = project.settings.rules
-    if project.has_rules and {ours.default, *ours.subjects} != {rules.default, *rules.subjects}:
+    if project.has_rules and _settable(project.settings.rules) != _settable(rules):
         text = "the rules in force are not those in the settings"
         found.append(
             Finding("streams", "warning", text, f"compare with `fiamme subjects`, or {_APPLY}")
         )
     wanted = {names.stream(rule.name): broker.streams.config(rule) for rule in rules.all()}
     copies: list[Finding] = []
-    for name in (*wanted, names.control_stream, names.registry_stream):
+    for name in (config["name"] for config in broker.streams.configs(rules)):
         if info := await broker.jetstream.stream_info(name):
             found += _differences(info["config"], wanted.get(name))
+            found += _fullness(info)
             readers = await broker.jetstream.consumers(info["config"]["name"])
             copies += _replicas(info, readers, project.settings.broker.replicas)
         else:
@@ -81,6 +74,18 @@ async def streams(broker: Broker, project: Project) -> list[Finding]:
             found.append(Finding("streams", "problem", f"stream {name} is missing", cure))
     fine = Finding("streams", "ok", f"{len(wanted)} stream(s) match the rules in force")
     return (found or [fine]) + list(dict.fromkeys(copies))
+
+
+def _settable(rules: Rules) -> set[object]:
+    return {rules.default, *rules.subjects, *(rule.key for rule in rules.active_plain())}
+
+
+def _fullness(info: Json) -> Iterator[Finding]:
+    name, used, most = info["config"]["name"], info["state"]["bytes"], info["config"]["max_bytes"]
+    if most > 0 and used >= most * NEARLY_FULL:
+        text = f"stream {name} holds {used} of its {most} bytes, and refuses messages when full"
+        level: Level = "problem" if used >= most * FULL else "warning"
+        yield Finding("limits", level, text, "raise [broker] max_bytes, or shorten retention")
 
 
 def _differences(actual: Json, wanted: Json | None) -> Iterator[Finding]:
@@ -92,7 +97,7 @@ def _differences(actual: Json, wanted: Json | None) -> Iterator[Finding]:
     if wanted is None:
         return
     for key, setting in (("duplicate_window", "dedup_window"), ("max_age", "retention")):
-        if actual[key] != wanted[key]:
+        if wanted[key] and actual[key] != wanted[key]:
             has, should = (format_duration(c[key] / NANOSECONDS) for c in (actual, wanted))
             text = f"stream {name} has a {setting} of {has}, and its rule says {should}"
             yield Finding("streams", "problem", text, _APPLY)

@@ -1,4 +1,4 @@
-"""`fiamme doctor`: checks that say what to fix. They create no stream and no ledger."""
+"""`fiamme doctor`: checks that say what to fix. They leave no new stream or ledger."""
 
 import asyncio
 import os
@@ -14,7 +14,7 @@ from fiamme.bus.broker.registry import AgentRecord
 from fiamme.bus.config import Project
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.migrations import connect
-from fiamme.bus.reports.backlog import DAY, backlogs, count_by_subject, outbox_age
+from fiamme.bus.reports.backlog import DAY, backlogs, outbox_age
 from fiamme.protocols.calendar.durations import format_duration
 from fiamme.protocols.errors import FiammeError, LedgerError
 from fiamme.protocols.secrets import redact
@@ -25,6 +25,7 @@ from fiamme.protocols.wire.headers import parse_time
 from fiamme.protocols.wire.notices import INCIDENT_SUBJECT
 
 from . import broker_checks
+from .dry_run import dry_run
 from .findings import Finding, Level, from_sentence, skew
 from .moving import MOVING
 from .replicas import consumers, live_replicas
@@ -39,11 +40,15 @@ async def examine(project: Project) -> list[Finding]:
     async with AsyncExitStack() as stack:
         await doctor.check("ledger", doctor.open_ledger(stack))
         await doctor.check("broker", doctor.open_broker(stack))
+        if broker := doctor.connected:
+            rules = project.settings.rules if project.has_rules else broker.streams.rules
+            await doctor.check("start", dry_run(broker, rules))
         if broker := doctor.broker:
             await doctor.check("clock", broker_checks.clock(broker))
             await doctor.check("streams", broker_checks.streams(broker, project))
             await doctor.check("agents", _agents(broker, doctor.ledger))
             await doctor.check("subjects", _unconsumed(broker))
+            await doctor.check("plain", _unheard(broker))
             await doctor.check("backlog", _backlog(broker, doctor.ledger))
             if doctor.ledger:
                 await doctor.check("handlers", _unmatched(broker, doctor.ledger))
@@ -54,7 +59,9 @@ class _Doctor:
     def __init__(self, project: Project) -> None:
         self._project = project
         self.findings: list[Finding] = []
+        self.connected: Broker | None = None
         self.broker: Broker | None = None
+        """Set only if the namespace is in use."""
         self.ledger: Ledger | None = None
 
     async def check(self, name: str, checking: Awaitable[list[Finding]]) -> None:
@@ -74,7 +81,9 @@ class _Doctor:
         self.findings.append(
             broker_checks.version(broker.connection.version, broker.connection.url)
         )
-        if await broker.streams.registry.get(broker.names.rules, Rules) is None:
+        rules = await broker.streams.registry.get(broker.names.rules, Rules)
+        self.connected = broker
+        if rules is None:
             unused = f"namespace {broker.names.namespace} has no streams yet"
             return [*await broker_checks.limits(broker), Finding("streams", "ok", unused)]
         await broker.streams.load()
@@ -170,7 +179,7 @@ async def _agents(broker: Broker, ledger: Ledger | None) -> list[Finding]:
         waiting = sum(consumer.waiting for consumer in own)
         times = [c.info["delivered"].get("last_active") or c.info["created"] for c in own]
         silence = time.time() - max(parse_time(moment) or 0.0 for moment in times)
-        if waiting or silence > max(consumer.rule.retention for consumer in own):
+        if waiting or silence > max(consumer.retention for consumer in own):
             text = f"{name} is not running, and {waiting} message(s) wait for it"
             cure = f"start it or, if it is no longer used, run `fiamme ledger retire {name}`"
             found.append(Finding("agents", "warning", text, cure))
@@ -202,7 +211,7 @@ async def _unconsumed(broker: Broker) -> list[Finding]:
     patterns.append(f"{INCIDENT_SUBJECT}.>")
     for rule in broker.streams.rules.all():
         prefix = names.subject(rule.name, "")
-        counts = await count_by_subject(broker.jetstream, names.stream(rule.name), f"{prefix}>")
+        counts = await broker.jetstream.count_by_subject(names.stream(rule.name), f"{prefix}>")
         for wire, count in counts.items():
             subject = wire.removeprefix(prefix)
             if not any(matches(pattern, subject) for pattern in patterns):
@@ -212,6 +221,12 @@ async def _unconsumed(broker: Broker) -> list[Finding]:
     text = f"no agent takes the messages on {_some(unconsumed)}"
     cure = "if they are tasks, check the subject's spelling, or start its agent before they expire"
     return [Finding("subjects", "warning", text, cure)]
+
+
+async def _unheard(broker: Broker) -> list[Finding]:
+    streams = broker.streams
+    warnings = await streams.plain.unheard(streams.rules, await streams.registry.agents())
+    return [from_sentence("plain", "warning", warning) for warning in warnings]
 
 
 async def _backlog(broker: Broker, ledger: Ledger | None) -> list[Finding]:

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import msgspec
 
+from fiamme.bus.broker.bindings import bindings
 from fiamme.bus.broker.broker import Broker
 from fiamme.bus.broker.consumer import PULL_SECONDS
-from fiamme.bus.broker.jetstream import NO_CONSUMER, NO_STREAM, Json
+from fiamme.bus.broker.jetstream import Json
 from fiamme.bus.broker.registry import AgentRecord
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.store.processes import is_dead, this_machine
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.hints import quoted
-from fiamme.protocols.settings.rules import Rule
 from fiamme.protocols.wire.fingerprints import fingerprint
 
 
@@ -28,11 +28,15 @@ class LiveReplica(NamedTuple):
 
 
 class Consumer(NamedTuple):
-    rule: Rule
+    retention: float
     pattern: str
     agent: str | None
     """None for an orphaned consumer: no agent that the broker knows has this pattern any more."""
     info: Json
+
+    @property
+    def filter(self) -> str:
+        return str(self.info["config"].get("filter_subject") or self.pattern)
 
     @property
     def waiting(self) -> int:
@@ -90,25 +94,26 @@ async def records_of(broker: Broker, names: Sequence[str]) -> list[AgentRecord]:
 
 async def consumers(broker: Broker) -> list[Consumer]:
     """The consumers that Fiamme created for agents. Other clients' consumers are left out."""
-    names, found = broker.names, []
-    listed = [
-        (rule, info)
-        for rule in broker.streams.rules.all()
-        for info in await broker.jetstream.consumers(names.stream(rule.name))
-    ]
+    names, rules = broker.names, broker.streams.rules
+    streams = {names.stream(rule.name): names.subject(rule.name, "") for rule in rules.all()}
+    streams |= {rule.stream or names.plain_stream: "" for rule in rules.plain}
+    listed = [info for stream in streams for info in await broker.jetstream.consumers(stream)]
     # Read the agents second, because an agent is recorded before its consumers are created.
-    owners = {
-        names.consumer(record.name, pattern): record.name
+    owned = {
+        (binding.stream, binding.consumer): (binding.rule.retention, pattern, record.name)
         for record in await broker.streams.registry.agents()
         for pattern in record.patterns
+        for binding in bindings(names, rules, record, pattern)
     }
-    for rule, info in listed:
-        wanted = info["config"].get("filter_subject", "")
-        pattern = wanted.removeprefix(names.subject(rule.name, ""))
-        if re.fullmatch(f".+_{fingerprint(pattern)[:12]}", info["name"]):
-            found.append(Consumer(rule, pattern, owners.get(info["name"]), info))
+    found = []
+    for info in listed:
+        stream, name, config = info["stream_name"], info["name"], info["config"]
+        pattern = config.get("filter_subject", "").removeprefix(streams[stream])
+        if streams[stream]:
+            ours = bool(re.fullmatch(f".+_{fingerprint(pattern)[:12]}", name))
+        else:
+            ours = config.get("description", "").startswith(names.owner())
+        if ours:
+            retention, pattern, agent = owned.get((stream, name), (0.0, pattern, None))
+            found.append(Consumer(retention, pattern, agent, info))
     return found
-
-
-async def delete_consumer(broker: Broker, stream: str, name: str) -> None:
-    await broker.jetstream.call(f"CONSUMER.DELETE.{stream}.{name}", None, NO_STREAM, NO_CONSUMER)

@@ -5,21 +5,23 @@ a checkpoint in the registry, and the next survey compares the stream with it.
 """
 
 import contextlib
+import math
 import time
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from fiamme.bus.broker.bindings import Binding, bindings
 from fiamme.bus.broker.broker import Broker
 from fiamme.bus.broker.client import Refused
-from fiamme.bus.broker.jetstream import NO_STREAM, JetStream, Json, Stored
-from fiamme.bus.broker.registry import AgentRecord
+from fiamme.bus.broker.jetstream import NANOSECONDS, JetStream, Json, Stored
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.protocols.calendar.durations import format_duration
-from fiamme.protocols.settings.rules import Rule
-from fiamme.protocols.subjects import overlaps
+from fiamme.protocols.wire.fingerprints import slug
 
 NEARING = 0.75
 """A backlog is reported once its oldest message has used this share of its retention."""
@@ -86,32 +88,50 @@ class _Checkpoints(Struct, frozen=True):
     consumers: dict[str, _Checkpoint]
 
 
-class _Subscription(NamedTuple):
-    record: AgentRecord
-    pattern: str
-
-
 class _Sample(NamedTuple):
     checkpoint: _Checkpoint
     age: float | None
     retention: float
+    """Infinite in a user's stream that has no max_age."""
 
 
 async def backlogs(broker: Broker, ledger: Ledger | None) -> list[Backlog]:
     """One for each pattern of every agent that the broker knows, whichever ledger it uses."""
     records = sorted(await broker.streams.registry.agents(), key=lambda record: record.name)
-    subs = [_Subscription(record, pattern) for record in records for pattern in record.patterns]
-    samples: dict[_Subscription, list[_Sample]] = {sub: [] for sub in subs}
-    for rule in broker.streams.rules.all():
-        served = [sub for sub in subs if overlaps(rule.pattern or ">", sub.pattern)]
-        for sub, sample in (await _survey(broker, rule, served)).items():
-            samples[sub].append(sample)
+    needed = {
+        (record.name, pattern): bindings(broker.names, broker.streams.rules, record, pattern)
+        for record in records
+        for pattern in record.patterns
+    }
+    by_stream: dict[str, list[Binding]] = {}
+    for binding in chain(*needed.values()):
+        by_stream.setdefault(binding.stream, []).append(binding)
+    samples: dict[Binding, _Sample] = {}
+    for stream, consumers in by_stream.items():
+        samples |= await _survey(broker, stream, consumers)
     rows = await ledger.read(lambda tx: tx.run("ready_by_handler")) if ledger else []
     ready = {(agent, handler): count for agent, handler, count in rows}
-    return [
-        _sum_up(sub, found, ready.get((sub.record.name, sub.pattern), 0))
-        for sub, found in samples.items()
-    ]
+    found = []
+    for key, own in needed.items():
+        backlog = _sum_up(*key, [samples[binding] for binding in own], ready.get(key, 0))
+        copies = await _plain_copies(broker, {binding: samples[binding] for binding in own})
+        found.append(replace(backlog, waiting=backlog.waiting - copies))
+    return found
+
+
+async def _plain_copies(broker: Broker, samples: dict[Binding, _Sample]) -> int:
+    """Estimate how many waiting messages are copies of others that wait under their prefix."""
+    waiting = {binding: sample.checkpoint.waiting for binding, sample in samples.items()}
+    plain = [b for b in waiting if waiting[b] and b.plain and not b.plain.acknowledged]
+    originals = 0
+    for prefixed in (binding for binding in waiting if waiting[binding] and not binding.plain):
+        stored = 0
+        for binding in plain:
+            wanted = broker.names.subject(prefixed.rule.name, binding.filter)
+            counts = await broker.jetstream.count_by_subject(prefixed.stream, wanted)
+            stored += sum(counts.values())
+        originals += min(stored, waiting[prefixed])
+    return min(originals, sum(waiting[binding] for binding in plain))
 
 
 def outbox_age(tx: Transaction) -> float:
@@ -119,16 +139,18 @@ def outbox_age(tx: Transaction) -> float:
     return float(tx.now - (tx.value("oldest_unsent", now=tx.now) or tx.now))
 
 
-def _sum_up(sub: _Subscription, samples: list[_Sample], in_ledger: int) -> Backlog:
+def _sum_up(agent: str, pattern: str, samples: list[_Sample], in_ledger: int) -> Backlog:
     urgent = max(samples, key=lambda s: ((s.age or 0) / s.retention, s.checkpoint.loss.at_most))
+    ages = [sample.age for sample in samples if sample.age is not None]
+    expires = urgent.retention < math.inf
     losses = [sample.checkpoint.loss for sample in samples]
     return Backlog(
-        agent=sub.record.name,
-        pattern=sub.pattern,
+        agent=agent,
+        pattern=pattern,
         waiting=sum(sample.checkpoint.waiting for sample in samples),
         in_ledger=in_ledger,
-        oldest_age=urgent.age,
-        retention=urgent.retention,
+        oldest_age=max(ages, default=None) if urgent.age is None else urgent.age,
+        retention=(urgent if expires else samples[0]).retention,
         nearing=(urgent.age or 0) >= NEARING * urgent.retention,
         expired=sum(loss.at_most for loss in losses),
         expired_at_least=sum(loss.at_least for loss in losses),
@@ -136,35 +158,27 @@ def _sum_up(sub: _Subscription, samples: list[_Sample], in_ledger: int) -> Backl
     )
 
 
-async def _survey(
-    broker: Broker, rule: Rule, subs: Sequence[_Subscription]
-) -> dict[_Subscription, _Sample]:
-    names, jetstream = broker.names, broker.jetstream
-    stream = names.stream(rule.name)
-    samples = {sub: _Sample(_Checkpoint(0, 0, 0, 0), None, rule.retention) for sub in subs}
+async def _survey(broker: Broker, stream: str, needed: Sequence[Binding]) -> dict[Binding, _Sample]:
+    jetstream, first = broker.jetstream, needed[0]
+    samples = {b: _Sample(_Checkpoint(0, 0, 0, 0), None, b.rule.retention) for b in needed}
 
     async def survey(before: _Checkpoints | None, _: float) -> _Checkpoints:
         info = await jetstream.stream_info(stream)
         if info is None:
             return before or _Checkpoints({})
         consumers = {consumer["name"]: consumer for consumer in await jetstream.consumers(stream)}
-        checkpoints = {}
-        for sub in subs:
-            name = names.consumer(sub.record.name, sub.pattern)
-            wanted = names.subject(rule.name, sub.pattern)
+        for binding in needed:
+            name = binding.consumer
             # A cluster leaves a consumer out of the list while it has no leader.
             consumer = consumers.get(name) or await jetstream.consumer_info(stream, name)
-            position = _Position(jetstream, info, consumer, wanted, sub.record.since)
-            samples[sub] = await position.measure(
-                before.consumers.get(name) if before else None, rule
-            )
-            checkpoints[name] = samples[sub].checkpoint
-        return _Checkpoints(checkpoints)
+            earlier = before.consumers.get(name) if before else None
+            samples[binding] = await _Position(jetstream, info, consumer, binding).measure(earlier)
+        return _Checkpoints({binding.consumer: samples[binding].checkpoint for binding in needed})
 
-    if subs:
-        with contextlib.suppress(Refused):  # a user who may only read still gets the report
-            subject = f"{names.internal}registry.backlog.{rule.name}"
-            await broker.streams.registry.update(subject, _Checkpoints, survey)
+    with contextlib.suppress(Refused):  # a user who may only read still gets the report
+        name = f"plain.{slug(stream)}" if first.plain else first.rule.name
+        subject = f"{broker.names.internal}registry.backlog.{name}"
+        await broker.streams.registry.update(subject, _Checkpoints, survey)
     return samples
 
 
@@ -172,17 +186,16 @@ class _Position:
     """An agent's position in one stream. There is no consumer yet if the rule is new to it."""
 
     def __init__(
-        self,
-        jetstream: JetStream,
-        stream: Json,
-        consumer: Json | None,
-        wanted: str,
-        since: float | None,
+        self, jetstream: JetStream, stream: Json, consumer: Json | None, binding: Binding
     ) -> None:
-        self._jetstream, self._consumer, self._wanted = jetstream, consumer, wanted
-        self._stream, self._state, self._since = stream["config"]["name"], stream["state"], since
+        self._jetstream, self._consumer, self._binding = jetstream, consumer, binding
+        self._stream, self._wanted, self._since = binding.stream, binding.filter, binding.since
+        self._config, self._state = stream["config"], stream["state"]
 
-    async def measure(self, before: _Checkpoint | None, rule: Rule) -> _Sample:
+    async def measure(self, before: _Checkpoint | None) -> _Sample:
+        rule, retention = self._binding.rule, self._binding.rule.retention
+        if self._binding.plain:
+            retention = self._config["max_age"] / NANOSECONDS or math.inf
         consumer, last, now = self._consumer, self._state["last_seq"], time.time()
         if before and before.last > last:  # the stream was recreated
             before = _Checkpoint(0, 0, 0, 0, before.loss)
@@ -196,9 +209,9 @@ class _Position:
         if loss.noticed < now - max(rule.retention, DAY):
             loss = _Loss()
         if oldest is None:
-            return _Sample(_Checkpoint(last, last, 0, taken, loss), None, rule.retention)
+            return _Sample(_Checkpoint(last, last, 0, taken, loss), None, retention)
         checkpoint = _Checkpoint(oldest.sequence - 1, last, max(waiting, 1), taken, loss)
-        return _Sample(checkpoint, max(0.0, now - oldest.time), rule.retention)
+        return _Sample(checkpoint, max(0.0, now - oldest.time), retention)
 
     async def _oldest(self, clear: int) -> Stored | None:
         """Ask the stream for the oldest waiting message, since a consumer's count lags briefly."""
@@ -216,10 +229,12 @@ class _Position:
     async def _loss(self, before: _Checkpoint, taken: int, waiting: int, now: float) -> _Loss:
         state, known = self._state, before.loss
         gone = state["first_seq"] - 1 if state["messages"] else state["last_seq"]
-        if gone <= before.clear:
+        if gone <= before.clear or self._config["retention"] != "limits":
             return known
         # The subjects of messages that arrived and expired between two surveys are unknown.
-        unseen = max(0, gone - before.last)
+        # In a user's stream they are most likely other services' messages.
+        plain = self._binding.plain
+        unseen = 0 if plain and plain.stream else max(0, gone - before.last)
         at_most = min(gone - before.clear, before.waiting + unseen)
         at_least = before.waiting if gone >= before.last else min(before.waiting, 1)
         if taken > before.taken:
@@ -231,15 +246,4 @@ class _Position:
         return _Loss(known.at_least + max(0, min(at_least, at_most)), known.at_most + at_most, now)
 
     async def _stored(self) -> int:
-        return sum((await count_by_subject(self._jetstream, self._stream, self._wanted)).values())
-
-
-async def count_by_subject(jetstream: JetStream, stream: str, pattern: str) -> dict[str, int]:
-    counts: dict[str, int] = {}
-    while True:
-        request = {"subjects_filter": pattern, "offset": len(counts)}
-        page = await jetstream.call(f"STREAM.INFO.{stream}", request, NO_STREAM)
-        found = len(counts)
-        counts |= (page and page["state"].get("subjects")) or {}
-        if not page or len(counts) == found or len(counts) >= page.get("total", 0):
-            return counts
+        return sum((await self._jetstream.count_by_subject(self._stream, self._wanted)).values())

@@ -205,6 +205,7 @@ class Harness:
             settings,
             urls=(self._shared_url,) if self._shared_url else (),
             namespace=f"test{os.urandom(6).hex()}" if self._shared_url else settings.namespace,
+            rules=replace(settings.rules, plain=()),  # no other service is here, nor its streams
             broker=BrokerSettings(fetch=settings.broker.fetch),
             worker=replace(settings.worker, first_retry=0.0, settle=0.0, grace=1.0),
         )

@@ -7,6 +7,9 @@ from msgspec import Struct
 Seconds = Annotated[float, "duration"]
 """Written as "90s" or "1h30m" in a settings file, and held as seconds."""
 
+Bytes = Annotated[int, "size"]
+"""Written as "100MB" or "64MiB" in a settings file."""
+
 
 class Rate(Struct, frozen=True):
     """Written as "20/min"."""

@@ -18,7 +18,7 @@ from fiamme.protocols.text import one_line
 
 from .addresses import broker_urls, ledger_address
 from .model import BrokerSettings, Settings, TelemetrySettings, WorkerSettings
-from .rules import Rule, Rules
+from .rules import PlainRule, Rule, Rules
 from .toml_text import read_toml
 from .values import annotations_of, read_value
 
@@ -38,7 +38,8 @@ _TABLES = ("defaults", "subjects", "agents", *_SECTIONS)
 _TOP: Table = {"url": Any, "ledger": Any, "namespace": str, "timezone": str, "day_starts": time}
 _RULE: Table = {"dedup_window": Seconds | None, "retention": Seconds}
 _LIMITS: Table = annotations_of(LoopLimits)
-_SUBJECT: Table = {**_RULE, "hold_above": Rate | None, **_LIMITS}
+_SUBJECT: Table = {**_RULE, "hold_above": Rate | None, "plain": bool, "stream": str, **_LIMITS}
+_BROKER_NAME = re.compile(r"[^\s.*>/\\\x00-\x1f]{1,255}")
 _KEYS_BY_PLACE: dict[str, Table] = {
     "at the top of the file, above every [table]": _TOP,
     "under [defaults]": _RULE,
@@ -89,6 +90,7 @@ class _Reader:
         settings = Settings(
             **top,
             rules=_rules(self._values("defaults", given.get("defaults"), _RULE), subjects),
+            not_plain=tuple(name for name, table in subjects.items() if not _is_plain(table)),
             hold_above=_rates(subjects),
             subject_loops=_only(_LIMITS, subjects),
             agent_loops=_only(_LIMITS, self._named_tables("agents", given.get("agents"), _LIMITS)),
@@ -185,7 +187,33 @@ def _rules(defaults: Table, subjects: dict[str, Table]) -> Rules:
     return Rules(
         default=_rule(None, defaults),
         subjects=tuple(_rule(pattern, merged[pattern]) for pattern in own),
+        plain=_plain_rules(subjects),
     )
+
+
+def _is_plain(table: Table) -> bool:
+    return bool(table.get("plain", "stream" in table))
+
+
+def _plain_rules(subjects: dict[str, Table]) -> tuple[PlainRule, ...]:
+    rules = tuple(
+        PlainRule(pattern=pattern, stream=table.get("stream"))
+        for pattern, table in subjects.items()
+        if _is_plain(table)
+    )
+    for rule in rules:
+        if rule.stream and not _BROKER_NAME.fullmatch(rule.stream):
+            raise UsageError(
+                f'[subjects."{rule.pattern}"] stream {quoted(rule.stream)} cannot name a stream; '
+                "give the name that `nats stream ls` shows"
+            )
+        for inner, table in subjects.items():
+            if table.get("plain") is False and covers(rule.pattern, inner):
+                raise UsageError(
+                    f'[subjects."{inner}"] plain cannot be false while "{rule.pattern}" is plain; '
+                    "list the plain subjects in narrower tables instead"
+                )
+    return rules
 
 
 def _rule(pattern: str | None, values: Table) -> Rule:
@@ -224,6 +252,19 @@ def _check(settings: Settings) -> None:
             f"namespace {quoted(settings.namespace)} cannot name a stream; "
             "use up to 32 letters, digits, - and _"
         )
+    if (domain := settings.broker.domain) and not _BROKER_NAME.fullmatch(domain):
+        raise UsageError(
+            f"[broker] domain {quoted(domain)} cannot name a JetStream domain; "
+            "give the one word that the server's `jetstream { domain }` has"
+        )
+    for rule in settings.rules.plain:
+        first = rule.pattern.partition(".")[0]
+        reserved = first in (settings.namespace, "_fiamme", "_INBOX") or first.startswith("$")
+        if reserved or (first in ("*", ">") and not rule.stream):
+            raise UsageError(
+                f'[subjects."{rule.pattern}"] cannot be plain, since it overlaps the subjects of '
+                "Fiamme or of NATS; start the pattern with a word of your own, such as orders"
+            )
     if settings.broker.replicas > MAX_REPLICAS:
         raise UsageError(f"[broker] replicas is over the broker's limit; use 1 to {MAX_REPLICAS}")
     if settings.worker.first_retry > settings.worker.longest_retry:

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct, field, structs
 
-from fiamme.protocols.calendar.units import Rate, Seconds
+from fiamme.protocols.calendar.units import Bytes, Rate, Seconds
 from fiamme.protocols.drift.control import DriftSettings
 from fiamme.protocols.loops.limits import LoopLimits
 from fiamme.protocols.subjects import by_specificity, matches
@@ -18,6 +18,8 @@ from .rules import Rules
 class BrokerSettings(Struct, frozen=True, kw_only=True):
     replicas: int = 1
     fetch: bool = True
+    domain: str | None = None
+    max_bytes: Bytes | None = None
     token: str | None = None
     user: str | None = None
     password: str | None = None
@@ -26,6 +28,7 @@ class BrokerSettings(Struct, frozen=True, kw_only=True):
     tls_ca: str | None = None
     tls_cert: str | None = None
     tls_key: str | None = None
+    tls_first: bool = False
 
     def __repr__(self) -> str:
         return f"BrokerSettings(replicas={self.replicas}, ...)"  # the rest may be secret
@@ -51,6 +54,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     timezone: str = "UTC"
     day_starts: time = time(0)
     rules: Rules = Rules()
+    not_plain: tuple[str, ...] = ()
+    """The patterns whose tables are not plain. A start turns off their plain rules."""
     loops: LoopLimits = LoopLimits()
     drift: DriftSettings = DriftSettings()
     broker: BrokerSettings = BrokerSettings()

@@ -1,4 +1,4 @@
-"""Dedup rules: which stream, window and retention a subject gets."""
+"""The rules for subjects: which stream, window and retention each gets, and which are plain."""
 
 import re
 from hashlib import sha256
@@ -30,12 +30,37 @@ class Rule(Struct, frozen=True, kw_only=True):
         return f"{readable}-{sha256(self.pattern.encode()).hexdigest()[:8]}"
 
 
+class PlainRule(Struct, frozen=True, kw_only=True):
+    """Subjects that agents also hear, and publish, with no prefix.
+
+    The settings give `pattern` and `stream`. The rest is filled in when the rule is put in force.
+    """
+
+    pattern: str
+    stream: str | None = None
+    """The user's stream. With None, Fiamme keeps these subjects in a stream of its own."""
+    acknowledged: tuple[str, ...] = ()
+    """The subjects on which the user's stream acknowledges a publish."""
+    work_queue: bool = False
+    since: float = 0.0
+    until: float | None = None
+    """When the rule was turned off, by the broker's clock. Earlier messages are still consumed."""
+
+    @property
+    def key(self) -> tuple[str, str | None]:
+        return self.pattern, self.stream
+
+    def acknowledges(self, subject: str) -> bool:
+        return any(matches(pattern, subject) for pattern in self.acknowledged)
+
+
 class Rules(Struct, frozen=True, kw_only=True):
     """`retired` rules were removed: they take no new messages, but are still consumed."""
 
     default: Rule = Rule()
     subjects: tuple[Rule, ...] = ()
     retired: tuple[Rule, ...] = ()
+    plain: tuple[PlainRule, ...] = ()
 
     def all(self) -> tuple[Rule, ...]:
         return (self.default, *self.subjects, *self.retired)
@@ -45,6 +70,14 @@ class Rules(Struct, frozen=True, kw_only=True):
         return max(
             matching, key=lambda rule: specificity(rule.pattern or ">"), default=self.default
         )
+
+    def active_plain(self) -> list[PlainRule]:
+        return [rule for rule in self.plain if rule.until is None]
+
+    def plain_for(self, subject: str) -> PlainRule | None:
+        """Return the subject's plain rule, preferring one whose stream acknowledges the subject."""
+        matching = [rule for rule in self.active_plain() if matches(rule.pattern, subject)]
+        return max(matching, key=lambda rule: rule.acknowledges(subject), default=None)
 
     def holding(self, pattern: str) -> list[Rule]:
         """Return every rule whose stream may hold a message that matches `pattern`."""

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 import msgspec
 
 from fiamme.protocols.calendar.durations import parse_duration, parse_rate
-from fiamme.protocols.calendar.units import Rate, Seconds
+from fiamme.protocols.calendar.units import Bytes, Rate, Seconds
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.hints import closest, quoted
 from fiamme.protocols.text import one_line
@@ -18,6 +18,7 @@ from fiamme.protocols.text import one_line
 _LARGEST = 2**53
 _ZERO_IS_OFF = frozenset({"patience"})
 _ABOVE_ZERO = [msgspec.Meta(gt=0)]
+_SIZE = re.compile(r"([0-9]{1,16}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?")
 _CLOCK = re.compile(r"([0-9]{1,2})(?::([0-9]{2})(?::([0-9]{2}))?)? ?(am|pm)?")
 
 
@@ -110,6 +111,14 @@ def _rate(key: str, value: Any) -> Rate:
         raise UsageError(f"{key} {error}") from None
 
 
+def _size(key: str, value: object) -> int:
+    if found := _SIZE.fullmatch(str(value).strip().lower()):
+        unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+        if 1 <= (size := float(found[1]) * unit) <= _LARGEST:
+            return int(size)
+    raise UsageError(f'{key} {quoted(value)} is not a size; write it like "100MB" or "64MiB"')
+
+
 def _clock(key: str, value: object) -> time:
     if isinstance(value, time) and value.tzinfo is None:
         return value
@@ -124,4 +133,4 @@ def _clock(key: str, value: object) -> time:
     raise UsageError(f'{key} {quoted(value)} is not a time of day; write {key} = "{hour:02}:00"')
 
 
-_READERS = {bool: _flag, str: _text, Rate: _rate, time: _clock}
+_READERS = {bool: _flag, str: _text, Rate: _rate, time: _clock, Bytes: _size}

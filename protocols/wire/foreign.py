@@ -4,12 +4,15 @@ from base64 import b64decode
 from urllib.parse import quote, unquote
 
 import msgspec
+from msgspec.structs import replace
 
+from fiamme.protocols.codec.canonical import canonical
+from fiamme.protocols.loops.trail import UNKNOWN_BRANCH
 from fiamme.protocols.text import printable
 
-from . import headers
+from . import headers, identity
 from .envelope import MAX_INTENT_BYTES, MAX_KEY_BYTES, Chain, Envelope
-from .fingerprints import dated, fingerprint, of_key
+from .fingerprints import dated, fingerprint, of_descendant, of_key
 
 _STRUCTURED = "application/cloudevents"
 
@@ -51,6 +54,34 @@ def stamp(
     envelope.key = _within_bytes(name, MAX_KEY_BYTES)
     envelope.intent = _within_bytes(envelope.intent, MAX_INTENT_BYTES)
     envelope.goal = envelope.plan = envelope.drift = envelope.period = envelope.period_ends = None
+    return envelope, _merged(fields, envelope), body
+
+
+def relayed(
+    subject: str, block: bytes, body: bytes, stored_ns: int
+) -> tuple[Envelope, bytes, bytes] | None:
+    """Continue the chain if a service copied one of our messages' headers to its own message.
+
+    The id depends on the content, so the result of a message that the service heard twice is a
+    duplicate.
+    """
+    fields = headers.split(block)
+    parent = headers.parse(unquote(fields.get("ce-type", "")), fields)
+    if parent is None:
+        return None
+    content_type = fields.get("content-type", "")[:200] or None
+    content = canonical(body, content_type)
+    id = of_descendant(parent.id, parent.time, "relayed", subject, content)
+    parent.chain = replace(
+        parent.chain, hop=parent.chain.hop + 1, paced=False, progress=None, branch=UNKNOWN_BRANCH
+    )
+    envelope = identity.descendant(parent, id, subject, content_type, round(stored_ns / 1e9, 6))
+    envelope.source = "unknown"
+    fields.pop("ce-datacontenttype", None)
+    return envelope, _merged(fields, envelope), body
+
+
+def _merged(fields: dict[str, str], envelope: Envelope) -> bytes:
     # Keep the sender's headers for middleware. Ours follow them, and the last of a name wins.
     theirs = [
         f"{printable(field)}: {printable(value, headers.MAX_HEADER_BYTES)}\r\n"
@@ -58,7 +89,7 @@ def stamp(
         if not field.startswith(("fiamme-", "ce-causationid"))
     ]
     first, _, ours = headers.render(envelope).partition(b"\r\n")
-    return envelope, first + b"\r\n" + "".join(theirs).encode() + ours, body
+    return first + b"\r\n" + "".join(theirs).encode() + ours
 
 
 def _unwrap(body: bytes, fields: dict[str, str]) -> bytes:

@@ -13,7 +13,7 @@ from fiamme.protocols.errors import UsageError
 from fiamme.protocols.text import printable
 
 from .envelope import MAX_CALL_DEPTH, Chain, Envelope
-from .fingerprints import FINGERPRINT
+from .fingerprints import FINGERPRINT, fingerprint
 
 CHAIN_VERSION = 1
 MAX_CHAIN_BYTES = 4096
@@ -93,6 +93,22 @@ def plain(dedup_key: str) -> bytes:
 def with_dedup_key(block: bytes, dedup_key: str) -> bytes:
     """Replace the `Nats-Msg-Id` of a block that `render` or `plain` made."""
     return plain(dedup_key)[:-2] + block.split(b"\r\n", 2)[2]
+
+
+def copy_mark(namespace: str, subject: str) -> bytes:
+    """The header line of a message's plain copy, which the namespace's own agents skip.
+
+    It depends on the subject, so it means nothing if a service copies it to another message.
+    """
+    return f"\r\nFiamme-Copy: {fingerprint(namespace, subject)}\r\n".encode()
+
+
+def as_copy(block: bytes, namespace: str, subject: str) -> bytes:
+    """Replace a rendered block's `Nats-Msg-Id` with the copy's mark, which is no longer.
+
+    A stream would drop a service's own message if the service copied that id to it.
+    """
+    return b"NATS/1.0" + copy_mark(namespace, subject) + block.split(b"\r\n", 2)[2]
 
 
 def split(block: bytes) -> dict[str, str]:

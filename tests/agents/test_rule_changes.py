@@ -123,3 +123,17 @@ async def test_a_replica_with_another_ledger_is_refused(rig, tmp_path):
     await (await rig.bus()).serve(agent, until_idle=True)
     with pytest.raises(FiammeError, match="keeps its history in the ledger"):
         await (await rig.bus(ledger=tmp_path / "other.db")).serve(agent, until_idle=True)
+
+
+async def test_another_services_settings_make_no_key_expire_early(lite, caplog):
+    short = {"retention": "100ms"}
+    pay = {"pay.>": {"retention": "1h", "dedup_window": "100ms"}}
+    billing, (agent, seen) = await lite.bus(defaults=short, subjects=pay), lite.listener("pay.*")
+    await billing.publish("pay.order", 1, key="order")
+    await billing.serve(agent, until_idle=True)
+    mailer = await lite.bus(defaults=short)
+    await lite.outlast(0.1)
+    async with mailer.running(agent):
+        assert not (await mailer.publish("pay.order", 2, key="order")).duplicate
+        await eventually(lambda: lite.duplicates(mailer))
+    assert seen == [1] and "retention of pay.> stays 1h" in caplog.text

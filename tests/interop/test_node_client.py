@@ -99,3 +99,32 @@ async def test_equal_content_is_a_duplicate_across_languages(open_bus, publish, 
     assert from_node == original | {"duplicate": True}
     assert duplicates == {"client": session, "/examples/node": session}
     assert sessions == [session]
+
+
+PLAIN_SERVICE = """
+    const { connect } = await import("@nats-io/transport-node");
+    const connection = await connect({ servers: given.url });
+    const heard = connection.subscribe(`${given.word}.*.out`, { timeout: 20000 });
+    connection.publish(`${given.word}.first.in`, '{"n": 1}');
+    const seen = [];
+    for await (const message of heard) {
+        seen.push([message.string(), message.headers.get("ce-correlationid")]);
+        if (seen.length === 2) break;
+        connection.publish(`${given.word}.second.in`, '{"n": 5}', { headers: message.headers });
+    }
+    await connection.close();
+    return seen;
+"""
+
+
+async def test_a_node_service_on_plain_subjects(node_folder, open_bus, nats, namespace):
+    agent, word = Agent("doubler"), f"shop-{namespace}"
+
+    @agent.on(f"{word}.*.in")
+    async def double(task: dict, ctx):
+        ctx.publish(ctx.subject.removesuffix("in") + "out", {"n": task["n"] * 2})
+
+    async with open_bus(subjects={f"{word}.>": {"plain": True}}) as bus, bus.running(agent):
+        seen = await evaluate(node_folder, PLAIN_SERVICE, {"url": nats.url, "word": word})
+    bodies, sessions = zip(*seen, strict=True)
+    assert bodies == ('{"n":2}', '{"n":10}') and sessions[0] == sessions[1]

@@ -1,6 +1,7 @@
 """Each version's publisher works with the other's worker, and leaves the same in the broker."""
 
 import asyncio
+import contextlib
 import json
 import re
 import secrets
@@ -8,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from nats import connect
+from nats.js.errors import NotFoundError
 
 from fiamme import Bus
 from tests.support import eventually
@@ -68,7 +70,8 @@ async def read_broker(url, namespace):
             for config in configs:
                 state = (await jetstream.stream_info(config.name)).state
                 for seq in range(state.first_seq or 1, state.last_seq + 1):
-                    found.append(await jetstream.get_msg(config.name, seq))
+                    with contextlib.suppress(NotFoundError):  # a record that was replaced
+                        found.append(await jetstream.get_msg(config.name, seq))
             subjects = " ".join(message.subject for message in found)
             return all(subject in subjects for subject in LAST_MESSAGES) and found
 
@@ -85,8 +88,8 @@ async def read_broker(url, namespace):
                     for each in consumers
                 },
             }
-    # The backlog's records depend on the moment at which a worker looked.
-    steady = [message for message in messages if ".registry.backlog." not in message.subject]
+    # The backlog's records depend on the moment at which a worker looked. The clock's is random.
+    steady = [m for m in messages if not re.search(r"\.registry\.(backlog|clock)", m.subject)]
     return {"streams": streams, "stored": without_random_ids(steady)}
 
 

@@ -18,13 +18,14 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class NatsServer:
     """One server with JetStream. Its port and its store survive restarts.
 
-    `config` is added to its configuration file. `version` is a tuple, such as (2, 10, 27).
+    `config` is added to its configuration file, and `jetstream` to that file's JetStream block.
+    With `jetstream=None` it has no JetStream. `version` is a tuple, such as (2, 10, 27).
     `sync_always` has no effect on 2.9, which lacks the setting.
     """
 
-    def __init__(self, folder, *, config="", binary=None, sync_always=False):
+    def __init__(self, folder, *, config="", jetstream="", binary=None, sync_always=False):
         self.folder = Path(folder).absolute()
-        self.config = config
+        self.config, self.jetstream = config, jetstream
         self.binary = Path(binary) if binary else find_server()
         self.version = server_version(self.binary)
         self.sync_always = sync_always and self.version >= (2, 10)
@@ -43,9 +44,10 @@ class NatsServer:
             return self
         self.folder.mkdir(parents=True, exist_ok=True)
         sync = "sync_interval: always" if self.sync_always else ""
+        block = f'jetstream {{\n  store_dir: "store"\n  {sync}\n  {self.jetstream}\n}}'
         (self.folder / "nats.conf").write_text(
             f'listen: "127.0.0.1:{self.port}"\n'
-            f'jetstream {{\n  store_dir: "store"\n  {sync}\n}}\n{self.config}\n'
+            f"{'' if self.jetstream is None else block}\n{self.config}\n"
         )
         with self.log.open("ab") as log:
             self._process = subprocess.Popen(
@@ -78,6 +80,11 @@ class NatsServer:
     def restart(self):
         """Stop cleanly, unless it is already down, and start."""
         self.stop()
+        return self.start()
+
+    def restart_empty(self):
+        self.kill()
+        shutil.rmtree(self.folder / "store")
         return self.start()
 
     def __enter__(self):

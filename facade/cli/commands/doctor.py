@@ -33,7 +33,7 @@ def command(
         for finding in findings:
             rows.append([Line(finding.level, _STYLES[finding.level]), finding.check, finding.text])
             if finding.cure:
-                rows.append(["", "", f"→ {finding.cure}"])
+                rows += [["", "", line] for line in f"→ {finding.cure}".splitlines()]
         counts = f"{levels.count('problem')} problem(s), {levels.count('warning')} warning(s)"
         say(*table((), rows), "", counts)
     if "problem" in levels:

@@ -83,20 +83,25 @@ async def _read(
         rules = await rule_reports(broker, settings.rules if project.has_rules else None)
         if subject is None:
             return rules, None
-        name = (broker.streams.rules if broker else settings.rules).for_subject(subject).name
+        in_force = broker.streams.rules if broker else settings.rules
         agents = await broker.streams.registry.agents() if broker else []
+    name, plain = in_force.for_subject(subject).name, in_force.plain_for(subject)
+    report = next(rule for rule in rules if rule.name == name and not rule.plain)
+    if plain and plain.stream and (plain.acknowledges(subject) or not broker):
+        theirs = next(rule for rule in rules if (rule.pattern, rule.name) == plain.key)
+        report = msgspec.structs.replace(theirs, retention=report.retention)
     rate = settings.rate_limit(subject)
     return rules, SubjectReport(
         subject=subject,
-        wire_subject=Names(settings.namespace).subject(name, subject),
-        rule=next(rule for rule in rules if rule.name == name),
+        wire_subject=subject if plain else Names(settings.namespace).subject(name, subject),
+        rule=report,
         hold_above=format_rate(rate) if rate else None,
         agents=sorted(a.name for a in agents if any(matches(p, subject) for p in a.patterns)),
     )
 
 
 def _title(rule: RuleReport) -> str:
-    return rule.pattern or "(default)"
+    return f"{rule.pattern} (plain)" if rule.plain else rule.pattern or "(default)"
 
 
 def _rule_lines(rules: list[RuleReport]) -> list[Line]:
@@ -127,7 +132,8 @@ def _facts(report: SubjectReport) -> Iterator[tuple[str, str]]:
         window = window_text(stream.dedup_window)
         if not rule.dedup_window:
             window += " (for retried publishes only)"
-        has = f"window {window}, retention {window_text(stream.retention)}"
+        kept = format_duration(stream.retention) if stream.retention else "unlimited"
+        has = f"window {window}, retention {kept}"
         yield "Stream", f"{stream.name}: {has}, {stream.messages:,} stored"
     yield "On the wire", report.wire_subject
     yield "Agents", ", ".join(report.agents) or "none"

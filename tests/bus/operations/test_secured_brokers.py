@@ -171,6 +171,19 @@ async def test_the_documented_permissions_are_enough(server):
                 await publisher.serve(echo("other"), until_idle=True)
 
 
+async def test_the_documented_permissions_for_plain_subjects(server):
+    granted = '"orders.>", "$JS.API.CONSUMER.DELETE.fiamme_plain.*"\n"$JS.ACK.>"'
+    plain = {"subjects": {"orders.>": {"plain": True}}}
+    with server(documented_permissions().replace('"$JS.ACK.>"', granted)) as nats:
+        async with Bus(with_login(nats.url, f"agent:{SECRET}"), config=plain) as bus:
+            await bus.serve(echo(), until_idle=True)
+            await bus.publish("orders.new", 1)
+        assert "violation" not in nats.log.read_text().lower()
+        async with Bus(with_login(nats.url, f"publisher:{SECRET}")) as publisher:
+            with pytest.raises(FiammeError, match=r'violation for publish to "orders\.new"'):
+                await publisher.publish("orders.new", 2)
+
+
 async def test_namespaces_do_not_see_each_other(nats, namespace, ledger):
     seen = {"": [], "_default": []}  # the second is also the name of the first's stream
 
