@@ -43,10 +43,10 @@ TRANSITIONS = {
     "queue_behind": Transition((CLAIMED,), (BLOCKED, READY), "a serial key found late"),
     "give_back": Transition((CLAIMED,), (READY,), "eviction or shutdown"),
     "take_back": Transition((CLAIMED,), (READY,), "its worker is gone"),
-    "hold": Transition((CLAIMED, READY), (HELD,), "an incident"),
-    "resume": Transition((HELD,), (READY,), "a person resumes"),
+    "hold": Transition((CLAIMED, READY, BLOCKED), (HELD,), "an incident"),
+    "resume": Transition((HELD,), (READY, BLOCKED), "a person resumes"),
     "unblock": Transition((BLOCKED,), (READY,), "the serial key is free"),
-    "skip": Transition((CLAIMED, READY, HELD), (SKIPPED,), "ended or cancelled"),
+    "skip": Transition((CLAIMED, READY, BLOCKED, HELD), (SKIPPED,), "ended or cancelled"),
 }
 """Each has a function of the same name in `bus/store/work.py`."""
 

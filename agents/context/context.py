@@ -67,6 +67,11 @@ class Context:
         return self._attempt.number
 
     @property
+    def retries(self) -> int:
+        """How often `Retry` has postponed this message."""
+        return self._attempt.claim.retries
+
+    @property
     def period(self) -> str | None:
         """Such as "2026-12-25". Fixed at publish, so a retry after midnight sees the same."""
         return self._attempt.claim.envelope.period

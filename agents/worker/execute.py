@@ -22,7 +22,7 @@ from fiamme.agents.context.context import Context
 from fiamme.agents.errors import Interrupted, Reject
 from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.store import attempts, verdicts, work
+from fiamme.bus.store import attempts, retries, verdicts, work
 from fiamme.bus.store.incidents import Problem
 from fiamme.bus.store.work import Claim, Completion, Work
 from fiamme.bus.telemetry.logs import current_claim
@@ -183,6 +183,8 @@ async def _record(attempt: Attempt, decision: Decision) -> Outcome:
         attempt.add_event("failed", **details, reason=decision.reason)
     elif decision.retry:
         attempt.add_event("postponed", seconds=decision.retry.after)
+        if claim.retries >= retries.MOST_RETRIES and attempt.journal.unsaved:
+            attempt.journal.unsaved.events.clear()  # or the ledger would grow for ever
     heard = attempt.guard.verdicts() if isinstance(action, SessionHeld) else []
     logic = partial(_apply, claim=claim, decision=decision, heard=heard)
     write = partial(attempts.fenced, claim=claim, entries=attempt.journal.take(), logic=logic)
@@ -219,6 +221,9 @@ def _apply(
             return verdicts.hold_unless_cancelled(tx, row, claim.envelope, problem, failed=failed)
         case QueueBehind(serial):
             work.queue_behind(tx, row, serial)
+            return Outcome.POSTPONED
+        case Postpone(delay) if decision.retry:
+            retries.postpone(tx, row, claim, delay)
             return Outcome.POSTPONED
         case Postpone(delay, failure):
             work.postpone(tx, row, delay, failure)

@@ -34,7 +34,7 @@ class Intake:
             stream=binding.stream,
             consumer=binding.consumer,
             filter=binding.filter,
-            credit=lambda: 0 if queue.backlog else scheduler.credit(queue),
+            credit=lambda: scheduler.broker_credit(queue),
             receive=self._receive,
             since=binding.since,
             description=binding.description,
@@ -88,7 +88,7 @@ class Intake:
             subscription = Subscription(agent.name, rule.name, rule.retention)
         handler = agent.handler_for(subject) or queue.handler
         # A message for a more specific handler waits in the ledger, where the poller finds it.
-        wanted = handler is queue.handler and not queue.backlog and self._scheduler.accepting
+        wanted = handler is queue.handler and self._scheduler.accepting and queue.take_broker_turn()
         inbound = InboundMessage(
             subscription, handler.pattern, envelope, block, body, position, wanted
         )

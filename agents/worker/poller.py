@@ -70,6 +70,7 @@ class Poller:
             taken = await self._services.ledger.write(take)
         finally:
             queue.expect(-count)
+        queue.count_retries(taken)
         # A deploy may have added a handler that fits a message's subject better.
         by_pattern: dict[str, list[Claim]] = defaultdict(list, {pattern: []})
         for claim in taken:

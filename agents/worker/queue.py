@@ -27,6 +27,8 @@ class HandlerQueue:
         self.name = agent.spec.name, handler.pattern
         self.backlog = False
         """Messages are due in the ledger. They go before those in the broker."""
+        self.broker_turns = 0
+        """How many may come from the broker despite the backlog: one for each retry taken."""
         self.on_change: Callable[[], None] = lambda: None
         self._claims: deque[tuple[Claim, float]] = deque()
         self._resuming: deque[tuple[QueueSlot, asyncio.Future[None]]] = deque()
@@ -52,6 +54,19 @@ class HandlerQueue:
         """Count messages that are being claimed. Negative numbers undo it."""
         self._incoming += count
         self._bytes += size
+
+    def count_retries(self, claims: list[Claim]) -> None:
+        """Retries can stay due for ever, so they take turns with new messages."""
+        retries = sum([bool(claim.retries or claim.failures) for claim in claims])
+        self.broker_turns = min(self.broker_turns + retries, MOST_AT_ONCE)
+
+    def take_broker_turn(self) -> bool:
+        """Whether a message from the broker may be claimed at once."""
+        if self.backlog:
+            if not self.broker_turns:
+                return False
+            self.broker_turns -= 1
+        return True
 
     def add(self, claim: Claim) -> None:
         self._claims.append((claim, time.monotonic()))
@@ -135,6 +150,8 @@ class QueueSlot:
             queue._bytes += self._size
 
     def close(self) -> None:
+        if self._state is _SlotState.CLOSED:
+            return
         if self._state is _SlotState.SUSPENDED:
             self._queue._suspended -= 1
         else:

@@ -55,6 +55,10 @@ class Scheduler:
     def credit(self, queue: HandlerQueue) -> int:
         return queue.credit() if self.accepting and not self._outbox.full else 0
 
+    def broker_credit(self, queue: HandlerQueue) -> int:
+        credit = self.credit(queue)
+        return min(credit, queue.broker_turns) if queue.backlog else credit
+
     def add(self, queue: HandlerQueue, claims: list[Claim]) -> None:
         for claim in claims:
             queue.add(claim)

@@ -222,9 +222,9 @@ class Worker:
         return self._subscriptions.consumers() + notices
 
     def _request_messages(self, queue: HandlerQueue) -> None:
-        if not queue.backlog:
-            self._subscriptions.pull(queue)
-        elif self.scheduler.credit(queue) > 0:
+        self._subscriptions.pull(queue)
+        # The end of a schedule's run may let its next one start.
+        if (queue.backlog or queue.handler.schedule) and self.scheduler.credit(queue) > 0:
             self._poller.wake()
 
     def _on_events(self, committed: list[Event]) -> None:

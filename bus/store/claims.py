@@ -87,8 +87,9 @@ def _replaces(tx: Transaction, inbound: InboundMessage, known: _Known) -> bool:
         return False
     if known.finished is not None and envelope.time > known.latest:
         by_key = envelope.key is not None and envelope.period_ends is None
+        published = min(envelope.time, inbound.position / 1e9)  # one clock may be wrong
         if known.state == State.SKIPPED or (
-            by_key and envelope.time > known.finished + subscription.retention
+            by_key and published > known.finished + subscription.retention
         ):
             forget(tx, [(known.seq,)])
             return True
@@ -140,7 +141,7 @@ def _admit(tx: Transaction, entries: list[tuple[list[Claim], InboundMessage]]) -
         if inbound.rate and not (verdict or problem):
             problem = _too_fast(tx, inbound, inbound.rate)
         if problem or (verdict and verdict.final):
-            state, serial = State.READY, None
+            state, serial = State.READY, serial if problem else None  # a held one keeps its place
             stopped.append((seq, inbound, problem or verdict))
         elif serial in taken:
             state = State.BLOCKED

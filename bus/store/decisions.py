@@ -8,7 +8,7 @@ from fiamme.protocols.errors import UsageError
 from fiamme.protocols.wire.fingerprints import fingerprint
 from fiamme.protocols.wire.outgoing import freed_notice
 
-from . import effects, incidents, outbox, verdicts, work
+from . import effects, incidents, outbox, stalls, verdicts, work
 from .effects import EffectId
 from .incidents import Incident
 
@@ -83,6 +83,7 @@ def cancel(tx: Transaction, target: Target) -> list[Incident]:
     concerned = _concerned(tx, target)
     if target.kind == "session":
         _cancel_session(tx, target.id)
+        stalls.end_finished(tx)
         return concerned
     [incident] = concerned
     if incident.closed is None:

@@ -12,13 +12,16 @@ from fiamme.bus.ledger.database import Row
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.protocols.text import printable
 from fiamme.protocols.wire import headers
+from fiamme.protocols.wire.fingerprints import fingerprint
 
 from . import incidents, journal
 from .incidents import Problem
+from .work import Claim
 
 Cause = Literal["unheard_call", "unheard_message", "no_handler", "retries", "overrun", "overdue"]
 
 BATCH = 500
+_LOCK = "stalls", "all"  # no stall may join an incident that is being closed
 
 
 class Stall(Struct, frozen=True, kw_only=True):
@@ -37,6 +40,21 @@ class Stall(Struct, frozen=True, kw_only=True):
     """The stall shows in this message's trace. Without an `owner`, it ends with this message."""
     owner: str | None = None
     """The stall ends with this worker."""
+
+    @classmethod
+    def of(cls, claim: Claim, cause: Cause, topic: str, reason: str, *names: str) -> "Stall":
+        """`names` tell apart the stalls that one message has for one cause."""
+        return cls(
+            cause=cause,
+            agent=claim.agent,
+            item=fingerprint(claim.envelope.id, *names),
+            topic=topic,
+            reason=reason,
+            session=claim.envelope.session,
+            subject=claim.envelope.subject,
+            headers=claim.headers,
+            handling=claim.seq,
+        )
 
     @property
     def key(self) -> Row:
@@ -58,6 +76,7 @@ def report(tx: Transaction, stall: Stall) -> None:
 
 def announce(tx: Transaction, key: Row) -> None:
     cause, agent, item = key
+    tx.lock(*_LOCK)
     where = {"cause": cause, "agent": agent, "item": item}
     for topic, reason, subject, block, handling in tx.run("unannounced_stall", **where):
         kind: Literal["overdue", "unattended"] = "overdue" if cause == "overdue" else "unattended"
@@ -71,6 +90,8 @@ def announce(tx: Transaction, key: Row) -> None:
 
 def end(tx: Transaction, keys: list[Row]) -> None:
     """The work has moved. Close each incident that has no stall left."""
+    if keys:
+        tx.lock(*_LOCK)
     for id in {id for (id,) in tx.batch("delete_stalls", keys) if id}:
         if not remain_in(tx, id):
             incidents.close(tx, id, "resumed")
@@ -86,7 +107,7 @@ def end_unheard(tx: Transaction, subject: str) -> None:
 
 
 def end_session(tx: Transaction, session: str) -> None:
-    """Nobody needs to hear the messages of a cancelled session."""
+    """The session is cancelled. A thread of it that still runs stays reported."""
     end(tx, tx.run("stalls_of_session", session=session))
 
 

@@ -41,7 +41,7 @@ LIMIT :limit;
 
 -- name: stalls_of_session
 SELECT cause, agent, item FROM fiamme.stalls
-WHERE session = :session AND cause IN ('unheard_call', 'unheard_message');
+WHERE session = :session AND cause IN ('unheard_call', 'unheard_message', 'retries');
 
 -- name: stalls_with_cause
 SELECT item, topic FROM fiamme.stalls WHERE cause = :cause AND agent = :agent;

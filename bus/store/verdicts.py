@@ -13,7 +13,7 @@ from fiamme.protocols.wire.envelope import Envelope
 from fiamme.protocols.wire.outgoing import verdict_notice
 from fiamme.protocols.wire.verdicts import Verdict, VerdictState, blocking_verdict, next_generation
 
-from . import incidents, journal, outbox, sessions, work
+from . import incidents, journal, outbox, sessions, stalls, work
 from .events import VerdictRead
 from .incidents import Problem
 from .work import Claim, Work
@@ -30,6 +30,21 @@ def current(tx: Transaction, scope: str) -> Verdict | None:
 def issue(
     tx: Transaction, scope: str, session: str, state: VerdictState, begun: float, **details: Any
 ) -> Verdict:
+    verdict = _announce(tx, scope, session, state, begun, **details)
+    apply(tx, verdict)
+    return verdict
+
+
+def cancel_sub_tasks(tx: Transaction, scopes: list[str], caller: Envelope, reason: str) -> None:
+    """Reads the session's messages once, however many sub-tasks there are."""
+    session, begun = caller.session, caller.chain.started
+    issued = [_announce(tx, scope, session, "cancelled", begun, reason=reason) for scope in scopes]
+    _skip_waiting(tx, session, [verdict for verdict in issued if _write(tx, verdict)])
+
+
+def _announce(
+    tx: Transaction, scope: str, session: str, state: VerdictState, begun: float, **details: Any
+) -> Verdict:
     previous = current(tx, scope)
     if previous and previous.intent and begun <= previous.time:
         details["intent"] = details.get("intent") or previous.intent
@@ -42,14 +57,12 @@ def issue(
         **details,
     )
     outbox.add(tx, verdict_notice(verdict))
-    apply(tx, verdict)
     return verdict
 
 
-def apply(tx: Transaction, verdict: Verdict) -> None:
-    """Verdicts may be applied more than once, and in any order."""
+def _write(tx: Transaction, verdict: Verdict) -> bool:
     if not verdict.supersedes(current(tx, verdict.scope)):
-        return
+        return False
     text = msgspec.json.encode(verdict).decode()
     session, state = verdict.session, verdict.state
     tx.run(
@@ -61,30 +74,43 @@ def apply(tx: Transaction, verdict: Verdict) -> None:
         verdict=text,
     )
     tx.events.append(VerdictRead(verdict))
-    if state == "held":
+    return True
+
+
+def apply(tx: Transaction, verdict: Verdict) -> None:
+    """Verdicts may be applied more than once, and in any order."""
+    session, state = verdict.session, verdict.state
+    if not _write(tx, verdict) or state == "held":
         return
     if state == "resumed":
         tx.run("rebase_session", session=session)
     open_incidents = tx.run("incidents_of_session", session=session)
     if verdict.final:
-        _skip_waiting(tx, verdict)
+        _skip_waiting(tx, session, [verdict])
+    if state == "cancelled" and verdict.scope == session:
+        stalls.end_session(tx, session)
     for id, whole_session in open_incidents:
         if verdict.scope != session:
             continue
         if state == "cancelled":
-            if not tx.value("held_count", id=id):
+            if not (tx.value("held_count", id=id) or stalls.remain_in(tx, id)):
                 incidents.close(tx, id, state)
         elif whole_session and (state == "resumed" or tx.value("held_count", id=id)):
             incidents.release(tx, id)
 
 
-def _skip_waiting(tx: Transaction, verdict: Verdict) -> None:
-    """`end_session` skips ready messages only; `cancel` also skips held ones."""
-    for seq, subject, block, state in tx.run("idle_work_of_session", session=verdict.session):
-        if (state == State.READY or verdict.state == "cancelled") and blocking_verdict(
-            {verdict.scope: verdict}, headers.read(subject, block)
-        ):
-            work.skip(tx, work.load(tx, seq), why_skipped(verdict), whole_session=True)
+def _skip_waiting(tx: Transaction, session: str, final: list[Verdict]) -> None:
+    """`end_session` skips ready and blocked messages; `cancel` also skips held ones."""
+    by_scope, emptied = {verdict.scope: verdict for verdict in final}, set()
+    for seq, subject, block, state in tx.run("idle_work_of_session", session=session):
+        verdict = blocking_verdict(by_scope, headers.read(subject, block))
+        if verdict and (state != State.HELD or verdict.state == "cancelled"):
+            row = work.load(tx, seq)
+            work.skip(tx, row, why_skipped(verdict), whole_session=True)
+            emptied.add(row.incident)
+    for id in filter(None, emptied):
+        if not (tx.value("held_count", id=id) or incidents.load(tx, id).whole_session):
+            incidents.close(tx, id, "cancelled")
 
 
 def why_skipped(verdict: Verdict) -> str:
@@ -117,10 +143,10 @@ def enforce(tx: Transaction, row: Work, envelope: Envelope, verdict: Verdict) ->
 def hold_unless_cancelled(
     tx: Transaction, row: Work, envelope: Envelope, problem: Problem, *, failed: bool
 ) -> Outcome:
-    """A cancelled session opens no incident, unless a person must settle an effect."""
-    verdict = current(tx, envelope.session)
-    cancelled = verdict and verdict.state == "cancelled" and verdict.covers(envelope)
-    if verdict and cancelled and problem.kind != "in_doubt":
+    """A cancelled session or sub-task opens no incident, unless a person must settle an effect."""
+    scopes = envelope.session, *envelope.chain.scopes
+    verdict = blocking_verdict(sessions.verdicts_on(tx, scopes), envelope)
+    if verdict and verdict.state == "cancelled" and problem.kind != "in_doubt":
         return enforce(tx, row, envelope, verdict)
     incidents.hold(tx, row, envelope, problem, failed=failed)
     return Outcome.HELD

@@ -35,6 +35,7 @@ class Claim(msgspec.Struct, gc=False):
     failures: int = 0
     crashes: int = 0
     serial: str | None = None
+    retries: int = 0
 
 
 class Work(NamedTuple):
@@ -118,7 +119,7 @@ def _finish(tx: Transaction, source: str, target: State, rows: list[Row]) -> dic
     finished = tx.batch("delete_finished", [row[:2] for row in rows], state=str(source))
     for *_, serial, _ in finished:
         if serial:
-            unblock(tx, serial)
+            unblock(tx, serial, free=source in (State.CLAIMED, State.READY))
     return {(seq, fence): reply for seq, fence, _, reply in finished}
 
 
@@ -157,13 +158,16 @@ def hold(tx: Transaction, work: Work, incident: str, reason: str, *, failed: boo
 
 def resume(tx: Transaction, incident: str) -> None:
     resumed = tx.run("resume_work", incident=incident, now=tx.now)
-    journal.add_event(tx, [seq for (seq,) in resumed], "resumed")
+    journal.add_event(tx, [seq for seq, _ in resumed], "resumed")
+    for serial in {serial for _, serial in resumed if serial}:
+        unblock(tx, serial)
     wake(tx)
 
 
-def unblock(tx: Transaction, serial: str) -> None:
-    """One message of a serial key runs while the others are blocked. Call it when that one ends."""
-    tx.run("unblock_work", serial=serial)
+def unblock(tx: Transaction, serial: str, *, free: bool = False) -> None:
+    """Let a serial key's oldest message run, unless another has the key. `free` says none has."""
+    tx.lock("serial", serial)
+    tx.run("unblock_work", serial=serial, free=int(free))
     wake(tx)
 
 

@@ -17,7 +17,7 @@ ON CONFLICT (id, agent) DO NOTHING;
 -- batch: seq int
 UPDATE fiamme.work SET state = 'claimed', owner = :owner, fence = fence + 1
 WHERE seq IN (SELECT seq FROM batch) AND state = 'ready'
-RETURNING seq, fence, agent, subject, headers, body, failures, crashes, serial;
+RETURNING seq, fence, agent, subject, headers, body, failures, crashes, serial, retries;
 
 -- Copies finished messages to the inbox. `delete_finished` follows, and has the same guard.
 -- name: finish_work
@@ -32,19 +32,19 @@ SELECT w.seq, w.agent, w.id, w.session, w.parent, w.subject, w.source, w.rule, w
     :outcome, batch.reason, batch.sent, coalesce(substr(w.body, 1, 160), w.body),
     batch.result_type, batch.result
 FROM batch CROSS JOIN fiamme.work w
-WHERE w.seq = batch.seq AND w.fence = batch.fence AND w.state = :state AND w.state <> 'blocked';
+WHERE w.seq = batch.seq AND w.fence = batch.fence AND w.state = :state;
 
 -- name: delete_finished
 -- batch: seq int, fence int
 DELETE FROM fiamme.work
 WHERE seq IN (SELECT seq FROM batch) AND (seq, fence) IN (SELECT seq, fence FROM batch)
-    AND state = :state AND state <> 'blocked'
+    AND state = :state
 RETURNING seq, fence, serial, reply;
 
 -- name: postpone_work
 UPDATE fiamme.work
 SET state = 'ready', owner = NULL, on_trial = 0, due = :due, failures = failures + :failed,
-    reason = :reason
+    reason = :reason, retries_in_a_row = retries_in_a_row * (1 - :failed)
 WHERE seq = :seq AND fence = :fence AND state = 'claimed';
 
 -- name: queue_work_behind
@@ -72,19 +72,22 @@ RETURNING seq;
 UPDATE fiamme.work
 SET state = 'held', owner = NULL, on_trial = 0, incident = :incident, reason = :reason,
     failures = failures + :failed
-WHERE seq = :seq AND fence = :fence AND state = :state AND state IN ('claimed', 'ready')
+WHERE seq = :seq AND fence = :fence AND state = :state AND state <> 'held'
 RETURNING seq;
 
 -- name: resume_work
 UPDATE fiamme.work
-SET state = 'ready', incident = NULL, reason = NULL, failures = 0, crashes = 0, due = :now
+SET state = CASE WHEN serial IS NULL THEN 'ready' ELSE 'blocked' END,
+    incident = NULL, reason = NULL, failures = 0, crashes = 0, retries_in_a_row = 0, due = :now
 WHERE incident = :incident AND state = 'held'
-RETURNING seq;
+RETURNING seq, serial;
 
+-- Only a key's oldest message is unblocked, so a held one keeps the later ones waiting.
 -- name: unblock_work
 UPDATE fiamme.work SET state = 'ready'
-WHERE seq = (SELECT min(seq) FROM fiamme.work WHERE serial = :serial AND state = 'blocked')
-    AND state = 'blocked';
+WHERE seq = (SELECT min(seq) FROM fiamme.work WHERE serial = :serial) AND state = 'blocked'
+    AND (:free = 1 OR NOT EXISTS (
+        SELECT 1 FROM fiamme.work WHERE serial = :serial AND state IN ('ready', 'claimed')));
 
 -- name: set_isolated
 UPDATE fiamme.work SET on_trial = :isolated

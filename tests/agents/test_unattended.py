@@ -1,8 +1,9 @@
 """Work that does not move is reported once, and the incident closes when it moves."""
 
 import asyncio
+import time
 
-from fiamme import Agent
+from fiamme import Agent, Retry
 from fiamme.agents.attempt.attempt import current_attempt
 from fiamme.agents.attempt.stalls import report_overrun
 from tests.support import eventually
@@ -36,3 +37,44 @@ async def test_overruns_share_an_incident_that_closes_with_the_last_or_with_thei
         await bus.request("job", 4)
         assert await bus.incidents()
     assert await none_open(bus)
+
+
+async def test_endless_retry_is_reported_slows_down_and_stops_adding_rows(rig):
+    bus, agent, starts, done = await rig.bus(), Agent("poller"), [], asyncio.Event()
+
+    @agent.on("job")
+    async def job(n, ctx):
+        starts.append((ctx.retries, time.time()))
+        if not done.is_set():
+            raise Retry(after=0)
+
+    async with bus.running(agent):
+        receipt = await bus.publish("job", 1)
+        await eventually(lambda: len(starts) > 101)
+        [incident] = await bus.incidents(receipt.session)
+        assert (incident.kind, incident.evidence["cause"]) == ("unattended", "retries")
+        done.set()
+        await eventually(lambda: none_open(bus))
+    assert [retries for retries, _ in starts] == list(range(len(starts)))
+    assert starts[101][1] - starts[99][1] >= 2
+    events = await rig.rows(bus, "SELECT kind, count(*) FROM fiamme.events GROUP BY kind")
+    assert dict(events) == {"postponed": 100, "unattended": 1}
+
+
+async def test_new_messages_get_slots_beside_retries_that_are_always_due(rig):
+    bus, agent, retried, handled = await rig.bus(), Agent("shared"), [], []
+
+    @agent.on("job", concurrency=2)
+    async def job(n, ctx):
+        await asyncio.sleep(0.02)
+        if n < 0:
+            retried.append(ctx.retries)
+            raise Retry(after=0)
+        handled.append(n)
+
+    await bus.publish_many("job", range(-60, 0))
+    async with bus.running(agent):
+        await eventually(lambda: any(retried))
+        await bus.publish_many("job", range(20))
+        await eventually(lambda: len(handled) == 20)
+    assert max(retried) < 20  # long before the retries were slowed down
