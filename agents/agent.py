@@ -14,6 +14,7 @@ from fiamme.protocols.codec.payloads import decoder_for
 from fiamme.protocols.codec.signatures import payload_type
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.subjects import by_specificity, check_pattern
+from fiamme.protocols.text import printable
 from fiamme.protocols.wire.envelope import MAX_INTENT_BYTES, check_text
 from fiamme.protocols.wire.fingerprints import slug
 
@@ -42,7 +43,8 @@ class Agent:
     `schema` is SQL for the agent's own tables, run at every start. `lifespan` is an async context
     manager, or a function that makes one; its value is `ctx.state`. `middleware` is a list of
     `async (message, ctx, call_next)` hooks, outermost first. `start` says what a first launch
-    takes: "all" that is retained, or only what is "new". `embed` measures drift.
+    takes: "all" that is retained, or only what is "new". `embed` measures drift. `version` names
+    the code, for replays after a deploy. The default is a digest of the project's source files.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Agent:
         middleware: Sequence[Middleware] = (),
         start: Literal["all", "new"] | None = None,
         embed: Embedder | None = None,
+        version: str | int | None = None,
     ) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"\w([\w .-]{0,62}\w)?", name):
             raise UsageError(
@@ -63,6 +66,7 @@ class Agent:
         if start not in (None, "all", "new"):
             raise UsageError(f'start={start!r} is unknown; use "all" or "new"')
         self.name = name
+        self._version = None if version is None else _check_version(version)
         self._schema = schema
         self._lifespan = lifespan
         self._middleware = (middleware,) if callable(middleware) else tuple(middleware)
@@ -146,9 +150,14 @@ class Agent:
         self._handlers = {pattern: handlers[pattern] for pattern in by_specificity(handlers)}
 
 
+def _check_version(version: object) -> str:
+    return printable(check_text(str(version) if type(version) is int else version, "version", 200))
+
+
 def spec_of(agent: Agent) -> AgentSpec:
     return AgentSpec(
         name=agent.name,
+        version=agent._version,
         schema=agent._schema,
         lifespan=agent._lifespan,
         middleware=agent._middleware,

@@ -57,8 +57,12 @@ async def invoke(
 
 
 async def resolved(result: Any) -> Any:
-    while inspect.isawaitable(result):
-        result = await result
+    try:
+        while inspect.isawaitable(result):
+            result = await result
+    except (SystemExit, KeyboardInterrupt) as error:
+        # In a task that the handler started, either would end the event loop.
+        raise RuntimeError(f"the function raised {error!r}") from error
     return result
 
 

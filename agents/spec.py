@@ -16,6 +16,7 @@ Lifespan = AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContextM
 @dataclass(frozen=True, kw_only=True)
 class AgentSpec:
     name: str
+    version: str | None
     schema: str | None
     lifespan: Lifespan | None
     middleware: tuple[Callable[..., Awaitable[Any]], ...]

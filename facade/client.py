@@ -202,18 +202,25 @@ class Bus:
         )
 
     async def resume(
-        self, id: str, *, happened: bool | None = None, intent: str | None = None
+        self,
+        id: str,
+        *,
+        happened: bool | None = None,
+        intent: str | None = None,
+        forget: Iterable[str] = (),
     ) -> list[Incident]:
         """Let the messages of an incident, or a session, continue with their limits reset.
 
         `happened` says whether an effect that is in doubt took place. `intent` corrects a held
-        session's objective. Returns the incidents concerned, as they were before.
+        session's objective. `forget` names stored steps that must run again.
+        Returns the incidents concerned, as they were before.
         """
         if intent is not None:
             check_text(intent, "intent", MAX_INTENT_BYTES)
+        steps = [forget] if isinstance(forget, str) else list(forget)
         admin = await self._core.admin(caught_up=True)
         target = await admin.find(id)
-        return await admin.decide(lambda tx: decisions.resume(tx, target, happened, intent))
+        return await admin.decide(lambda tx: decisions.resume(tx, target, happened, intent, steps))
 
     async def cancel(self, id: str) -> list[Incident]:
         """Skip the messages of an incident, or end a session. The result is as for `resume`."""

@@ -36,11 +36,12 @@ class Core:
         self._admin: Admin | None = None
         self._opening_admin = asyncio.Lock()
         self._stack = AsyncExitStack()
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def __aenter__(self) -> Self:
         if self._parts:
             raise UsageError("this Bus is open already; share it, or make another")
-        broker = Broker(self.project)
+        self._loop, broker = asyncio.get_running_loop(), Broker(self.project)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(broker.close)
             await broker.open()
@@ -73,6 +74,7 @@ class Core:
 
         With `caught_up`, the notices that wait in the broker are first copied into the ledger.
         """
+        self._check_loop()
         async with self._opening_admin:
             if self._admin is None:
                 ledger = Ledger(location_of(self.project), self.project.settings.namespace)
@@ -87,4 +89,12 @@ class Core:
     def _opened(self) -> tuple[Broker, TaskPublisher]:
         if self._parts is None:
             raise UsageError("this Bus is not open; use it inside `async with Bus() as bus:`")
+        self._check_loop()
         return self._parts
+
+    def _check_loop(self) -> None:
+        if self._parts and asyncio.get_running_loop() is not self._loop:
+            raise UsageError(
+                "this Bus was opened in another event loop, and works only there; "
+                "open a Bus in each loop"
+            )

@@ -43,3 +43,10 @@ class TaskFailed(FiammeError):
 
 class InDoubt(FiammeError):
     """An earlier run of `once` may have had its effect. A person must say whether it did."""
+
+
+def leaves(error: BaseException) -> list[BaseException]:
+    """The error itself, or the members of an exception group at any depth."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for member in error.exceptions for leaf in leaves(member)]
+    return [error]

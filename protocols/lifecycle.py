@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import Literal, NamedTuple
 
 IncidentKind = Literal[
-    "failed", "invalid", "loop", "budget", "drift", "stale", "in_doubt", "unattended", "overdue"
+    "failed", "invalid", "loop", "budget", "drift", "stale", "in_doubt", "diverged", "unattended", "overdue"
 ]
 
 
@@ -30,23 +30,20 @@ class Transition(NamedTuple):
 
     sources: tuple[State, ...]
     targets: tuple[State, ...]
-    cause: str
 
-
-NEW, READY, CLAIMED, BLOCKED, HELD, DONE, SKIPPED = State
 
 TRANSITIONS = {
-    "admit": Transition((NEW,), (CLAIMED, READY, BLOCKED), "intake or a tick"),
-    "claim": Transition((READY,), (CLAIMED,), "a worker polls"),
-    "commit": Transition((CLAIMED,), (DONE,), "the handler returned"),
-    "postpone": Transition((CLAIMED,), (READY,), "a failure or Retry"),
-    "queue_behind": Transition((CLAIMED,), (BLOCKED, READY), "a serial key found late"),
-    "give_back": Transition((CLAIMED,), (READY,), "eviction or shutdown"),
-    "take_back": Transition((CLAIMED,), (READY,), "its worker is gone"),
-    "hold": Transition((CLAIMED, READY, BLOCKED), (HELD,), "an incident"),
-    "resume": Transition((HELD,), (READY, BLOCKED), "a person resumes"),
-    "unblock": Transition((BLOCKED,), (READY,), "the serial key is free"),
-    "skip": Transition((CLAIMED, READY, BLOCKED, HELD), (SKIPPED,), "ended or cancelled"),
+    "admit": Transition((State.NEW,), (State.CLAIMED, State.READY, State.BLOCKED)),
+    "claim": Transition((State.READY,), (State.CLAIMED,)),
+    "commit": Transition((State.CLAIMED,), (State.DONE,)),
+    "postpone": Transition((State.CLAIMED,), (State.READY,)),
+    "queue_behind": Transition((State.CLAIMED,), (State.BLOCKED, State.READY)),
+    "give_back": Transition((State.CLAIMED,), (State.READY,)),
+    "take_back": Transition((State.CLAIMED,), (State.READY,)),
+    "hold": Transition((State.CLAIMED, State.READY, State.BLOCKED), (State.HELD,)),
+    "resume": Transition((State.HELD,), (State.READY, State.BLOCKED)),
+    "unblock": Transition((State.BLOCKED,), (State.READY,)),
+    "skip": Transition((State.CLAIMED, State.READY, State.BLOCKED, State.HELD), (State.SKIPPED,)),
 }
 """Each has a function of the same name in `bus/store/work.py`."""
 

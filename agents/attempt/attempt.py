@@ -19,6 +19,7 @@ from .interruptions import ClaimLost, Interruption, ShuttingDown, TimedOut
 from .journal import Journal
 from .loop_guard import LoopGuard
 from .operations import Operations, inside
+from .replay import Replay
 from .services import RunningAgent, Services, Slot
 from .staged import Staged
 
@@ -42,8 +43,9 @@ class Attempt:
     """Decides the outcome, whatever the handler does afterwards."""
     doubt: Problem | None = None
     """An effect that cannot be checked ended with an unknown outcome."""
-    failed_call: BaseException | None = None
-    """The `TaskFailed` of a sub-task. If the handler lets it through, a retry cannot help."""
+    failed_calls: tuple[BaseException, ...] = ()
+    """Each `TaskFailed` of a sub-task. If the handler lets one through, a retry cannot help."""
+    _replay: Replay | None = None
     _waits = 0
 
     def __init__(
@@ -53,12 +55,23 @@ class Attempt:
         self.services, self.slot = services, slot
         self.started = time.time()
         self.number = claim.failures + claim.crashes + 1
-        self.journal = Journal(claim, services.ledger)
+        self.journal = Journal(claim, services.ledger, agent.version)
         self.operations = Operations()
         self.span = services.tracing.process(
             claim.envelope, claim.body, claim.agent, handler.pattern, self.number
         )
         self._deadline = Deadline(handler.timeout, services.timers)
+
+    @property
+    def replay(self) -> Replay:
+        signature = self.claim.agent, self.handler.pattern
+        self._replay = self._replay or Replay(self, self.agent.version, signature)
+        return self._replay
+
+    def note_error(self, error: BaseException) -> None:
+        """The attempt ends with this error."""
+        if self._replay and not self.interruption:
+            self.interruption = self._replay.conclude(error)
 
     def check_chain(self) -> None:
         """Ask the loop-breaker whether the handler may start."""
@@ -95,7 +108,8 @@ class Attempt:
     def close(self) -> None:
         """Drop the bodies, which a traceback or a task of the handler's could keep alive."""
         self.slot.close()
-        self.failed_call, self.claim.body = None, b""
+        del self.task  # its context refers to this attempt, and a cycle waits for the collector
+        self.failed_calls, self._replay, self.claim.body = (), None, b""
         if hasattr(self, "staged"):
             self.staged.clear()
 
@@ -120,7 +134,7 @@ class Attempt:
         self.doubt = doubt
 
     def set_failed_call(self, error: BaseException) -> None:
-        self.failed_call = error
+        self.failed_calls += (error,)
 
     @property
     def in_handler(self) -> bool:

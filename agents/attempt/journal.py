@@ -10,43 +10,55 @@ import msgspec
 
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.store import attempts, journal
-from fiamme.bus.store.journal import Entries, Record
+from fiamme.bus.store.journal import Entries
 from fiamme.bus.store.work import Claim
-
-Stored = dict[tuple[str, str], bytes]
+from fiamme.protocols.replay import Key, Record
 
 
 class Journal:
     # Class-level defaults keep a message with no steps cheap.
     unsaved: Entries | None = None
-    _stored: asyncio.Task[Stored] | None = None
+    _stored: asyncio.Task[dict[Key, Record]] | None = None
     _spends: Counter[str] | None = None
     """How often each amount has been spent since the first step."""
     _has_replayed = False
     _has_counted_reentry = False
 
-    def __init__(self, claim: Claim, ledger: Ledger) -> None:
-        self._claim, self._ledger = claim, ledger
+    def __init__(self, claim: Claim, ledger: Ledger, version: str) -> None:
+        self._claim, self._ledger, self._version = claim, ledger, version
 
-    async def stored(self) -> Stored:
+    async def records(self) -> dict[Key, Record]:
         """What earlier attempts stored, by kind and name."""
         if self._claim.fence == 1:
             return {}
         self._stored = self._stored or asyncio.create_task(self._read())
         return await asyncio.shield(self._stored)
 
-    async def _read(self) -> Stored:
+    async def _read(self) -> dict[Key, Record]:
         # As a write, it sees every write that this process has queued.
-        return await self._ledger.write(partial(journal.read, seq=self._claim.seq))
+        read = partial(journal.read, seq=self._claim.seq, version=self._version)
+        return await self._ledger.write(read)
 
     def _was_stored(self, kind: str, name: str) -> bool:
         read = self._stored
         return read is not None and read.done() and (kind, name) in read.result()
 
     def add(self, kind: str, name: str, value: bytes, started: float | None = None) -> None:
+        self.add_record(self.new_record(kind, name, value, started))
+
+    def new_record(self, kind: str, name: str, value: bytes, started: float | None) -> Record:
         now = time.time()
-        record = Record(self._claim.seq, kind, name, started or now, now, value)
+        return Record(self._claim.seq, kind, name, started or now, now, value)
+
+    def add_record(self, record: Record) -> None:
         self._entries().records.append(record)
+
+    def mark(self, kind: str, name: str) -> bool:
+        """Record a bare fact. False if an earlier attempt has."""
+        if self._was_stored(kind, name):
+            return False
+        self.add(kind, name, b"")
+        return True
 
     def add_event(self, kind: str, detail: dict[str, Any]) -> None:
         text = msgspec.json.encode(detail).decode()
@@ -65,9 +77,7 @@ class Journal:
             amount = f"{tokens} {cost!r}"
             self._spends[amount] += 1
             name = f"{amount} #{self._spends[amount]}"
-            if not self._was_stored("spend", name):
-                self.add("spend", name, b"")
-            elif self._has_replayed:
+            if not self.mark("spend", name) and self._has_replayed:
                 return False
         entries = self._entries()
         entries.tokens += tokens

@@ -26,6 +26,10 @@ class Operations:
     _all_ended: asyncio.Event | None = None
     """Set up once the handler has failed. No new operation starts after that."""
 
+    @property
+    def any_running(self) -> bool:
+        return self._running > 0
+
     @contextmanager
     def named(self, kind: str, name: str, *, keyed: bool = False) -> Iterator[None]:
         """An attempt uses a name once, unless that use fails or comes with a key."""

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from fiamme.agents.spec import AgentSpec
 from fiamme.bus.broker.broker import Broker
@@ -20,6 +20,12 @@ from .deadline import Timers
 from .session_cache import SessionCache
 
 
+class AbandonedThread(NamedTuple):
+    result: asyncio.Future[Any]
+    failures: int
+    """The message's count of failures once the thread's attempt had ended."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Services:
     settings: Settings
@@ -31,7 +37,7 @@ class Services:
     on_failpoint: Callable[[Failpoint], None] | None
     sessions: SessionCache = field(default_factory=SessionCache)
     timers: Timers = field(default_factory=Timers)
-    threads: dict[tuple[int, str], asyncio.Future[Any]] = field(default_factory=dict)
+    threads: dict[tuple[int, str], AbandonedThread] = field(default_factory=dict)
     """The threads of steps whose attempt was cancelled, by message number and step name."""
     checked_subjects: set[str] = field(default_factory=set)
     """Subjects for which a waiting call has already looked for a subscriber."""
@@ -49,6 +55,7 @@ class Services:
 class RunningAgent:
     spec: AgentSpec
     meter: Meter
+    version: str
     state: Any = None
     """The value of the agent's lifespan."""
 

@@ -15,12 +15,14 @@ from opentelemetry import trace
 
 from fiamme.agents.attempt.attempt import Attempt
 from fiamme.agents.attempt.interruptions import Postpone
+from fiamme.agents.attempt.replay import Visit
 from fiamme.bus.broker.answers import Listener, result_of
 from fiamme.bus.relay.outbox import ROUND_BYTES, ROUND_MESSAGES
 from fiamme.bus.telemetry.tracing import end_send
 from fiamme.protocols.codec.canonical import canonical
-from fiamme.protocols.codec.payloads import decoder_for, encode_payload
+from fiamme.protocols.codec.payloads import Decoder, decoder_for, encode_payload
 from fiamme.protocols.errors import FiammeError, TaskFailed, UsageError
+from fiamme.protocols.replay import CALLS
 from fiamme.protocols.subjects import matches
 from fiamme.protocols.wire import fingerprints, identity
 from fiamme.protocols.wire.envelope import (
@@ -62,31 +64,53 @@ class CallGroup:
             attempt.operations.named("call", self._name),
             self._services.tracing.inner("call", self._name),
         ):
-            calls = self._identify(payloads)
-            recorded = await attempt.journal.stored()
-            for call in calls:
-                if stored := recorded.get(("call", f"{self._name} {call.id}")):
-                    content_type, _, body = stored.partition(b"\n")
-                    call.answer = Answer("ok", body, content_type.decode())
-            if unanswered := [call for call in calls if not call.answer]:
-                attempt.check_budget()
-                if attempt.guard.examination.reentry:
-                    # Count it before calling: in runaway recursion no caller ever commits.
-                    attempt.journal.count_reentry()
-                await attempt.save()
-                async with attempt.suspended():
-                    await self._ask(unanswered, stop_at_failure=not return_exceptions)
-            attempt.journal.passed_step(replayed=len(unanswered) < len(calls))
-            results: list[Any] = []
-            for answer in (call.answer for call in calls if call.answer):
-                try:
-                    results.append(result_of(self._subject, answer, decode))
-                except TaskFailed as error:
-                    if not return_exceptions:
-                        attempt.set_failed_call(error)
-                        raise
-                    results.append(error)
-            return results
+            async with attempt.replay.visit(CALLS, self._name) as visit:
+                calls = self._identify(payloads)
+                await self._begin_act(visit, [call.id for call in calls])
+                return await self._results(calls, decode, return_exceptions)
+
+    async def _begin_act(self, visit: Visit, ids: list[str]) -> None:
+        replay, recorded = self._attempt.replay, visit.record
+        before = set(recorded.value.decode().split()) if recorded else set()
+        if recorded and replay.is_from_other_code(recorded) and before - {*ids} and {*ids} - before:
+            replay.diverge(
+                f"call {self._name!r} has another payload, subject or goal than it had, "
+                "so its sub-task would run a second time"
+            )
+        if ids:
+            same = recorded and before.issuperset(ids)
+            await replay.begin_act(
+                visit, recorded.value if recorded and same else " ".join(ids).encode()
+            )
+
+    async def _results(
+        self, calls: list[_Call], decode: Decoder, return_exceptions: bool
+    ) -> list[Any]:
+        attempt = self._attempt
+        recorded = await attempt.journal.records()
+        for call in calls:
+            if stored := recorded.get(("call", f"{self._name} {call.id}")):
+                content_type, _, body = stored.value.partition(b"\n")
+                call.answer = Answer("ok", body, content_type.decode())
+        if unanswered := [call for call in calls if not call.answer]:
+            attempt.check_budget()
+            if attempt.guard.examination.reentry:
+                # Count it before calling: in runaway recursion no caller ever commits.
+                attempt.journal.count_reentry()
+            await attempt.save()
+            async with attempt.suspended():
+                await self._ask(unanswered, stop_at_failure=not return_exceptions)
+        attempt.journal.passed_step(replayed=len(unanswered) < len(calls))
+        results: list[Any] = []
+        for answer in (call.answer for call in calls if call.answer):
+            try:
+                results.append(result_of(self._subject, answer, decode))
+            except TaskFailed as error:
+                if not return_exceptions:
+                    attempt.set_failed_call(error)
+                    raise
+                results.append(error)
+        return results
 
     def _identify(self, payloads: Iterable[object]) -> list[_Call]:
         """A call's id comes from its payload, so reordering the payloads repeats no call."""

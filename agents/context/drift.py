@@ -46,9 +46,9 @@ class Drift:
         self._observations += 1
         content = text if isinstance(text, bytes) else str(text).encode(errors="replace")
         name = f"{self._observations} {fingerprint(content)}"
-        if stored := (await attempt.journal.stored()).get(("drift", name)):
+        if stored := (await attempt.journal.records()).get(("drift", name)):
             # An earlier attempt measured this turn. After a resume, the turn no longer counts.
-            earlier = msgspec.json.decode(stored, type=_Observation)
+            earlier = msgspec.json.decode(stored.value, type=_Observation)
             if earlier.generation == guard.chain.generation:
                 self._adopt(earlier.state)
         elif state := await meter.observe(self._state, guard.intent or "", text, goal=goal):

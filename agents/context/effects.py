@@ -6,7 +6,10 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+import msgspec
 
 from fiamme.agents.attempt.attempt import Attempt
 from fiamme.agents.attempt.interruptions import ClaimLost
@@ -18,10 +21,16 @@ from fiamme.bus.store import effects
 from fiamme.bus.store.effects import EffectId, EffectState, EffectTurn, Policy
 from fiamme.bus.store.incidents import Problem
 from fiamme.protocols.codec.results import decode_effect_result
+from fiamme.protocols.codec.json_writing import write_json
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.replay import EFFECT, Key, effect_name
 from fiamme.protocols.text import describe_error, printable
 from fiamme.protocols.wire.fingerprints import fingerprint
 
 log = logging.getLogger("fiamme")
+
+HUNG_AFTER_SECONDS = 2.0
+"""The least time that a thread gets to return after its attempt was cancelled."""
 
 Errors = tuple[type[BaseException], ...]
 
@@ -31,6 +40,10 @@ def identify(attempt: Attempt, name: str, key: str | None) -> EffectId:
     if key is not None:
         return EffectId(claim.agent, name, 1, printable(key, 10_000))
     return EffectId(claim.agent, name, 0, f"{claim.envelope.id} {claim.envelope.time:.6f}")
+
+
+def record_key(effect: EffectId) -> Key:
+    return EFFECT, effect_name(effect.name, effect.key if effect.keyed else None)
 
 
 def idempotency_key(attempt: Attempt, name: str, key: str | None) -> str:
@@ -71,19 +84,25 @@ class Effect:
             attempt.operations.named("effect", self.name, keyed=self.key is not None),
             self._services.tracing.inner("effect", self.name) as span,
         ):
-            await attempt.journal.stored()
-            turn = await self._await_turn()
-            span.set_attribute("fiamme.replayed", turn.action == "done")
-            if turn.action == "doubt":
-                attempt.interrupt(self._doubt("its process stopped, or it was cut short"))
-            if turn.action == "done":
-                result = decode_effect_result(turn.result, self.annotation)
-            else:
-                self._turn, self._granted = turn.number, turn.granted
-                with attempt.operations.running(Operation("effect", self.name, self.key)):
-                    result = await self._take_turn(ask_first=turn.action == "check")
-                self._services.failpoint(Failpoint.EFFECT_STORED)
+            async with attempt.replay.visit(*record_key(self._id)) as visit:
+                attempt.check_budget()
+                await attempt.replay.begin_act(visit, msgspec.json.encode(self._id))
+                turn = await self._await_turn()
+                span.set_attribute("fiamme.replayed", turn.action == "done")
+                result = await self._follow(turn)
         attempt.journal.passed_step(replayed=turn.action == "done")
+        return result
+
+    async def _follow(self, turn: EffectTurn) -> Any:
+        if turn.action == "doubt":
+            cause = "its process stopped, its call was cut short, or its thread hangs"
+            self.attempt.interrupt(self._doubt(cause))
+        if turn.action == "done":
+            return decode_effect_result(turn.result, self.annotation)
+        self._turn, self._granted = turn.number, turn.granted
+        with self.attempt.operations.running(Operation("effect", self.name, self.key)):
+            result = await self._take_turn(ask_first=turn.action == "check")
+        self._services.failpoint(Failpoint.EFFECT_STORED)
         return result
 
     async def _await_turn(self) -> EffectTurn:
@@ -160,9 +179,15 @@ class Effect:
                 self.attempt.set_doubt(self._doubt(cause))
 
     def _watch_thread(self, running: asyncio.Future[Any]) -> None:
-        """The turn stays with this worker until the thread returns, even if the attempt ends."""
+        """The turn stays with this worker until the thread returns, even if the attempt ends.
+
+        A thread that takes too long is recorded as hung, which puts the effect in doubt.
+        """
+        loop = running.get_loop()
+        hung = loop.call_later(max(self._settle, HUNG_AFTER_SECONDS), self._record, "running")
 
         def returned(_: object) -> None:
+            hung.cancel()
             if error := running.exception():
                 self._record("not_done" if isinstance(error, self.not_done_on) else "unknown")
             elif inspect.isawaitable(result := running.result()):
@@ -170,6 +195,9 @@ class Effect:
                 self._record("unknown", settle=self._settle)
             else:
                 self._record("done", self._encode(result)[0])
+            if loop.time() >= hung.when():
+                release = partial(effects.release_doubt, effect=self._id)
+                unawaited(self._services.ledger.write(release))
 
         self._abandoned = True
         running.add_done_callback(returned)

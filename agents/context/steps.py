@@ -1,5 +1,6 @@
 """Steps: work that is paid for once, and the spending that goes with it."""
 
+from fiamme.agents.attempt.services import AbandonedThread
 import asyncio
 import contextlib
 import math
@@ -9,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from fiamme.agents.attempt.attempt import Attempt
+from fiamme.agents.attempt.interruptions import TimedOut
 from fiamme.agents.attempt.operations import Operation, inside
 from fiamme.agents.invoking import check_callable, invoke, resolved
 from fiamme.bus.background import unawaited
@@ -18,6 +20,9 @@ from fiamme.bus.telemetry.metrics import AGENT
 from fiamme.protocols.codec.results import check_result_type, decode_result, encode_result
 from fiamme.protocols.codec.signatures import result_type
 from fiamme.protocols.errors import UsageError
+from fiamme.protocols.codec.arguments import digest_arguments
+from fiamme.protocols.errors import InvalidPayload, UsageError
+from fiamme.protocols.replay import STEP
 
 ADOPT_SECONDS = 600.0
 MAX_RESULT_BYTES = 16 * 2**20
@@ -38,22 +43,27 @@ async def step(
     except UsageError as error:
         raise UsageError(f"step {name!r} did not run: {error}, or give returns=") from None
     with attempt.operations.named("step", name), services.tracing.inner("step", name) as span:
-        stored = (await attempt.journal.stored()).get(("step", name))
-        span.set_attribute("fiamme.replayed", stored is not None)
-        if stored is not None:
-            result = decode_result(stored, annotation)
-        else:
-            attempt.check_budget()
-            with attempt.operations.running(Operation("step", name)):
-                started = time.time()
-                result = await _run(attempt, name, function, args, annotation)
-                services.failpoint(Failpoint.STEP_RAN)
-                data = _encode(name, result, annotation)
-                result = decode_result(data, annotation)
-                attempt.journal.add("step", name, data, started)
-                await attempt.save()
-            services.failpoint(Failpoint.STEP_STORED)
-    attempt.journal.passed_step(replayed=stored is not None)
+        async with attempt.replay.visit(STEP, name) as visit:
+            digest = digest_arguments(function, args)
+            runs = await attempt.replay.must_run(visit, digest)
+            if visit.record and not runs:
+                try:
+                    result = decode_result(visit.record.value, annotation)
+                except InvalidPayload as error:
+                    if not (runs := attempt.replay.must_run_undecodable(visit.record, error)):
+                        raise
+            span.set_attribute("fiamme.replayed", not runs)
+            if runs:
+                attempt.check_budget()
+                with attempt.operations.running(Operation("step", name)):
+                    result = await _run(attempt, name, function, args, annotation, digest)
+                    services.failpoint(Failpoint.STEP_RAN)
+                    data = _encode(name, result, annotation)
+                    result = decode_result(data, annotation)
+                    attempt.replay.save_step(visit, data, digest)
+                    await attempt.save()
+                services.failpoint(Failpoint.STEP_STORED)
+    attempt.journal.passed_step(replayed=not runs)
     return result
 
 
@@ -63,12 +73,18 @@ async def _run(
     function: Callable[..., Any],
     args: tuple[Any, ...],
     annotation: object,
+    digest: str,
 ) -> Any:
-    """A thread outlives a timeout. A later attempt waits for it, rather than paying again."""
-    services, place, started = attempt.services, (attempt.claim.seq, name), time.time()
+    """A thread outlives a timeout, and the next attempt waits for it rather than paying again.
+
+    The thread may hang for ever. So a third attempt, or one after a resume, calls afresh.
+    """
+    services, claim, started = attempt.services, attempt.claim, time.time()
+    place = claim.seq, name
 
     def keep(thread: asyncio.Future[Any]) -> None:
-        services.threads[place] = thread
+        failures = claim.failures + isinstance(attempt.interruption, TimedOut)
+        services.threads[place] = AbandonedThread(thread, failures)
         thread.add_done_callback(store)
 
     def store(thread: asyncio.Future[Any]) -> None:
@@ -76,14 +92,15 @@ async def _run(
         thread.get_loop().call_later(ADOPT_SECONDS, services.threads.pop, place, None)
         with contextlib.suppress(Exception):
             value = _encode(name, thread.result(), annotation)
-            write = partial(journal.write_late_step, name=name, started=started, value=value)
-            unawaited(services.ledger.write(partial(write, seq=place[0])))
+            step = attempt.journal.new_record(STEP, name, value, started)
+            step = step._replace(version=attempt.agent.version, digest=digest)
+            unawaited(services.ledger.write(partial(journal.write_late_step, step=step)))
 
-    if thread := services.threads.get(place):
-        await asyncio.wait([thread])
-        services.threads.pop(place, None)
-        if not thread.exception():
-            return await resolved(thread.result())
+    if earlier := services.threads.pop(place, None):
+        if claim.failures >= earlier.failures:  # a resume resets the count
+            await asyncio.wait([earlier.result])
+        if earlier.result.done() and not earlier.result.exception():
+            return await resolved(earlier.result.result())
     return await invoke(function, args, keep)
 
 

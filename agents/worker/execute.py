@@ -55,6 +55,7 @@ async def execute(attempt: Attempt) -> None:
     except KeyboardInterrupt:
         raise
     except BaseException as error:
+        attempt.note_error(error)
         decision = decide(attempt, error)
         failure = decision.failure
         outcome = await _record(attempt, decision)

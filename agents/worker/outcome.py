@@ -3,6 +3,7 @@
 import random
 import re
 import traceback
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from fiamme.agents.errors import HandlerTimeout, Reject, Retry
 from fiamme.bus.store.attempts import StatementFailed
 from fiamme.bus.store.incidents import Problem
 from fiamme.protocols.calendar.durations import format_duration
-from fiamme.protocols.errors import InvalidPayload, UsageError
+from fiamme.protocols.errors import InvalidPayload, UsageError, leaves
 from fiamme.protocols.text import describe_error, printable
 
 TRACEBACK_CHARACTERS = 8000
@@ -30,8 +31,7 @@ class Decision(NamedTuple):
 
 
 def decide(attempt: Attempt, error: BaseException) -> Decision:
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
+    error = max(leaves(error), key=partial(_severity, attempt))
     if isinstance(attempt.interruption, TimedOut):
         limit = format_duration(attempt.handler.timeout or 0)
         timeout = HandlerTimeout(f"the handler ran past its timeout of {limit}")
@@ -47,13 +47,24 @@ def decide(attempt: Attempt, error: BaseException) -> Decision:
     return _failed(attempt, error)
 
 
+def _severity(attempt: Attempt, error: BaseException) -> tuple[int, float]:
+    """The most severe member of an exception group decides the outcome."""
+    if isinstance(error, Retry):
+        return 1, error.after
+    return 3 if _is_final(attempt, error) else 2 if isinstance(error, Exception) else 0, 0.0
+
+
+def _is_final(attempt: Attempt, error: BaseException) -> bool:
+    """A retry would repeat a UsageError, and a held sub-task stays held until a person acts."""
+    return isinstance(error, Reject | UsageError) or error in attempt.failed_calls
+
+
 def _failed(attempt: Attempt, error: BaseException) -> Decision:
     claim, handler, settings = attempt.claim, attempt.handler, attempt.services.settings.worker
     reason = describe_error(error)
     if _AWAITED_NONE.search(reason):
         reason += "; ctx.publish, ctx.db.stage, ctx.spend and ctx.end_session are not awaited"
-    # A retry would repeat a UsageError, and a held sub-task stays held until a person acts.
-    final = isinstance(error, Reject | UsageError) or error is attempt.failed_call
+    final = _is_final(attempt, error)
     if not (final or attempt.doubt or claim.failures + 1 >= handler.attempts):
         longest = min(settings.first_retry * 2 ** min(claim.failures, 40), settings.longest_retry)
         return Decision(Postpone(random.uniform(longest / 2, longest), reason), error, reason)

@@ -13,6 +13,7 @@ from typing import Any
 from fiamme.agents.agent import Agent, spec_of
 from fiamme.agents.attempt.services import RunningAgent, Services
 from fiamme.agents.spec import AgentSpec, Lifespan
+from fiamme.agents.version import source_version
 from fiamme.bus.background import Background, shielded
 from fiamme.bus.broker.broker import Broker
 from fiamme.bus.broker.consumer import PullConsumer
@@ -103,8 +104,13 @@ class Worker:
             on_failpoint=options.on_failpoint,
         )
         shared = Meter(settings.drift, options.embed)
+        source = source_version(h.function for spec in specs for h in spec.handlers.values())
         self.agents = [
-            RunningAgent(spec, Meter(settings.drift, spec.embed) if spec.embed else shared)
+            RunningAgent(
+                spec,
+                Meter(settings.drift, spec.embed) if spec.embed else shared,
+                spec.version or source,
+            )
             for spec in specs
         ]
         queues = [HandlerQueue(a, h) for a in self.agents for h in a.spec.handlers.values()]

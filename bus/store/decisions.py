@@ -1,6 +1,7 @@
 """A person's decision to resume or cancel an incident or a session. Both are safe to repeat."""
 
 import re
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from fiamme.bus.ledger.transaction import Transaction
@@ -8,7 +9,7 @@ from fiamme.protocols.errors import UsageError
 from fiamme.protocols.wire.fingerprints import fingerprint
 from fiamme.protocols.wire.outgoing import freed_notice
 
-from . import effects, incidents, outbox, stalls, verdicts, work
+from . import effects, incidents, journal, outbox, stalls, verdicts, work
 from .effects import EffectId
 from .incidents import Incident
 
@@ -38,7 +39,11 @@ def find(tx: Transaction, prefix: str) -> Target | None:
 
 
 def resume(
-    tx: Transaction, target: Target, happened: bool | None, intent: str | None
+    tx: Transaction,
+    target: Target,
+    happened: bool | None,
+    intent: str | None,
+    forget: Sequence[str] = (),
 ) -> list[Incident]:
     """Returns the incidents concerned, as they were before."""
     concerned = _concerned(tx, target)
@@ -56,10 +61,14 @@ def resume(
             f"nobody knows whether this effect happened ({doubts[0].reason}); find out, then "
             f"run `fiamme resume {doubts[0].id[:12]}` with --happened or --not-happened"
         )
+    if forget and still_open:
+        held = [seq for each in still_open for (seq,) in tx.run("held_work", id=each.id)]
+        journal.forget_steps(tx, held, forget)
     for incident in doubts:
         effect = EffectId(**incident.evidence["effect"])
         effects.end(tx, effect, None, "done" if happened else "not_done")
     for incident in still_open:
+        journal.mark_resumed(tx, incident.id, incident.kind)
         if incident.whole_session and incident.state == "open" and incident.session:
             _resume_session(tx, incident.session, intent)
         elif incident.evidence.get("rule") in ("max_tokens", "max_cost"):  # after an ending

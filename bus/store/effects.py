@@ -6,12 +6,13 @@ from typing import Literal, NamedTuple
 from fiamme.bus.ledger.database import Row
 from fiamme.bus.ledger.transaction import Transaction
 
-from . import attempts
+from . import attempts, incidents
 from .incidents import Problem
 from .journal import Entries
 from .work import Claim
 
-EffectState = Literal["done", "not_done", "unknown"]
+EffectState = Literal["done", "not_done", "unknown", "running"]
+"""An effect that is still running when it is recorded as ended has a thread that hangs."""
 
 
 class EffectId(NamedTuple):
@@ -81,7 +82,10 @@ def _next_turn(record: Row | None, policy: Policy, now: float) -> EffectTurn:
     if state == "done":
         return EffectTurn("done", number, result)
     if state == "running" and worker == "running" and expires > now:
-        return EffectTurn("wait")
+        if finished is None:
+            return EffectTurn("wait")
+        if not policy.idempotent:  # its thread hangs, and may yet act, so `check` proves nothing
+            return EffectTurn("doubt")
     if state == "not_done" or policy.idempotent:
         return EffectTurn("run", number + 1)
     if not policy.checked:
@@ -125,6 +129,12 @@ def end_all(tx: Transaction, endings: list[Ending]) -> list[None]:
     for batch in [rows] if distinct else [[row] for row in rows]:
         tx.batch("end_effects", batch)
     return [None] * len(endings)
+
+
+def release_doubt(tx: Transaction, effect: EffectId) -> None:
+    """Let the messages go on that were held while the effect's thread hung."""
+    if incident := incidents.find_open(tx, signature(effect)):
+        incidents.release(tx, incident)
 
 
 def state_of(tx: Transaction, effect: EffectId) -> tuple[str | None, int]:

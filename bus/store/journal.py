@@ -1,22 +1,22 @@
 """The tables of what attempts have done: stored results, and the events that a trace shows."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import msgspec
 
 from fiamme.bus.ledger.database import Row
 from fiamme.bus.ledger.transaction import Transaction
-
-
-class Record(NamedTuple):
-    """A result that later attempts at the same message get back."""
-
-    seq: int
-    kind: str
-    name: str
-    started: float
-    finished: float
-    value: bytes
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.replay import (
+    EFFECT,
+    FAILURE,
+    STEP,
+    Key,
+    Record,
+    describe,
+    effect_name,
+    first_act_after,
+)
 
 
 class Entries(msgspec.Struct):
@@ -29,20 +29,64 @@ class Entries(msgspec.Struct):
     cost: float = 0.0
 
 
-def read(tx: Transaction, seq: int) -> dict[tuple[str, str], bytes]:
-    """A message's stored results, by kind and name."""
-    return {(kind, name): value for kind, name, value in tx.run("steps_of", handling=seq)}
+def read(tx: Transaction, seq: int, version: str | None = None) -> dict[Key, Record]:
+    """A message's records. After a `diverged` incident was resumed, they become `version`'s."""
+    records = {row[1:3]: Record(*row) for row in tx.run("records_of", seq=seq)}
+    if version and any(r.resumed == "diverged" and not r.version for r in records.values()):
+        tx.run("adopt_records", seq=seq, version=version)
+    # An effect that is known not to have happened is no act.
+    ids = {tuple(msgspec.json.decode(r.value)): k for k, r in records.items() if r.kind == EFFECT}
+    begun = {row[:4] for row in tx.batch("effect_states", list(ids)) if row[4] != "not_done"}
+    for id in ids.keys() - begun:
+        del records[ids[id]]
+    # The first release kept no record of an effect beside the effect's own row.
+    for *effect, started in tx.run("effects_of_message", seq=seq):
+        name = effect_name(effect[1], effect[3] if effect[2] else None)
+        record = Record(seq, EFFECT, name, started, started, msgspec.json.encode(effect))
+        records.setdefault(record.key, record)
+    return records
 
 
 def write(tx: Transaction, batches: list[Entries]) -> None:
     latest = {record[:3]: record for entries in batches for record in entries.records}
-    tx.batch("write_steps", list(latest.values()))
+    tx.batch("write_records", list(latest.values()))
     tx.batch("insert_events", [event for entries in batches for event in entries.events])
 
 
-def write_late_step(tx: Transaction, seq: int, name: str, started: float, value: bytes) -> None:
+def write_late_step(tx: Transaction, step: Record) -> None:
     """Store the result of a thread that outlived its attempt, unless a later attempt has."""
-    tx.run("write_late_step", handling=seq, name=name, started=started, now=tx.now, value=value)
+    tx.run("write_late_step", **step._asdict())
+
+
+def mark_resumed(tx: Transaction, incident: str, kind: str) -> None:
+    """After `failed`, steps may run again. After `diverged`, the new path is accepted."""
+    if kind in ("failed", "diverged"):
+        tx.run("mark_resumed", incident=incident, kind=kind)
+    if kind == "diverged":
+        tx.run("forget_failures", incident=incident)
+
+
+def forget_steps(tx: Transaction, messages: list[int], names: Sequence[str]) -> None:
+    """Drop the stored results of these steps, and any failure of them that a replay repeats."""
+    unknown, stored = set(names), set()
+    for seq in messages:
+        records = read(tx, seq)
+        stored |= {name for kind, name in records if kind == STEP}
+        for name in names:
+            step = records.get((STEP, name))
+            if step and (act := first_act_after(step, records)):
+                raise UsageError(
+                    f"step {name!r} cannot be forgotten, because {describe(act.key)} was based on "
+                    "its result; resume without it, or cancel the message and publish a new one"
+                )
+            for kind, full_name in {(STEP, name), (FAILURE, f"{STEP} {name}")} & records.keys():
+                tx.run("forget_record", seq=seq, kind=kind, name=full_name)
+                unknown.discard(name)
+    if unknown:
+        raise UsageError(
+            f"no held message has a stored step named {min(unknown)!r}; "
+            f"the stored ones are: {', '.join(map(repr, sorted(stored)[:20])) or 'none'}"
+        )
 
 
 def add_event(tx: Transaction, messages: list[int], kind: str, /, **detail: object) -> None:

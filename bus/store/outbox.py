@@ -19,6 +19,8 @@ def answer(tx: Transaction, tokens: str | None, outcome: Answer) -> None:
 
 def _insert(tx: Transaction, messages: list[Outgoing]) -> None:
     rows, ours = [], []
+    # A caller that has its answer can rely on the handler's messages being in the broker.
+    messages.sort(key=lambda message: message.internal)
     for seq, m in zip(tx.allocate(len(messages)), messages, strict=True):
         if not m.delay:
             ours.append((seq, m))

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import fiamme
 from fiamme.cli.render.terminal import complain, say
-from fiamme.protocols.errors import FiammeError
+from fiamme.protocols.errors import FiammeError, leaves
 from fiamme.protocols.hints import closest, quoted
 
 FAILED, MISUSED, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
@@ -57,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def exit_status(error: BaseException) -> int:
     """Print an expected error as one line and return its exit status. Re-raise any other."""
-    causes = list(_leaves(error))
+    causes = leaves(error)
     for cause in causes:
         if isinstance(cause, FiammeError):
             complain(str(cause))
@@ -69,14 +69,6 @@ def exit_status(error: BaseException) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
     raise error
-
-
-def _leaves(error: BaseException) -> Iterator[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        for member in error.exceptions:
-            yield from _leaves(member)
-    else:
-        yield error
 
 
 def _dispatch(arguments: list[str]) -> int:

@@ -93,6 +93,8 @@ def describe(incident: Incident, options: str = "") -> Iterator[Line | str]:
         for each in evidence.get("repeated", ())
     ]
     yield from _section("The latest messages, oldest first", table((), repeated))
+    for title, name in (("Earlier attempts", "recorded"), ("This attempt", "attempted")):
+        yield from _section(title, [Line(step) for step in evidence.get(name, ())])
     yield from _section("Traceback", [Line(t) for t in evidence.get("traceback", "").splitlines()])
     held = table(
         (),
@@ -151,6 +153,8 @@ def _next(incident: Incident) -> Iterator[tuple[str, str]]:
         yield f"resume {id} --not-happened", "it did not happen: do it now"
     elif incident.kind in ("failed", "invalid"):
         yield f"resume {id}", "try again, once the cause is fixed"
+    elif incident.kind == "diverged":
+        yield f"resume {id}", "take the new path, even if that repeats an act"
     elif incident.kind == "stale":
         yield f"resume {id}", "handle it, if you know that it was never handled"
     else:

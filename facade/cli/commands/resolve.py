@@ -44,6 +44,10 @@ def resume(
     intent: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A corrected objective for a held session.")
     ] = None,
+    forget: Annotated[
+        list[str] | None,
+        typer.Option(metavar="STEP", help="Run this stored step again. It can be repeated."),
+    ] = None,
     as_json: JsonOption = False,
     url: UrlOption = None,
     ledger: LedgerOption = None,
@@ -54,7 +58,7 @@ def resume(
         raise UsageError("give --happened or --not-happened, not both")
     happened = did if did or did_not else None
     bus = Bus(url, ledger=ledger, config=config)
-    apply = partial(bus.resume, happened=happened, intent=intent)
+    apply = partial(bus.resume, happened=happened, intent=intent, forget=forget or ())
     of_once = once.resume(core_of(bus).project, id, happened)
     if of_once is None:
         _report(asyncio.run(_decide(bus, id, "resumed", apply)), as_json, happened)

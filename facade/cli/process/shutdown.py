@@ -32,6 +32,7 @@ class Stopper:
     def listen(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: self._on_signal(signal.Signals(number).name))
+        os.register_at_fork(after_in_child=_restore_signals)
 
     def stop(self, why: str) -> None:
         if not self._stopping:
@@ -60,6 +61,13 @@ class Stopper:
     def _in_loop(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop is already closed
             self._task.get_loop().call_soon_threadsafe(callback)
+
+
+def _restore_signals() -> None:
+    """A child that a step forks, as `multiprocessing` does, must end when it is told to."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # Ctrl-C reaches the whole process group, and the step has the grace time to finish.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def stop_event() -> asyncio.Event:

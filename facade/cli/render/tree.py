@@ -159,6 +159,8 @@ def _event(event: Event) -> Line:
             return Line("would have been held: ", "yellow") + str(detail["reason"])
         case "stalled":
             return Line("stalled: ", "yellow") + f"nothing new in {detail['cycle']}"
+        case "other_arguments":
+            return Line(f"step {detail['step']} had other arguments, and got its stored result")
         case "pinned":
             return Line(f"intent pinned ({detail['reason']})")
         case "drift":

@@ -77,6 +77,10 @@ export function incidentButtons(incident) {
     const warning = "Handle these again? They may have been handled before.";
     return buttons(id, [{ ...resume, warning }, drop], "The inbox no longer knows whether they are repeats.");
   }
+  if (kind === "diverged") {
+    const warning = "Take the new path? It may repeat what an earlier attempt did.";
+    return buttons(id, [{ ...resume, warning }, drop], "Compare the two paths, or deploy the earlier code again.");
+  }
   if (kind !== "in_doubt") return buttons(id, [resume, drop], AFTER_RESUME[kind]);
   return buttons(id, [
     resolve(true, "It happened", "Record the effect as done, and go on without running it?"),

@@ -47,6 +47,7 @@ export function incidentCard(incident, now, unfolded = false) {
 
 function evidenceOf({ id, session, evidence, messages, held }) {
   const { setting, growth, repeated, traceback, effect, idempotency_key, intent, score, latest } = evidence;
+  const path = (steps) => steps && h("ol", steps.map((step) => h("li", step)));
   const heldMessage = (each) =>
     h("li", h("span.note", `${each.subject} → ${each.agent}, in `, sessionLink(each.session)), h("pre", each.preview));
   return facts([
@@ -61,6 +62,8 @@ function evidenceOf({ id, session, evidence, messages, held }) {
     ["Each lap", growth?.length > 1 && `${growth.map(number).join(", ")} messages`],
     ["Last said", repeated && h("ol", repeated.map((each) =>
       h("li", h("span.note", `${each.from} → ${each.subject}`), h("pre", each.preview))))],
+    ["Earlier attempts", path(evidence.recorded)],
+    ["This attempt", path(evidence.attempted)],
     ["Traceback", traceback && h("pre", traceback)],
     ["Held", held > 0 && [
       h("ol", messages.map(heldMessage)),

@@ -22,7 +22,7 @@ export const ago = (time, now) => h("time", { title: clock(time) }, `${since(tim
 const TONES = {
   good: ["live", "done", "resumed"],
   busy: ["running"],
-  warn: ["waiting", "delayed", "unsent", "stalled", "observed", "unknown", "in_doubt", "stale", "budget", "drift"],
+  warn: ["waiting", "delayed", "unsent", "stalled", "observed", "unknown", "in_doubt", "diverged", "stale", "budget", "drift"],
   bad: ["held", "silent", "stuck", "loop", "failed", "invalid"],
 };
 

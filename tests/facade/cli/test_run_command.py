@@ -156,3 +156,56 @@ async def test_check_fails_from_a_crash_until_the_replica_is_replaced(cli, bus):
     cli("run", "app.py", "--until-idle")
     [agent] = cli.json("status", "--check")["agents"]
     assert [replica["state"] for replica in agent["replicas"]] == ["replaced", "stopped"]
+
+
+POOL = """
+import multiprocessing, time
+from fiamme import Agent
+
+worker = Agent("worker")
+
+def square(n):
+    return n * n
+
+def compute(method) -> int:
+    with multiprocessing.get_context(method).Pool(2) as pool:
+        pool.apply_async(time.sleep, (600,))  # leaving the block must end this child
+        return pool.apply(square, (7,))
+
+@worker.on("jobs")
+async def work(method: str, ctx):
+    print(method, await ctx.step("compute", compute, method))
+"""
+
+
+def test_multiprocessing_works_in_a_step(cli, project, write):
+    write("app.py", POOL)
+    methods = ["fork", "forkserver", "spawn"]
+    for method in methods:
+        cli("publish", "jobs", f'"{method}"')
+    lines = cli("run", "app.py", "--until-idle").stdout.splitlines()
+    assert sorted(lines) == [f"{method} 49" for method in methods]
+
+
+def test_an_edit_is_a_new_version_and_its_divergence_shows_both_paths(cli, project, write):
+    source = """
+        from fiamme import Agent, Reject
+        worker = Agent("worker")
+
+        @worker.on("jobs")
+        async def work(_, ctx):
+            await ctx.effect("refund", print, "refunded")
+            await ctx.step("thank", print, "thanked")
+            raise Reject("not yet")
+    """
+    write("app.py", source)
+    cli("publish", "jobs", "1")
+    cli("run", "app.py", "--until-idle")
+    cli("resume", cli.json("incidents")[0]["id"], "--forget", "thank")
+    assert cli("run", "app.py", "--until-idle").stdout == "thanked\n"
+
+    write("app.py", source.replace('"refund"', '"pay back"'))
+    cli("resume", cli.json("incidents")[0]["id"])
+    assert cli("run", "app.py", "--until-idle").stdout == ""
+    shown = " ".join(cli("incidents", cli.json("incidents")[0]["id"]).stdout.split())
+    assert "Earlier attempts: effect 'refund' step 'thank' This attempt: effect 'pay back'" in shown

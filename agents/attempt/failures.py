@@ -1,0 +1,85 @@
+"""Storing an exception that a handler caught, so that a replay can take the same branch."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from fiamme.agents.errors import Reject, Retry
+from fiamme.protocols.text import printable
+
+LARGEST_VALUE = 16 * 1024
+
+
+class Failure(msgspec.Struct):
+    module: str
+    name: str
+    args: list[Any]
+    attributes: dict[str, Any]
+    act: tuple[str, str]
+    """The first act that the handler began after catching it."""
+    times: int
+    """How often the operation had failed by then."""
+    cancelled_after: float | None = None
+    """Set if the handler cancelled the operation, as `asyncio.timeout` does."""
+    whole: bool = False
+    """`rebuild` gives an exception with the same text and attributes."""
+
+    @classmethod
+    def of(cls, error: BaseException, act: tuple[str, str], times: int) -> "Failure":
+        kind, args = type(error), list(error.args)
+        if isinstance(error, OSError) and error.filename:
+            args.append(error.filename)
+        attributes = {name: value for name, value in vars(error).items() if _is_plain(value)}
+        plain_args = args if _is_plain(args) else [printable(repr(error))]
+        failure = cls(kind.__module__, kind.__qualname__, plain_args, attributes, act, times)
+        with contextlib.suppress(Exception):
+            copy = failure.rebuild()
+            failure.whole = (type(copy), str(copy), vars(copy)) == (kind, str(error), vars(error))
+        return failure
+
+    def rebuild(self) -> BaseException | None:
+        """Imports nothing and calls no `__init__`. None if that cannot make the exception."""
+        for kind in _subclasses(BaseException):
+            if (kind.__module__, kind.__qualname__) == (self.module, self.name):
+                with contextlib.suppress(Exception):
+                    error = kind.__new__(kind, *self.args)
+                    error.args = error.args or tuple(self.args)
+                    vars(error).update(self.attributes)
+                    return error
+        return None
+
+
+def raises_again(final: BaseException, caught: BaseException) -> bool:
+    """Whether the handler chose to end with `final` because of `caught`."""
+    if final is caught:
+        return True
+    if isinstance(final, BaseExceptionGroup):
+        return any(raises_again(member, caught) for member in final.exceptions)
+    if final.__cause__:
+        return raises_again(final.__cause__, caught)
+    # An error from deeper in the `except` block is a mishap, not the handler's choice.
+    frames = [frame for frame, _ in traceback.walk_tb(final.__traceback__)]
+    context = final.__context__
+    if context is None or not frames:
+        return False
+    catching = (frame for frame, _ in traceback.walk_tb(context.__traceback__))
+    chosen = isinstance(final, Retry | Reject) or frames[-1] in catching
+    return chosen and raises_again(context, caught)
+
+
+def _is_plain(value: object) -> bool:
+    try:
+        data = msgspec.json.encode(value)
+        return len(data) <= LARGEST_VALUE and repr(msgspec.json.decode(data)) == repr(value)
+    except Exception:
+        return False
+
+
+def _subclasses(kind: type[BaseException]) -> Iterator[type[BaseException]]:
+    """The newest first, since a reloaded module leaves its old classes behind."""
+    for subclass in reversed(kind.__subclasses__()):
+        yield from _subclasses(subclass)
+    yield kind

@@ -1,0 +1,319 @@
+"""Keeping a later attempt on the path that earlier attempts recorded.
+
+docs/deploys.md states the rules.
+"""
+
+import asyncio
+import contextlib
+import time
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol
+
+import msgspec
+
+from fiamme.agents.errors import Interrupted
+from fiamme.bus.store.incidents import Problem
+from fiamme.protocols import replay
+from fiamme.protocols.replay import ACTS, FAILURE, STEP, Key, Record, describe
+
+from .failures import Failure, raises_again
+from .interruptions import Interruption
+from .journal import Journal
+from .operations import Operations, inside
+
+GRACE_SECONDS = 1.0
+LONGEST_LEAD = 30.0
+TURNS_BETWEEN_RESULTS = 10
+"""Turns of the event loop in which a result can wake every task that waits for it."""
+SHOWN = 200
+
+
+class Host(Protocol):
+    """What a replay needs of its attempt."""
+
+    journal: Journal
+    operations: Operations
+    interruption: Interruption | None
+    started: float
+
+    def interrupt(self, why: Interruption) -> NoReturn: ...
+    def suspended(self) -> AbstractAsyncContextManager[None]: ...
+    def add_event(self, kind: str, /, **detail: Any) -> None: ...
+
+
+@dataclass
+class Visit:
+    """One operation in this attempt."""
+
+    key: Key
+    record: Record | None
+    """What the journal has of it."""
+    started: float
+    follows: int | None
+    """None inside a step or an effect. A replay skips those, so they are not on the path."""
+    is_live: bool = False
+    """Its result has a new position."""
+
+
+class Replay:
+    def __init__(self, host: Host, version: str, signature: tuple[str, ...]) -> None:
+        self._host, self._version, self._signature = host, version, signature
+        self._records: dict[Key, Record] = {}
+        self._by_position: list[tuple[int, Key]] = []
+        self._last_position = self._delivered = 0
+        self._reached: defaultdict[Key, asyncio.Event] = defaultdict(asyncio.Event)
+        self._returned: defaultdict[Key, asyncio.Event] = defaultdict(asyncio.Event)
+        self._queued: set[Key] = set()
+        """Stored results that wait for their turn to be returned."""
+        self._path: list[Key] = []
+        self._active = 0
+        self._other_codes_acts: list[Record] = []
+        self._shifted_before: Record | None = None
+        """The act that kept a step with changed arguments from running again."""
+        self._failed: Counter[Key] = Counter()
+        self._caught: dict[Key, tuple[BaseException, float | None]] = {}
+        self._failures: dict[Key, Failure] = {}
+        self._unsaved_failures: set[Key] = set()
+
+    @asynccontextmanager
+    async def visit(self, kind: str, name: str) -> AsyncIterator[Visit]:
+        """Surrounds a step or an act. Repeats a recorded failure, and keeps the recorded order."""
+        await self._load()
+        key = kind, name
+        if inside.get():
+            yield Visit(key, self._records.get(key), time.time(), None)
+            return
+        visit = Visit(key, self._records.get(key), time.time(), self._delivered)
+        self._path.append(key)
+        self.reach(key)
+        alone, visits = not self._active, len(self._path)
+        self._active += 1
+        try:
+            failure = await self._repeat_failure(key)
+            yield visit
+            if failure:
+                raise failure.rebuild() or self._diverge_from(key, failure)
+            alone = alone and visits == len(self._path)
+            if kind in ACTS and visit.record and visit.record.position is None and not alone:
+                self._save(visit, visit.record._replace(position=self._next_position(visit)))
+            await self._wait_for_turn(visit)
+        except BaseException as error:
+            self._note_failure(visit, error)
+            raise
+        finally:
+            self._active -= 1
+            if key in self._records:
+                self._returned[key].set()
+
+    def reach(self, key: Key) -> None:
+        self._reached[key].set()
+
+    async def must_run(self, visit: Visit, digest: str) -> bool:
+        """Whether a step's function must run. Otherwise its stored result stands."""
+        record, name = visit.record, visit.key[1]
+        act = self._shifted_before
+        if act and visit.follows is not None and not (record and act.is_after(record)):
+            why = "an earlier step has other arguments, so the names have shifted"
+            await self._require(act, f"{describe(visit.key)} was not recorded before", why)
+        if record is None or record.digest in (None, digest):
+            return record is None
+        if self._may_revise(record):
+            if not (act := replay.first_act_after(record, self._records)):
+                return True
+            self._shifted_before = self._shifted_before or act
+        if self._host.journal.mark("other arguments", name):
+            self._host.add_event("other_arguments", step=name)
+        return False
+
+    def must_run_undecodable(self, record: Record, error: Exception) -> bool:
+        """The same for a stored result that no longer decodes. If False, the attempt fails."""
+        if record.resumed == "diverged":
+            return True
+        if self._may_revise(record) and (act := replay.first_act_after(record, self._records)):
+            self.diverge(
+                f"the stored result of {describe(record.key)} cannot be read ({error}), "
+                f"and {describe(act.key)} was based on it"
+            )
+        return self._may_revise(record)
+
+    def save_step(self, visit: Visit, value: bytes, digest: str) -> None:
+        old = visit.record
+        record = self._record(visit, value)._replace(digest=digest)
+        if old and old.position:  # a step that ran again keeps its place
+            record = record._replace(position=old.position, follows=old.follows)
+        elif visit.follows is not None:
+            record = record._replace(position=self._next_position(visit))
+        self._save(visit, record)
+
+    async def begin_act(self, visit: Visit, value: bytes = b"") -> None:
+        """Call it before an act may happen. The caller must then save the journal."""
+        if visit.follows is None:
+            return
+        if visit.record is None or visit.record.value != value:
+            while self._other_codes_acts:
+                act = self._other_codes_acts[-1]
+                why = "it may be the same act under a new name"
+                await self._require(
+                    act, f"{describe(visit.key)} is new, and comes in place of", why
+                )
+                if act in self._other_codes_acts[-1:]:
+                    self._other_codes_acts.pop()
+            self._save(visit, self._record(visit, value))
+        while self._unsaved_failures:
+            self._save_failure(self._unsaved_failures.pop(), visit.key)
+
+    def is_from_other_code(self, record: Record) -> bool:
+        return record.is_from_other_code(self._version)
+
+    def diverge(self, reason: str) -> NoReturn:
+        self._host.interrupt(self._divergence(reason))
+
+    def conclude(self, final: BaseException) -> Problem | None:
+        """The attempt ends with `final`. A failure that it raised again is not repeated later."""
+        errors = {key: error for key, (error, _) in self._caught.items()}
+        again = [key for key, error in errors.items() if error is final] or [
+            key for key, error in errors.items() if raises_again(final, error)
+        ]
+        for key, (_, cancelled_after) in self._caught.items() if again else ():
+            if (failure := self._failures.get(key)) and (key in again or cancelled_after):
+                if not self._reached[failure.act].is_set():
+                    return self._divergence(_after_failure(key, failure))
+                self._host.journal.add(FAILURE, " ".join(key), b"")
+        return None
+
+    async def _load(self) -> None:
+        records = await self._host.journal.records()
+        if records and not self._records:
+            self._records = records
+            placed = [(r.position, key) for key, r in records.items() if r.position]
+            self._by_position = sorted(placed)
+            self._last_position = max([0, *(position for position, _ in placed)])
+            for record in records.values():
+                if record.kind in ACTS and self.is_from_other_code(record):
+                    self._other_codes_acts.append(record)
+                elif record.kind == FAILURE and record.value:
+                    kind, _, name = record.name.partition(" ")
+                    self._failures[kind, name] = msgspec.json.decode(record.value, type=Failure)
+
+    def _may_revise(self, record: Record) -> bool:
+        return self.is_from_other_code(record) or record.resumed == "failed"
+
+    def _record(self, visit: Visit, value: bytes) -> Record:
+        record = self._host.journal.new_record(*visit.key, value, visit.started)
+        lead = visit.started - self._host.started
+        return record._replace(version=self._version, follows=visit.follows, lead=lead)
+
+    def _save(self, visit: Visit, record: Record) -> None:
+        visit.record = record
+        self._host.journal.add_record(record)
+
+    def _next_position(self, visit: Visit) -> int:
+        visit.is_live = True
+        self._last_position += 1
+        return self._last_position
+
+    async def _wait_for_turn(self, visit: Visit) -> None:
+        """Results that overlapped in time reach the handler in the recorded order."""
+        record = visit.record
+        if record is None or record.position is None:
+            return
+        if visit.is_live:
+            for key in list(self._queued):
+                await self._returned[key].wait()
+        elif index := bisect_left(self._by_position, (record.position,)):
+            position, key = self._by_position[index - 1]
+            if position > (record.follows or 0):
+                self._queued.add(visit.key)
+                try:
+                    if await self._until_reached(self._records[key]):
+                        await self._returned[key].wait()
+                    await _let_others_run()
+                finally:
+                    self._queued.discard(visit.key)
+        self._delivered = max(self._delivered, record.position)
+
+    async def _require(self, act: Record, what: str, why: str) -> None:
+        if not await self._until_reached(act):
+            self.diverge(f"{what} the recorded {describe(act.key)}: {why}")
+
+    async def _until_reached(self, record: Record) -> bool:
+        """False once the replay can go no further without having reached the record.
+
+        Another task of the handler may be on its way there. It gets as long as it took before.
+        """
+        reached = self._reached[record.key]
+        await _let_others_run(until=reached.is_set)
+        if reached.is_set():
+            return True
+        deadline = self._host.started + min(1.5 * (record.lead or 0), LONGEST_LEAD) + GRACE_SECONDS
+        async with self._host.suspended():
+            while not reached.is_set() and time.time() < deadline:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(reached.wait(), GRACE_SECONDS / 4)
+                if self._host.operations.any_running:
+                    deadline = max(deadline, time.time() + GRACE_SECONDS)
+        return reached.is_set()
+
+    async def _repeat_failure(self, key: Key) -> Failure | None:
+        """Fail as the operation did before the handler acted on it.
+
+        A step whose exception was not stored whole runs again, in case it raises a real one.
+        Its failure is then returned.
+        """
+        failure = self._failures.get(key)
+        if failure is None or self._failed[key] >= failure.times:
+            return None
+        if failure.cancelled_after is not None:
+            await asyncio.sleep(1.5 * failure.cancelled_after + GRACE_SECONDS)
+            self._diverge_from(key, failure)
+        if key[0] == STEP and not failure.whole:
+            return failure
+        raise failure.rebuild() or self._diverge_from(key, failure)
+
+    def _note_failure(self, visit: Visit, error: BaseException) -> None:
+        if self._host.interruption or isinstance(error, Interrupted):
+            return
+        key, task = visit.key, asyncio.current_task()
+        cancelled = isinstance(error, asyncio.CancelledError) and task and task.cancelling()
+        self._failed[key] += 1
+        self._caught[key] = error, max(time.time() - visit.started, 1e-6) if cancelled else None
+        if key not in self._failures or self._failed[key] > self._failures[key].times:
+            self._unsaved_failures.add(key)
+
+    def _save_failure(self, key: Key, act: Key) -> None:
+        error, cancelled_after = self._caught[key]
+        failure = self._failures[key] = Failure.of(error, act, self._failed[key])
+        failure.cancelled_after = cancelled_after
+        self._host.journal.add(FAILURE, " ".join(key), msgspec.json.encode(failure))
+
+    def _diverge_from(self, key: Key, failure: Failure) -> NoReturn:
+        self.diverge(_after_failure(key, failure))
+
+    def _divergence(self, reason: str) -> Problem:
+        versions = {record.version for record in self._records.values() if record.version}
+        evidence = {
+            "recorded": replay.path(self._records.values())[-SHOWN:],
+            "attempted": [describe(key) for key in self._path[-SHOWN:]],
+            "recorded_versions": sorted(versions),
+            "version": self._version,
+        }
+        signature = ("diverged", *self._signature, self._version, "".join(reason.split("(")[:1]))
+        return Problem("diverged", signature, reason, evidence)
+
+
+def _after_failure(key: Key, failure: Failure) -> str:
+    return (
+        f"an earlier attempt went on to {describe(failure.act)} after {describe(key)} raised "
+        f"{failure.name}, and this attempt does not take that branch"
+    )
+
+
+async def _let_others_run(until: Callable[[], bool] = lambda: False) -> None:
+    for _ in range(TURNS_BETWEEN_RESULTS):
+        if until():
+            return
+        await asyncio.sleep(0)

@@ -1,0 +1,71 @@
+"""The records that attempts leave, and what their order means for a later attempt."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from .wire.fingerprints import fingerprint
+
+STEP, EFFECT, CALLS, WAIT, FAILURE = "step", "effect", "calls", "wait", "failure"
+ACTS = frozenset({EFFECT, CALLS, WAIT})
+"""The kinds of record that stand for something that cannot be taken back."""
+
+Key = tuple[str, str]
+"""A record's kind and name."""
+
+
+class Record(NamedTuple):
+    seq: int
+    """The message's number in the ledger."""
+    kind: str
+    name: str
+    started: float
+    finished: float
+    value: bytes
+    version: str | None = None
+    """Of the code that wrote it. None counts as the current one."""
+    digest: str | None = None
+    """Of a step's arguments."""
+    position: int | None = None
+    """Its place in the order in which results reached the handler, from 1."""
+    follows: int | None = None
+    """The highest position that had reached the handler when this began."""
+    lead: float | None = None
+    """How many seconds into its attempt it began."""
+    resumed: str | None = None
+    """The kind of the incident that was resumed after it was written."""
+
+    @property
+    def key(self) -> Key:
+        return self.kind, self.name
+
+    def is_after(self, other: "Record") -> bool:
+        """Whether it began when the handler already had the other's result."""
+        if self.follows is None or other.position is None:
+            return self.started >= other.finished
+        return self.follows >= other.position
+
+    def is_from_other_code(self, version: str) -> bool:
+        return self.version not in (None, version)
+
+
+def effect_name(name: str, key: str | None) -> str:
+    """The name of an effect's record. A long key would not fit in an index."""
+    if key is None:
+        return name
+    return f"{name} (key {key if len(key) <= 100 else fingerprint(key)})"
+
+
+def first_act_after(step: Record, records: Mapping[Key, Record]) -> Record | None:
+    acts = (act for act in records.values() if act.kind in ACTS and act.is_after(step))
+    return min(acts, key=lambda act: (act.follows or 0, act.started), default=None)
+
+
+def describe(key: Key) -> str:
+    kind, name = key
+    return f"{'call' if kind == CALLS else kind} {name!r}"
+
+
+def path(records: Iterable[Record]) -> list[str]:
+    """The steps and acts, in the order in which they began."""
+    shown = [record for record in records if record.kind == STEP or record.kind in ACTS]
+    return [describe(record.key) for record in sorted(shown, key=lambda r: r.started)]
