@@ -4,7 +4,16 @@ from enum import StrEnum
 from typing import Literal, NamedTuple
 
 IncidentKind = Literal[
-    "failed", "invalid", "loop", "budget", "drift", "stale", "in_doubt", "diverged", "unattended", "overdue"
+    "failed",
+    "invalid",
+    "loop",
+    "budget",
+    "drift",
+    "stale",
+    "in_doubt",
+    "diverged",
+    "unattended",
+    "overdue",
 ]
 
 

@@ -21,8 +21,6 @@ from fiamme.bus.store import effects
 from fiamme.bus.store.effects import EffectId, EffectState, EffectTurn, Policy
 from fiamme.bus.store.incidents import Problem
 from fiamme.protocols.codec.results import decode_effect_result
-from fiamme.protocols.codec.json_writing import write_json
-from fiamme.protocols.errors import UsageError
 from fiamme.protocols.replay import EFFECT, Key, effect_name
 from fiamme.protocols.text import describe_error, printable
 from fiamme.protocols.wire.fingerprints import fingerprint

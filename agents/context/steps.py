@@ -1,6 +1,6 @@
 """Steps: work that is paid for once, and the spending that goes with it."""
 
-from fiamme.agents.attempt.services import AbandonedThread
+from fiamme.agents.attempt.stalls import report_overrun
 import asyncio
 import contextlib
 import math
@@ -12,19 +12,20 @@ from typing import Any
 from fiamme.agents.attempt.attempt import Attempt
 from fiamme.agents.attempt.interruptions import TimedOut
 from fiamme.agents.attempt.operations import Operation, inside
+from fiamme.agents.attempt.services import AbandonedThread
 from fiamme.agents.invoking import check_callable, invoke, resolved
 from fiamme.bus.background import unawaited
 from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.store import journal
 from fiamme.bus.telemetry.metrics import AGENT
+from fiamme.protocols.codec.arguments import digest_arguments
 from fiamme.protocols.codec.results import check_result_type, decode_result, encode_result
 from fiamme.protocols.codec.signatures import result_type
-from fiamme.protocols.errors import UsageError
-from fiamme.protocols.codec.arguments import digest_arguments
 from fiamme.protocols.errors import InvalidPayload, UsageError
 from fiamme.protocols.replay import STEP
 
 ADOPT_SECONDS = 600.0
+REPORT_THREAD_AFTER = 2.0
 MAX_RESULT_BYTES = 16 * 2**20
 
 
@@ -83,8 +84,11 @@ async def _run(
     place = claim.seq, name
 
     def keep(thread: asyncio.Future[Any]) -> None:
-        failures = claim.failures + isinstance(attempt.interruption, TimedOut)
-        services.threads[place] = AbandonedThread(thread, failures)
+        timed_out = isinstance(attempt.interruption, TimedOut)
+        services.threads[place] = AbandonedThread(thread, claim.failures + timed_out)
+        if timed_out:
+            report = partial(report_overrun, attempt, f"the thread of step {name!r}", thread)
+            thread.get_loop().call_later(REPORT_THREAD_AFTER, report)
         thread.add_done_callback(store)
 
     def store(thread: asyncio.Future[Any]) -> None:

@@ -11,7 +11,7 @@ import pytest
 
 from fiamme import Agent, Reject, Retry, TaskFailed, UsageError
 from fiamme.agents.attempt import replay
-from fiamme.agents.context import effects
+from fiamme.agents.context import effects, steps
 from fiamme.agents.version import source_version
 from tests.support import eventually
 
@@ -465,7 +465,9 @@ def hang():
 
 
 @pytest.mark.parametrize("attempts", [1, 3])
-async def test_a_retry_or_a_resume_gets_past_a_step_that_hangs(quick, hang, attempts):
+async def test_a_retry_or_a_resume_gets_past_a_step_that_hangs(quick, hang, monkeypatch, attempts):
+    monkeypatch.setattr(steps, "REPORT_THREAD_AFTER", 0)
+
     def download():
         quick.log.append("call")
         return len(quick.log) == 1 and hang.wait()
@@ -480,6 +482,8 @@ async def test_a_retry_or_a_resume_gets_past_a_step_that_hangs(quick, hang, atte
             [failed] = await eventually(lambda: held(quick.bus))
             await quick.bus.resume(failed.id)
         await eventually(lambda: quick.rig.outcomes(quick.bus))
+        [report] = await eventually(quick.bus.incidents)
+        assert report.kind == "unattended" and "step 'download'" in report.reason
     assert quick.log == ["call", "call"]
 
 
