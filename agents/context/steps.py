@@ -1,6 +1,5 @@
 """Steps: work that is paid for once, and the spending that goes with it."""
 
-from fiamme.agents.attempt.stalls import report_overrun
 import asyncio
 import contextlib
 import math
@@ -13,6 +12,7 @@ from fiamme.agents.attempt.attempt import Attempt
 from fiamme.agents.attempt.interruptions import TimedOut
 from fiamme.agents.attempt.operations import Operation, inside
 from fiamme.agents.attempt.services import AbandonedThread
+from fiamme.agents.attempt.stalls import report_overrun
 from fiamme.agents.invoking import check_callable, invoke, resolved
 from fiamme.bus.background import unawaited
 from fiamme.bus.failpoints import Failpoint

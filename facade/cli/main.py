@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import fiamme
 from fiamme.cli.render.terminal import complain, say
@@ -104,18 +104,24 @@ def _no_collection() -> Iterator[None]:
         gc.enable()
 
 
+def load_command(name: str) -> Any:
+    import typer
+
+    module = import_module(f"{__package__}.commands.{_MODULES.get(name, name)}")
+    app = getattr(module, "app", None)
+    if app is None:
+        app = typer.Typer(add_completion=False, rich_markup_mode=None)
+        app.command()(getattr(module, name) if name in _MODULES else module.command)
+    return typer.main.get_command(app)
+
+
 def _invoke(name: str, arguments: list[str]) -> int:
     with _no_collection():
         import typer
 
         from fiamme.cli.render.logs import log_to_stderr
 
-        module = import_module(f"{__package__}.commands.{_MODULES.get(name, name)}")
-        app = getattr(module, "app", None)
-        if app is None:
-            app = typer.Typer(add_completion=False, rich_markup_mode=None)
-            app.command()(getattr(module, name) if name in _MODULES else module.command)
-        command = typer.main.get_command(app)
+        command = load_command(name)
     log_to_stderr()
     try:
         with command.make_context(

@@ -5,11 +5,9 @@ import json
 import re
 import shlex
 from functools import cache
-from importlib import import_module
 from urllib.parse import unquote, urlsplit
 
 import pytest
-import typer
 
 import fiamme
 import fiamme.testing
@@ -47,11 +45,7 @@ def test_nothing_is_installed_by_name(page):
 
 @cache
 def command_named(name):
-    module = import_module(f"fiamme.cli.commands.{name}")
-    if not (app := getattr(module, "app", None)):
-        app = typer.Typer(add_completion=False)
-        app.command()(module.command)
-    return typer.main.get_command(app)
+    return main.load_command(name)
 
 
 def resolve(words):
