@@ -202,19 +202,20 @@ class Client(NatsClient):
                 f"the broker at {url} offers no TLS; "
                 "turn its TLS on, or use nats:// and no tls_ setting"
             )
-        if isinstance(error, TimeoutError) and self._is_waiting_for_greeting():
+        if isinstance(error, TimeoutError) and self._transport and not self.info:
+            # Each side waits for the other if they disagree on who speaks first.
+            cure = "set [broker] tls_first = true if it starts"
+            if self.options["tls_handshake_first"]:
+                cure = "remove [broker] tls_first unless it starts"
             return BrokerError(
                 f"cannot reach the broker at {url} (no answer after connecting); check that it "
-                "runs, and set [broker] tls_first = true if it starts with the TLS handshake"
+                f"runs, and {cure} with the TLS handshake"
             )
         cause = "no answer" if isinstance(error, TimeoutError) else describe_error(error)
         return BrokerError(
             f"cannot reach the broker at {url} ({cause}); check that it runs and that the URL is "
             "right, or set no URL to use a local one"
         )
-
-    def _is_waiting_for_greeting(self) -> bool:
-        return bool(self._transport and not self.info and not self.options["tls_handshake_first"])
 
 
 def _security(settings: BrokerSettings, user: str | None, password: str | None) -> dict[str, Any]:

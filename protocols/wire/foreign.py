@@ -78,7 +78,9 @@ def relayed(
     envelope = identity.descendant(parent, id, subject, content_type, round(stored_ns / 1e9, 6))
     envelope.source = "unknown"
     fields.pop("ce-datacontenttype", None)
-    return envelope, _merged(fields, envelope), body
+    block = _merged(fields, envelope)
+    # One more hop can take a chain past its limits, and the ledger could not read it back.
+    return (envelope, block, body) if headers.parse_block(subject, block) else None
 
 
 def _merged(fields: dict[str, str], envelope: Envelope) -> bytes:
