@@ -57,6 +57,11 @@ class Context:
         return self._attempt.claim.agent
 
     @property
+    def tenant(self) -> str | None:
+        """Whose work this is, as the session's first publisher said."""
+        return self._attempt.claim.envelope.tenant
+
+    @property
     def hop(self) -> int:
         """0 for a published task, 1 for what its handler published, and so on."""
         return self._attempt.claim.envelope.chain.hop

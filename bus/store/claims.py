@@ -164,7 +164,7 @@ def _admit(tx: Transaction, entries: list[tuple[list[Claim], InboundMessage]]) -
             printable(e.key) if e.key else None,
             int(e.named or e.reply is not None), None if trace == e.session else trace, e.time,
             max(e.time, e.period_ends or 0.0), inbound.position, str(state), serial, reply,
-            inbound.headers, inbound.body,
+            inbound.headers, inbound.body, e.tenant,
         ))  # fmt: skip
     work.admit(tx, rows)
     for seq, inbound, cause in stopped:

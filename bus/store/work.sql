@@ -3,13 +3,14 @@
 
 -- The guard is the unique index on (id, agent).
 -- name: admit_work
--- batch: seq int, agent text, id text, session text, begun real, parent text, subject text, source text, handler text, rule text, hop int, key text, named int, trace text, time real, kept_from real, position int, state text, serial text, reply text, headers bytes, body bytes
+-- batch: seq int, agent text, id text, session text, begun real, parent text, subject text, source text, handler text, rule text, hop int, key text, named int, trace text, time real, kept_from real, position int, state text, serial text, reply text, headers bytes, body bytes, tenant text
 INSERT INTO fiamme.work (
     seq, agent, id, session, begun, parent, subject, source, handler, rule, hop, key, named, trace,
-    time, latest, kept_from, position, state, owner, fence, due, serial, reply, headers, body)
+    time, latest, kept_from, position, state, owner, fence, due, serial, reply, headers, body,
+    tenant)
 SELECT seq, agent, id, session, begun, parent, subject, source, handler, rule, hop, key, named, trace,
     time, time, kept_from, position, state, CASE WHEN state = 'claimed' THEN :owner END,
-    CASE WHEN state = 'claimed' THEN 1 ELSE 0 END, :now, serial, reply, headers, body
+    CASE WHEN state = 'claimed' THEN 1 ELSE 0 END, :now, serial, reply, headers, body, tenant
 FROM batch WHERE true
 ON CONFLICT (id, agent) DO NOTHING;
 
@@ -25,12 +26,12 @@ RETURNING seq, fence, agent, subject, headers, body, failures, crashes, serial, 
 INSERT INTO fiamme.inbox (
     seq, agent, id, session, parent, subject, source, rule, hop, key, trace, time, latest,
     kept_from, position, started, finished, attempts, outcome, reason, sent, preview,
-    result_type, result)
+    result_type, result, tenant)
 SELECT w.seq, w.agent, w.id, w.session, w.parent, w.subject, w.source, w.rule, w.hop, w.key,
     w.trace, w.time, w.latest, greatest(w.kept_from, :now), w.position, batch.started, :now,
     w.failures + w.crashes + CASE WHEN batch.started IS NULL THEN 0 ELSE 1 END,
     :outcome, batch.reason, batch.sent, coalesce(substr(w.body, 1, 160), w.body),
-    batch.result_type, batch.result
+    batch.result_type, batch.result, w.tenant
 FROM batch CROSS JOIN fiamme.work w
 WHERE w.seq = batch.seq AND w.fence = batch.fence AND w.state = :state;
 

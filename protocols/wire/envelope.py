@@ -12,6 +12,7 @@ from fiamme.protocols.loops.trail import Trail
 
 MAX_KEY_BYTES = 1024
 MAX_INTENT_BYTES = 4096
+MAX_TENANT_BYTES = 200
 MAX_CALL_DEPTH = 12
 
 CLIENT_SOURCE = "/fiamme/client"
@@ -79,6 +80,7 @@ class Envelope(Struct, kw_only=True, gc=False):
     drift: str | None = None
     reply: str | None = None
     """The last token of the subject on which the answer is published."""
+    tenant: str | None = None
 
     @property
     def sender(self) -> str:
@@ -119,3 +121,15 @@ def check_key(key: object) -> str | None:
     if type(key) is int or isinstance(key, UUID | date):
         key = str(key)
     return check_text(key, "key", MAX_KEY_BYTES)
+
+
+def check_tenant(tenant: object) -> str | None:
+    """Return a tenant as text. An integer or a UUID is converted with `str`."""
+    if tenant is None:
+        return None
+    if type(tenant) is int or isinstance(tenant, UUID):
+        tenant = str(tenant)
+    name = check_text(tenant, "tenant", MAX_TENANT_BYTES)
+    if not name.isprintable():
+        raise UsageError(f"tenant must have only printable characters, not {quoted(name)}")
+    return name

@@ -82,6 +82,8 @@ def render(envelope: Envelope) -> bytes:
         text += f"Fiamme-Drift: {_escape(e.drift)}\r\n"
     if e.reply:
         text += f"Fiamme-Reply: {e.reply}\r\n"
+    if e.tenant:
+        text += f"Fiamme-Tenant: {_escape(e.tenant)}\r\n"
     return (text + "\r\n").encode()
 
 
@@ -194,6 +196,8 @@ def read_optional(fields: dict[str, str], envelope: Envelope) -> None:
         envelope.drift = unquote(value)
     if (value := get("fiamme-reply")) and REPLY_TOKEN.fullmatch(value):
         envelope.reply = value
+    if value := get("fiamme-tenant"):
+        envelope.tenant = unquote(value)
 
 
 def with_notes(content_type: str, notes: str | None) -> str:

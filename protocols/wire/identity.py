@@ -74,6 +74,7 @@ def descendant(
         goal=parent.goal,
         plan=parent.plan,
         drift=parent.drift,
+        tenant=parent.tenant,
     )
 
 
