@@ -1,8 +1,8 @@
 """The loop detector's cost, and its quality on labelled conversations.
 
-    python benchmarks/loops.py [FILE.jsonl]
+    python benchmarks/loops.py [FILE.jsonl ...]
 
-FILE has the format that `fiamme scan` reads, with `label`, `onset` and `system`.
+The files have the format that `fiamme scan` reads, with `label`, `onset` and `system`.
 """
 
 import json
@@ -11,81 +11,88 @@ import sys
 import time
 from collections import defaultdict
 from itertools import product
+from math import inf
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
 
+from fiamme.cli.actions.replay import Replay, Tally, replay
+from fiamme.cli.actions.scan_report import holds_table, warnings_table
 from fiamme.cli.input.conversations import Conversation, read_conversations
-from fiamme.protocols.loops import novelty
+from fiamme.cli.render.terminal import say
+from fiamme.protocols.loops import detector
+from fiamme.protocols.loops.content import READ_BYTES
 from fiamme.protocols.loops.cycles import examine
 from fiamme.protocols.loops.limits import LoopLimits
-from fiamme.protocols.loops.replay import SCORE_HEADING, Score, replay
-from fiamme.protocols.loops.sketch import READ_BYTES
 from fiamme.protocols.loops.trail import Trail
 
-# What cross-validation may choose from: patience, and the three weights that matter most.
-GRID = {
-    "patience": (5, 6, 7),
-    "ECHO": (1.8, 2.2, 2.6),
-    "REPEAT_AGAIN": (2.0, 4.0),
-    "NEW_VALUE": (-0.25, -0.5, -1.0),
-}
-FALSE_STOPS_ALLOWED = 0.02
+# What cross-validation may choose from: the score at which each of the three rules holds.
+GRID = ((5.5, 7.5, 9.5), (8.0, 10.0, 12.0, 14.0), (6.0, 7.0, 8.0, 10.0))
+FALSE_HOLDS_ALLOWED = 0.005
+"""Half of what a user should see, which leaves a margin for the system that is left out."""
 
-Verdicts = list[tuple[Conversation, int | None]]
+Results = list[tuple[Conversation, Replay]]
 
 
-def judge(conversations: list[Conversation], limits: LoopLimits) -> Verdicts:
-    stops = ((each, replay(each.turns(), limits)) for each in conversations)
-    return [(each, stop.index if stop else None) for each, stop in stops]
+def judge(conversations: list[Conversation]) -> Results:
+    return [(each, replay(each.turns, LoopLimits())) for each in conversations]
 
 
-def score(verdicts: Verdicts) -> Score:
-    total = Score()
-    for conversation, index in verdicts:
-        total.add(index, conversation.onset)
+def tally(results: Results) -> Tally:
+    total = Tally()
+    for conversation, result in results:
+        total.add(conversation, result)
     return total
 
 
-def report(title: str, verdicts: Verdicts) -> None:
-    by_system: defaultdict[str, Verdicts] = defaultdict(list)
-    for verdict in verdicts:
-        by_system[str(verdict[0].system)].append(verdict)
-    print(f"\n{title}\n{SCORE_HEADING}")
-    for system, own in sorted(by_system.items()):
-        print(score(own).row(system))
-    print(score(verdicts).row("all"))
+def by_system(results: Results) -> list[tuple[str, Tally]]:
+    systems: defaultdict[str, Tally] = defaultdict(Tally)
+    for conversation, result in results:
+        systems[conversation.system].add(conversation, result)
+    return [*sorted(systems.items()), ("all", tally(results))]
 
 
-def leave_one_system_out(conversations: list[Conversation]) -> Verdicts:
+def stops_of_one_rule(conversations: list[Conversation], rule: int, limit: float) -> list[float]:
+    limits = tuple(limit if each == rule else inf for each in range(len(GRID)))
+    with patch.object(detector, "HOLD_AT", limits):
+        stops = [result.stopped_at for _, result in judge(conversations)]
+    return [inf if stop is None else stop for stop in stops]
+
+
+def leave_one_system_out(conversations: list[Conversation]) -> Results:
     """Judge each system with the point of the grid that does best on the others."""
-    candidates = []
-    for point in product(*GRID.values()):
-        weights = dict(zip(GRID, point, strict=True))
-        limits = LoopLimits(patience=weights.pop("patience"))
-        with patch.multiple(novelty, **weights):
-            candidates.append(judge(conversations, limits))
+    # The rules keep separate scores, so a point of the grid stops where its first rule does.
+    rules = [
+        [(limit, stops_of_one_rule(conversations, rule, limit)) for limit in limits]
+        for rule, limits in enumerate(GRID)
+    ]
+    candidates: dict[tuple[float, ...], Results] = {}
+    for point in product(*rules):
+        limits, stops = zip(*point, strict=True)
+        firsts = [Replay(None if at == inf else int(at)) for at in map(min, *stops)]
+        candidates[limits] = list(zip(conversations, firsts, strict=True))
 
-    def merit(verdicts: Verdicts, without: str) -> tuple[bool, int, int]:
-        rest = score([verdict for verdict in verdicts if str(verdict[0].system) != without])
-        allowed = rest.false_stops <= FALSE_STOPS_ALLOWED * rest.healthy
-        return allowed, len(rest.delays), -rest.false_stops
+    def merit(limits: tuple[float, ...], without: str) -> tuple[float, ...]:
+        rest = tally([each for each in candidates[limits] if each[0].system != without])
+        excess = max(0.0, rest.false_holds - FALSE_HOLDS_ALLOWED * rest.healthy)
+        return -excess, rest.lasting_held, -rest.false_holds, len(rest.hold_delays), sum(limits)
 
-    held_out: Verdicts = []
-    for system in sorted({str(each.system) for each in conversations}):
-        best = max(candidates, key=lambda verdicts: merit(verdicts, system))
-        held_out += [verdict for verdict in best if str(verdict[0].system) == system]
+    held_out: Results = []
+    for system in sorted({each.system for each in conversations}):
+        best = max(candidates, key=lambda limits: merit(limits, system))
+        say(f"without {system}: hold at {best}")
+        held_out += [each for each in candidates[best] if each[0].system == system]
     return held_out
 
 
 def cost(bodies: list[bytes], agents: int = 2) -> float:
-    """The median microseconds for a message, as `agents` pass these round."""
+    """The median microseconds of CPU for a message, as `agents` pass these round."""
     trail, limits, times = Trail(), LoopLimits(), []
     for hop, body in enumerate(bodies):
         agent = f"agent-{hop % agents}"
-        start = time.perf_counter()
+        start = time.process_time()
         trail = examine(trail, agent, "work", body, limits).trail
-        times.append(time.perf_counter() - start)
+        times.append(time.process_time() - start)
     return median(times) * 1e6
 
 
@@ -97,24 +104,28 @@ def report_cost() -> None:
         text = ". ".join(" ".join(rng.choices(words, k=12)) for _ in range(size // 40))
         return json.dumps({"text": text[: size - 12]}).encode()
 
+    def rows(size: int) -> bytes:
+        listed = [{"id": f"{rng.getrandbits(64):x}", "n": n} for n in range(size // 30)]
+        return json.dumps(listed).encode()[:size]
+
     megabyte = prose(1 << 20)
-    rows = json.dumps([{"id": f"{rng.getrandbits(64):x}", "n": n} for n in range(30_000)])
     cases = {
         "no re-entry": cost([megabyte] * 2000, agents=100),
         "256 bytes": cost([prose(256) for _ in range(500)]),
-        f"{READ_BYTES:,} bytes, the most that is read": cost(
-            [prose(READ_BYTES) for _ in range(50)]
-        ),
+        f"{READ_BYTES:,} bytes of text": cost([prose(READ_BYTES) for _ in range(50)]),
+        f"{READ_BYTES:,} bytes of rows with ids": cost([rows(READ_BYTES) for _ in range(50)]),
         "1 MB of text": cost([megabyte] * 50),
-        "1 MB of rows with ids": cost([rows.encode()[: 1 << 20]] * 50),
+        "1 MB of rows with ids": cost([rows(1 << 20)] * 50),
     }
     for name, microseconds in cases.items():
-        print(f"{name:<40}{microseconds:>8.1f} µs")
+        say(f"{name:<40}{microseconds:>8.1f} µs")
 
 
 if __name__ == "__main__":
     report_cost()
-    if len(sys.argv) > 1:
-        labelled = [each for each in read_conversations(Path(sys.argv[1])) if each.label]
-        report("Default settings", judge(labelled, LoopLimits()))
-        report("Tuned on the other systems", leave_one_system_out(labelled))
+    files = map(Path, sys.argv[1:])
+    if labelled := [each for file in files for each in read_conversations(file) if each.label]:
+        systems = by_system(judge(labelled))
+        say("", "Default settings", *holds_table(systems), "", *warnings_table(systems))
+        say("", "Tuned on the other systems")
+        say(*holds_table(by_system(leave_one_system_out(labelled))))

@@ -1,4 +1,4 @@
-"""Blank out what changes in every message and means nothing: timestamps and random ids.
+"""Blank out what changes in every message and means nothing: times, random ids and counters.
 
 Every pattern has a bounded length or starts at the edge of a token, so the cost is linear.
 """
@@ -6,42 +6,58 @@ Every pattern has a bounded length or starts at the edge of a token, so the cost
 import re
 
 _BLANK = "~"
+_FLAGS = re.VERBOSE | re.ASCII | re.IGNORECASE
 
-_CLOCK = re.compile(
+_TIME = re.compile(
     r"""
-    (?<![0-9])(?<![0-9]\.)(?=[0-9])(?:
+    (?=[0-9])(?<![0-9])(?<![0-9]\.)(?:
         \d{4}[-/]\d\d[-/]\d\d[T\ _]\d\d[:-]\d\d(?:[:-]\d\d(?:[.,]\d{1,9})?)?Z?  # ISO 8601
       | 20\d{6}[T_-]?[0-2]\d[0-5]\d[0-5]\d(?:\.?\d{3,9})?Z?                     # the same, compact
       | \d\d?[时時시]\ ?\d\d?[分분]\ ?\d\d?[秒초]
       | \d\d?:\d\d:\d\d(?:[.,]\d{1,9})?                                         # time of day
       | (?:1[5-9]|2[01])\d{8}(?:\d{3}){0,3}(?:\.\d{1,9})?                       # Unix time, s to ns
+      | (?:(?<=\ in\ )|(?<=after\ )|(?<=took\ ))[\d.]{1,9}\ ?(?:m?s|seconds)\b  # time taken
     )(?![0-9])
     """,
     re.VERBOSE | re.ASCII,
 )
-_UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
-# Most text holds neither, and this is ten times quicker to look for.
-_CLOCK_OR_UUID_HINT = re.compile(r"[-0-9](?:[0-9]{3}|:[0-9]{2}|[0-9a-fA-F]{4}-|[分분])")
+_UUID_OR_ULID = re.compile(
+    r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}|01[A-Z][0-9A-HJKMNP-TV-Z]{23}"
+)
 # Fields whose name says that any value is bookkeeping, whatever it looks like.
 _BOOKKEEPING = re.compile(
     r"""
     "(?:
-        ts|timestamp|nanos|nonce|uuid|guid|traceparent|(?:elapsed|latency)\w{0,8}
-      | (?:req|request|trace|span|correlation|call|tool_call)[_-]?id
+        ts|timestamp|nanos|nonce|uuid|guid|traceparent|(?:elapsed|latency|duration_)\w{0,8}
+      | (?:req|request|trace|span|correlation|call|tool_call|tool_use)[_-]?id
     )":\ ?(?:"[^"]{0,128}"|[-+.\de]{1,32})
     """,
-    re.VERBOSE | re.ASCII | re.IGNORECASE,
+    _FLAGS,
 )
-# In these, a time or a number like one says how far paging has come.
-_PLACE = re.compile(
+# In these fields, a time or a number like one says how far paging has come.
+_POSITION = re.compile(
     r"""
     ("(?:(?:after|before|since|until|offset|page)\w{0,16}|(?:from|last|max|min|next|start)_?id)
     ":\ ?"?\d[-+:./\dTZ\ ]{0,40}+(?![\w-]))
     """,
-    re.VERBOSE | re.ASCII | re.IGNORECASE,
+    _FLAGS,
 )
+# A number under one of these names counts messages or tries. It is noise only beside some text.
+_COUNTER = re.compile(
+    r"""
+    (?<![a-z])(?=[acdeimrstu])(?:
+        (?<=")(?:id|turn|(?:event|update|activity|delivery)[_-]?(?:id|tag|count))(?=")
+      | (?:message|msg)[-_\ ]?(?:id|no|num|number|count|seq|(?=\#))
+      | reply[_-]?to
+      | (?:seq|sequence|attempts?|retry|retries|tries)(?:[-_\ ]?(?:id|no|num|number|count|counter))?
+    )"?[:=\ \#]{0,3}"?[a-z_-]{0,8}?\d{1,20}
+    """,
+    _FLAGS,
+)
+_TEXT = re.compile(r'"(?:text|content|body|message|error)": ?"| [^\W\d]++ |[!?]')
+_DIGIT = re.compile("[0-9]")
 # Longer than this, a token is data, such as an image in base64.
-_TOKEN = re.compile(r"(?<![\w-])(?=[a-z_-]*[A-Z\d])[\w-]{6,128}(?![\w-])", re.ASCII)
+_TOKEN = re.compile(r"(?<![\w-])(?=[a-z_-]*+[A-Z\d])[\w-]{6,128}+(?![\w-])", re.ASCII)
 _PART = re.compile(r"[A-Za-z\d]{6,}", re.ASCII)
 _HEX = re.compile(r"(?:0x)?(?:[\da-f]+|[\dA-F]+)")
 _RUN = re.compile(r"\d+|[A-Z]?[a-z]+|[A-Z]+")
@@ -49,16 +65,18 @@ _NUMBER = re.compile(r"[A-Z]{0,8}\d+|\d+[eE]\d{0,3}")  # 17, INV2041, and part o
 
 
 def without_noise(text: str) -> str:
-    parts = _PLACE.split(text)
-    parts[::2] = map(_blanked, parts[::2])
+    beside_text = bool(_TEXT.search(text))
+    parts = _POSITION.split(text)
+    parts[::2] = (_blanked(part, beside_text) for part in parts[::2])
     return "".join(parts)
 
 
-def _blanked(text: str) -> str:
+def _blanked(text: str, beside_text: bool) -> str:
     text = _BOOKKEEPING.sub(_BLANK, text)
-    if _CLOCK_OR_UUID_HINT.search(text):
-        text = _CLOCK.sub(_BLANK, _UUID.sub(_BLANK, text))
-    return _TOKEN.sub(_blank_if_random, text)
+    if _DIGIT.search(text):
+        text = _TIME.sub(_BLANK, _UUID_OR_ULID.sub(_BLANK, text))
+    text = _TOKEN.sub(_blank_if_random, text)
+    return _COUNTER.sub(_BLANK, text) if beside_text and _DIGIT.search(text) else text
 
 
 def _blank_if_random(match: re.Match[str]) -> str:

@@ -1,211 +1,188 @@
-"""Weigh one message against the memory of its cycle: what does it bring that is new?
+"""Compare one message with the memory of its cycle: what does it bring that is new?"""
 
-Weights are in the unit of `patience`: above zero they count towards a stop, below it they pay
-suspicion back. `benchmarks/loops.py` measures the effect of a change to any of them.
-"""
-
-from math import exp
-from typing import Literal
+from enum import IntFlag, auto
+from math import sqrt
 
 from msgspec import Struct
 
-from . import chatter
-from .kinship import (
-    changed_sentences,
-    fills_a_form,
-    pads,
-    pairs_of,
-    quotes,
-    revises,
-    share_seen,
-    to_same_handler,
-    unseen,
-    words_of,
-)
-from .memory import Memory
-from .sketch import SHORT, Reading, Sketch, hashes
+from .content import DIGEST_BYTES, Content
+from .memory import Memory, Sample, refreshed, unpacked
+from .trail import PATH_HOPS
 
-CERTAIN = -100.0
-"""Where progress ranks among the weights of a lap, however little it pays back."""
+# How many of each the memory keeps.
+_ACTIONS = 32
+_PAIRS = 256
+_WORDS = 52
+_SAMPLES = 4
 
-REPEAT = 2.5
-REPEAT_AGAIN = 4.0
-"""The third time, and later, that a handler gets the same content."""
-BLANK = 1.6
-ECHO = 2.2
-"""A long message whose word pairs are all known. It falls with the square of their share."""
-SMALL_TALK = 1.0
-"""The most that a short message in other words can weigh."""
-CHATTER = 2.0
-"""The least that a message weighs in a run of small talk."""
-NEW_VALUE = -0.5
-REWRITE = -0.5
-"""A repeated review was answered with a text written anew."""
-REVISION = -3.0
-EDIT = -1.5
-SMALL_EDIT = 0.2
-"""Up to this share of changed sentences, any change is an edit."""
+# Sizes, in words.
+_SHORT_ACTION = 12
+_LONGEST_COMMAND = 30
+_SENTENCE = 12
+_EXPLANATION = 20
+_LONG_TEXT = 40
 
-# Any two texts in one language have something in common, so this much weight is forgiven.
-_ORDINARY_ECHO = 0.1
-_ORDINARY_SMALL_TALK = 0.4
-_ANEW = 0.25
-"""The most known word pairs, as a share, in a text that was written anew."""
-# Sizes, in different words.
-_PROMPT = 3
-_BRIEF = 40
-_ESSAY = 80
+# Shares of a message's word pairs.
+_SAID_BEFORE = 0.15
+_NEW_QUESTION = 0.5
+_MOSTLY_NEW = 0.7
+_ALL_NEW = 0.97
 
-_Kind = Literal["progress", "rewording", "blank", "repeat"]
+_WORK = -0.25
+"""The `chat` of a message that is no small talk."""
 
 
-class Finding(Struct, frozen=True):
-    kind: _Kind
-    weight: float
-    excused_by: float = CERTAIN
-    """The message is free in a lap whose best message weighs no more than this."""
+class Sign(IntFlag):
+    NONE = 0
+    ACTS = auto()
+    """Its action is not one of the recent ones."""
+    VARIANT = auto()
+    """It is an earlier message with something else in its blanks."""
+    STEP = auto()
+    """It is a bare new action, or a version that builds on the last one."""
+    EXPLAINED = auto()
+    """It has a few sentences of prose, as an agent's reasoning does."""
+    INSISTS = auto()
+    """It gives a known command with a known explanation, or the same long text again."""
+    FAILS = auto()
+    """It reports a known failure."""
+    CHATTY = auto()
+    """It sounds friendly, or says a sentence from earlier in the conversation."""
 
 
-PROGRESS = Finding("progress", float("-inf"))
-NO_PROGRESS = Finding("repeat", REPEAT, 0.0)
-_QUOTATION = Finding("repeat", SMALL_TALK, 1.0)
-_NEVER = float("-inf")
+class Novelty(Struct, frozen=True):
+    share: float = 0.0
+    """Of its word pairs, the share that is new."""
+    worth: float = 0.0
+    """The new pairs, over the square root of all pairs. So a long text needs a smaller share."""
+    signs: Sign = Sign.NONE
+    chat: float = _WORK
+    """Up to 1 for a pleasantry."""
 
 
-def weigh(reading: Reading, handler: int, memory: Memory) -> Finding:
+PROGRESS = Novelty(1.0, 2.0, Sign.STEP | Sign.ACTS, chat=-1.0)
+REPEAT = Novelty()
+
+
+def compare(content: Content, party: int, lap: int, memory: Memory) -> Novelty:
     """Judge a message, and add it to the memory."""
-    if reading.blank:
-        # Silence is a way to say "go on" only to a side that keeps bringing something new.
-        return Finding("blank", BLANK, 0.0 if memory.fresh >= 2 else CERTAIN)
-    sketch = reading.sketch
-    standing = memory.last_given(handler) == reading.digest
-    finding = _as_repeat(reading, handler, standing, memory)
-    prompted = memory.ends_in_repeat()
-    memory.add_delivery(reading.digest, handler)
-    if sketch is None:
-        memory.chatter = 0.0
-        return finding or PROGRESS
-    finding = finding or _weigh_words(sketch, reading.values, prompted, memory)
-    if finding.weight <= REVISION:
-        memory.chatter = 0.0
-    elif not standing:
-        chatter.follow(sketch, reading.asks, finding.kind == "progress", memory)
-        if chatter.is_small_talk(memory):
-            memory.stale = max(memory.stale, chatter.RUN - 1)  # the run so far was small talk too
-            kind: _Kind = "repeat" if finding.kind == "repeat" else "rewording"
-            return Finding(kind, max(finding.weight, CHATTER), _NEVER)
-    return finding
+    starts = range(0, len(memory.digests), DIGEST_BYTES)
+    digests = [memory.digests[start : start + DIGEST_BYTES] for start in starts]
+    memory.digests = (content.digest + memory.digests)[: PATH_HOPS * DIGEST_BYTES]
+    if not content.pairs:
+        return REPEAT if content.digest in digests else PROGRESS
 
-
-def _as_repeat(reading: Reading, handler: int, standing: bool, memory: Memory) -> Finding | None:
-    receivers = memory.receivers(reading.digest)
-    if not receivers:
-        return None
-    size = reading.sketch.size if reading.sketch else SHORT + 1
-    # A standing prompt such as "next" asks less of the other side than unchanged work does.
-    prompt = size <= _PROMPT or (size <= SHORT and standing)
-    weight = REPEAT_AGAIN if receivers.count(handler) > 1 else REPEAT
-    return Finding("repeat", weight, 1.0 if prompt else 0.0)
-
-
-def _weigh_words(sketch: Sketch, values: bytes, prompted: bool, memory: Memory) -> Finding:
-    earlier = memory.sketches
-    new_values = len(unseen(set(hashes(values)), [memory.values]))
-    if not new_values and pads(sketch, earlier):
-        memory.add_content(sketch, values)
-        return NO_PROGRESS
-    if earlier and not (new_values or prompted) and quotes(sketch, earlier[0]):
-        return _QUOTATION
-    echo = _beyond_chance(share_seen(set(hashes(sketch.pairs)), pairs_of(earlier)), sketch, earlier)
-    if sketch.size > SHORT:
-        finding = _weigh_long(sketch, echo, new_values, earlier)
+    pairs, actions = unpacked(memory.pairs), unpacked(memory.actions)
+    if content.digest in digests or _has_the_same_pairs(content, memory.samples):
+        standing = digests[lap - 1 : lap] == [content.digest]
+        novelty = _as_repeat(content, standing)
     else:
-        finding = PROGRESS if new_values else _weigh_short(sketch, memory)
+        new = sorted(set(content.pairs).difference(pairs))
+        novelty = _as_new(content, party, len(new) / len(content.pairs), memory)
+        new_first = refreshed(new, content.pairs, len(content.pairs))
+        sample = Sample(party, content.length, content.pairs_digest, new_first, len(new))
+        memory.samples = [sample, *memory.samples][:_SAMPLES]
 
-    if finding is not PROGRESS and revises(sketch, earlier):
-        finding = Finding("progress", min(finding.weight, REVISION))
-    elif finding.kind == "rewording" and fills_a_form(sketch, earlier):
-        finding = Finding("progress", min(finding.weight, NEW_VALUE if sketch.size <= SHORT else 0))
-    elif finding.kind == "rewording" and prompted and echo <= _ANEW and not sketch.terse:
-        finding = Finding("rewording", min(finding.weight, REWRITE))
-
-    # A turn of middling length can be all new and still only ask whether anyone is there.
-    fresh = finding.weight <= 0 and not SHORT < sketch.size <= _ESSAY
-    memory.fresh = memory.fresh + 1 if fresh else 0
-    memory.add_content(sketch, values)
-    return finding
+    memory.actions = refreshed((content.action_digest, content.values_digest), actions, _ACTIONS)
+    memory.pairs = refreshed(content.pairs, pairs, _PAIRS)
+    said = refreshed(content.words, unpacked(memory.own_words), _WORDS)
+    memory.own_words, memory.other_words = memory.other_words, said
+    return novelty
 
 
-def _weigh_long(sketch: Sketch, echo: float, new_values: int, earlier: list[Sketch]) -> Finding:
-    weight = _echo_weight(echo) + NEW_VALUE * min(new_values, 8)
-    if total := len(hashes(sketch.sentences)):
-        edited = changed_sentences(sketch, earlier) <= min(total / 2, max(1, SMALL_EDIT * total))
-    else:  # a list or a table: only its pairs can show that it is an earlier one, edited
-        edited = echo >= 1 - SMALL_EDIT
-    return (
-        Finding("progress", min(weight, EDIT)) if edited else Finding("rewording", weight, _NEVER)
+def _has_the_same_pairs(content: Content, samples: list[Sample]) -> bool:
+    """As when errors quote each other, or when a text changes only in its punctuation."""
+    return any(
+        sample.pairs_digest == content.pairs_digest
+        and (sample.length < content.length or content.prose_length >= _EXPLANATION)
+        for sample in samples
     )
 
 
-def _weigh_short(sketch: Sketch, memory: Memory) -> Finding:
-    earlier = memory.sketches
-    words, pairs = set(hashes(sketch.words)), set(hashes(sketch.pairs))
-    new_pairs = unseen(pairs, pairs_of(earlier))
-    # Known values in a new order are new too: a move on a board, a cell of a grid.
-    if sketch.order and not new_pairs and all(sketch.order != other.order for other in earlier):
-        return PROGRESS
-
-    form_words, form_pairs = _form(sketch, earlier)
-    words -= form_words
-    pairs -= form_pairs
-    known = share_seen(words, words_of(earlier))
-    echo = 1 - len(pairs & new_pairs) / len(pairs) if pairs else known
-    echo = _beyond_chance(echo, sketch, earlier)
-    if _recombines(len(pairs), echo, known, memory):
-        return Finding("progress", -1.0)
-
-    # A few words hold few pairs, so small talk also shows in the words that both sides use.
-    others = [other for other in earlier if other.handler != sketch.handler]
-    shared = sum(word in words for word in hashes(b"".join(words_of(others))))
-    refrain = shared / max(1, len(others) * len(words))
-    if chatter.are_records([sketch, *earlier]):
-        refrain = 0.0
-    weight = min(SMALL_TALK, 4 * echo + 8 * refrain - _ORDINARY_SMALL_TALK)
-    if any(other.size > _BRIEF for other in earlier[:2]):
-        weight = min(weight, _echo_weight(echo))  # a short turn between long ones is no small talk
-    return Finding("rewording", weight)
+def _as_repeat(content: Content, standing: bool) -> Novelty:
+    """A standing message is the one that this party got last time too, such as "next"."""
+    signs = _signs_if_said_before(content, changed=False)
+    if standing and content.prose_length > _LONG_TEXT and content.action_length <= _LONGEST_COMMAND:
+        signs |= Sign.INSISTS
+    if content.prose_length >= _EXPLANATION:
+        signs |= Sign.EXPLAINED
+    if content.friendly or (content.prose_length and not standing):
+        signs |= Sign.CHATTY
+    return Novelty(signs=signs, chat=_WORK if standing or content.reports_failure else 1.0)
 
 
-def _form(sketch: Sketch, earlier: list[Sketch]) -> tuple[set[int], set[int]]:
-    """The words and pairs that a handler is told every time: the form, not the message."""
-    own = to_same_handler(sketch, earlier)[:2]
-    if len(own) < 2:  # too early to know, unless a whole phrase comes straight back
-        own = [sketch, *earlier[:1]]
-        if len(own) < 2 or len(set(hashes(sketch.pairs)).intersection(hashes(own[1].pairs))) < 3:
-            return set(), set()
-    last, before = own
-    return (
-        set(hashes(last.words)).intersection(hashes(before.words)),
-        set(hashes(last.pairs)).intersection(hashes(before.pairs)),
+def _as_new(content: Content, party: int, share: float, memory: Memory) -> Novelty:
+    actions = (0, *unpacked(memory.actions))
+    acts = content.action_digest not in actions
+    explained = content.prose_length >= _EXPLANATION
+    short = content.action_length <= _SHORT_ACTION
+    signs = edit = _as_edit(content, party, share, acts, memory.samples)
+    if share <= _SAID_BEFORE:
+        signs |= _signs_if_said_before(content, changed=acts or bool(edit))
+    if signs & Sign.FAILS:
+        # A failure with a change in it must be a tool's reply. Or it is work about failures.
+        is_reply = _follows_a_command(memory) and (acts or not explained)
+        signs &= ~(Sign.STEP if is_reply else Sign.FAILS)
+    if acts:
+        signs |= Sign.ACTS
+        if not explained and not signs & Sign.FAILS and (short or edit or share > _SAID_BEFORE):
+            signs |= Sign.STEP
+        elif short:
+            signs |= Sign.VARIANT
+    if explained:
+        signs |= Sign.EXPLAINED
+    if content.friendly:
+        signs |= Sign.CHATTY
+
+    works = (
+        content.values_digest not in actions
+        or (content.asks and share > _NEW_QUESTION)
+        # Chat has a few words outside its sentences too, such as "Dear friend" or "(silence)".
+        or (acts and content.length > 3 and not explained)
+        or (edit and share <= _MOSTLY_NEW and content.prose_length > _SENTENCE)
     )
+    chat = _WORK if works else _chat(content, share, memory)
+    return Novelty(share, share * sqrt(content.pair_count), signs, chat)
 
 
-def _recombines(pairs: int, echo: float, known: float, memory: Memory) -> bool:
-    """Prose that reuses words reuses phrases. Lists and moves put known words in new orders."""
-    fade, least_share, chance = 0.92, 0.2, 1.25
-    memory.pairs_echoed = memory.pairs_echoed * fade + pairs * echo
-    memory.pairs_possible = memory.pairs_possible * fade + pairs * known**2
-    return memory.pairs_echoed + chance < least_share * memory.pairs_possible
+def _follows_a_command(memory: Memory) -> bool:
+    last = Sign(memory.signs[0] if memory.signs else 0)
+    return bool(last & Sign.EXPLAINED and last & (Sign.ACTS | Sign.INSISTS))
 
 
-def _echo_weight(echo: float) -> float:
-    return ECHO * echo**2 - _ORDINARY_ECHO
+def _signs_if_said_before(content: Content, changed: bool) -> Sign:
+    signs = Sign.FAILS if content.reports_failure else Sign.NONE
+    command = not changed and 0 < content.action_length <= _LONGEST_COMMAND
+    return signs | Sign.INSISTS if command and content.prose_length >= _EXPLANATION else signs
 
 
-def _beyond_chance(echo: float, sketch: Sketch, earlier: list[Sketch]) -> float:
-    """A small vocabulary makes few pairs, so some come again by chance. That is no echo."""
-    sketches = [sketch, *earlier]
-    heard = len(set(hashes(b"".join(words_of(sketches)))))
-    vocabulary = max(1, heard, *(each.size for each in sketches))
-    chance = 1 - exp(-sum(max(0, other.length) for other in earlier) / vocabulary**2)
-    return echo if echo > 1.5 * chance else 0.0
+def _as_edit(content: Content, party: int, share: float, acts: bool, samples: list[Sample]) -> Sign:
+    """An edit puts in something new, where a rewording swaps in phrases that were used before."""
+    pairs, signs = set(content.pairs), Sign.NONE
+    last = next((sample for sample in samples if sample.party == party), None)
+    for sample in samples:
+        old = unpacked(sample.pairs)
+        changed = len(pairs.difference(old)) / len(pairs)
+        edited, small = share >= changed / 2, changed <= 1 / 2
+        if sample is last and edited and small:
+            kept = len(pairs.intersection(old[: sample.new]))
+            # It builds on the last change. A change can be too small to show in the sample.
+            if kept >= 0.7 * max(sample.new, changed > _SAID_BEFORE):
+                return Sign.STEP if acts or content.length > _LONG_TEXT else Sign.VARIANT
+        # A short text has the length of another by chance.
+        same_form = content.length == sample.length and (small or len(pairs) > _SENTENCE or acts)
+        refilled = same_form and (acts or edited)
+        if refilled or (acts and small and share >= 0.85 * changed):
+            signs = Sign.VARIANT
+    return signs
+
+
+def _chat(content: Content, share: float, memory: Memory) -> float:
+    """Pleasantries are short, or are made of the other side's words and known phrases."""
+    if not content.words:
+        return 0.0
+    shared = len(set(content.words).intersection(unpacked(memory.other_words)))
+    likeness = shared / len(content.words) + 3 / content.word_count
+    most = 0.0 if share > _ALL_NEW and content.prose_length > _SENTENCE else 1.0
+    # Any two texts on one subject have about a third of their words in common.
+    return max(_WORK, min(most, (likeness - 0.3) * 5))

@@ -164,9 +164,13 @@ def test_a_changed_header_fingerprint_or_name_is_found(converse, release, releas
     assert "consumers.ledger_ID is gone" in found
 
 
-async def test_a_loop_between_the_two_versions_is_held(release, nats, namespace, tmp_path):
-    """The loop-breaker's trail is opaque, but each version must read what the other wrote."""
-    (tmp_path / "fiamme.toml").write_text(f'url = "{nats.url}"\nnamespace = "{namespace}"\n')
+async def test_a_loop_between_the_two_versions_goes_on_to_the_hop_limit(
+    release, nats, namespace, tmp_path
+):
+    """The loop-breaker's trail passes through both. Neither judges by the other's memory."""
+    (tmp_path / "fiamme.toml").write_text(
+        f'url = "{nats.url}"\nnamespace = "{namespace}"\n[loops]\nmax_hops = 40\n'
+    )
 
     def serving(version, agent):
         run = ("-m", "fiamme", "run", f"{PROGRAMS / 'office.py'}:{agent}")
@@ -178,4 +182,6 @@ async def test_a_loop_between_the_two_versions_is_held(release, nats, namespace,
             await client.flush()
             session = (await bus.publish("thanks.clerk", "Thank you!")).session
             incident = json.loads((await notices.next_msg(timeout=60)).data)
-    assert (incident["kind"], incident["session"]) == ("loop", session)
+    assert (incident["kind"], incident["session"]) == ("budget", session)
+    assert "40 hops" in incident["reason"]
+    assert incident["evidence"]["cycle"] == "Front desk → runner → Front desk"

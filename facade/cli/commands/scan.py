@@ -7,13 +7,13 @@ import typer
 from msgspec.structs import replace
 
 from fiamme.bus.config import load_project
+from fiamme.cli.actions.scan import scan
 from fiamme.cli.options import ConfigOption
-from fiamme.cli.scan import scan
 
 
 def command(
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="JSON lines, a conversation on each.")
+        list[Path], typer.Argument(metavar="FILE...", help="JSON lines, a conversation on each.")
     ],
     patience: Annotated[
         int | None,
@@ -29,6 +29,7 @@ def command(
 ) -> None:
     """Run the bus's own loop detector over logged conversations. It needs no broker.
 
+    Messages have `from` and `text`, or the OpenAI or Anthropic chat shape.
     The limits are those under [loops] in the settings, unless an option changes them.
     """
     limits = load_project(config=config).settings.loops

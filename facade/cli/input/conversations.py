@@ -1,4 +1,4 @@
-"""Read logged conversations: one JSON object each, with `messages` of `from` and `text`."""
+"""Read logged conversations: one JSON object each, with a list of `messages`."""
 
 import sys
 from collections.abc import Iterator
@@ -8,35 +8,39 @@ from typing import Any
 
 import msgspec
 
-from fiamme.protocols.codec.payloads import encode_payload
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.loops.replay import Turn
 from fiamme.protocols.text import one_line
 
+from .chat_messages import LoggedMessage, LoggedTurn, turns_of
 from .task_file import Task, read_tasks
 
-_SHAPE = 'write each as {"messages": [{"from": "a", "text": "..."}, ...]}'
+_SHAPE = (
+    'write each as {"messages": [{"from": "a", "text": "..."}, ...]}, '
+    "or with `role` and `content` in each message"
+)
 
 
-class Message(msgspec.Struct):
-    sender: str | int = msgspec.field(name="from")
-    text: Any
-
-
-class Conversation(msgspec.Struct):
-    messages: list[Message]
+class _Record(msgspec.Struct):
+    messages: list[LoggedMessage]
     id: Any = None
-    """The line that it starts on, if the file gives none."""
     label: Any = None
-    """Either "loop" or "healthy". A log's own labels, of any other kind, are not scored."""
     onset: int | None = None
-    """The index of a loop's first message that brings nothing new."""
     system: Any = None
 
-    def turns(self) -> list[Turn]:
-        return [
-            Turn(str(message.sender), encode_payload(message.text)[0]) for message in self.messages
-        ]
+
+class Conversation(msgspec.Struct, frozen=True):
+    id: Any
+    """The line that it starts on, if the file gives none."""
+    file: str
+    system: str
+    """The file's name, if the file gives none."""
+    turns: list[LoggedTurn]
+    length: int
+    """Its messages, including those that are no turns."""
+    label: str | None
+    """Either "loop" or "healthy". A log's own labels, of any other kind, are not scored."""
+    onset: int
+    """The index of a loop's first message that brings nothing new."""
 
 
 def read_conversations(file: Path) -> Iterator[Conversation]:
@@ -59,16 +63,19 @@ def read_conversations(file: Path) -> Iterator[Conversation]:
 
 def _conversation(task: Task, name: str) -> Conversation:
     try:
-        conversation = msgspec.json.decode(task.body, type=Conversation, strict=False)
+        record = msgspec.json.decode(task.body, type=_Record, strict=False)
     except msgspec.DecodeError as error:
         problem = f"not a conversation: {one_line(error, 120)}"
         raise UsageError(f"{name}, line {task.line}: {problem}; {_SHAPE}") from None
-    if conversation.id is None:
-        conversation.id = task.line
-    label = str(conversation.label).strip().lower()
-    conversation.label = label if label in ("loop", "healthy") else None
-    if label != "loop":
-        conversation.onset = None
-    elif conversation.onset is None:
-        conversation.onset = 0
-    return conversation
+    label = str(record.label).strip().lower()
+    # In Anthropic's shape, `system` is the system prompt, which names nothing.
+    is_name = isinstance(record.system, str) and 0 < len(record.system.split()) <= 3
+    return Conversation(
+        id=task.line if record.id is None else record.id,
+        file=name,
+        system=record.system.strip() if is_name else name,
+        turns=turns_of(record.messages),
+        length=len(record.messages),
+        label=label if label in ("loop", "healthy") else None,
+        onset=record.onset or 0,
+    )

@@ -39,16 +39,33 @@ def words(seed, count=12):
     )
 
 
-def ring(name, size, say):
+def ring(name, size, say, hops=None):
     for place in range(size):
 
         @on(f"{name}.{place}")
         async def pass_on(payload, ctx, place=place):
-            ctx.publish(f"{name}.{(place + 1) % size}", say(payload, ctx))
+            if ctx.hop != hops:
+                ctx.publish(f"{name}.{(place + 1) % size}", say(payload, ctx))
 
 
 def stamped(payload, ctx):
     return {"text": "Working on it.", "at": datetime.now(UTC).isoformat(), "id": str(uuid.uuid4())}
+
+
+def retry(payload, ctx):
+    if ctx.hop % 2:
+        return {"ok": False, "error": "no space left on device"}
+    return {"thought": f"{words(ctx.id)}.", "command": "tar czf /backup/site.tgz /srv/site"}
+
+
+def shell(payload, ctx):
+    return "" if ctx.hop % 2 else f"mkdir -p build/{words(ctx.id, 1)}"
+
+
+def debug(payload, ctx):
+    edit = f"edit app.py: replace 'return None' with 'return {words(ctx.id, 1)}'"
+    result = f"FAILED test_app.py::test_load\n1 failed, 20 passed in 0.{ctx.hop}s"
+    return [edit, "The file has been edited.", "pytest -q", result][ctx.hop % 4]
 
 
 ring("self", 1, lambda payload, ctx: payload)
@@ -58,6 +75,10 @@ ring("quoting", 2, lambda payload, ctx: f"Error: could not understand: {payload}
 ring("stamped-self", 1, stamped)
 ring("stamped", 2, stamped)
 ring("thanks", 2, lambda payload, ctx: THANKS[ctx.hop % len(THANKS)])
+ring("envelope", 2, lambda payload, ctx: {"message_id": 900 + ctx.hop, "text": THANKS[ctx.hop % 3]})
+ring("retry", 2, retry)
+ring("shell", 2, shell, hops=200)
+ring("debug", 2, debug, hops=120)
 ring("three", 3, lambda payload, ctx: payload)
 ring("seven", 7, lambda payload, ctx: payload)
 ring("novel", 2, lambda payload, ctx: words(ctx.id))

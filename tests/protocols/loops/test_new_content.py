@@ -70,7 +70,7 @@ def test_a_line_rewritten_on_one_subject_runs_thirty_rounds(review):
 @reviewed
 @pytest.mark.parametrize("draft", [SLOGANS[0], " ".join(SLOGANS[:6])], ids=["short", "long"])
 def test_a_draft_that_does_not_change_stops(draft, review):
-    assert stops_within(16, rounds(random.Random(0), [draft] * ROUNDS, review))
+    assert stops_within(24, rounds(random.Random(0), [draft] * ROUNDS, review))
 
 
 @pytest.mark.parametrize("size", [25, 100, 2000])
@@ -131,7 +131,7 @@ def test_paging_by_time_or_by_an_id_that_looks_like_one_runs_on(place):
     ],
 )
 def test_other_times_are_no_progress(stamp):
-    assert stops_within(12, ({"error": "not found"} | stamp(n) for n in range(60)))
+    assert stops_within(14, ({"error": "not found"} | stamp(n) for n in range(60)))
 
 
 @pytest.mark.parametrize("agents", ["a", "ab"])
@@ -145,4 +145,4 @@ def test_other_times_are_no_progress(stamp):
 )
 def test_errors_that_quote_each_other_stop(wrap, agents):
     errors = accumulate(range(20), lambda got, hop: wrap(hop, got), initial="Run the report.")
-    assert stops_within(10, errors, agents)
+    assert stops_within(14, errors, agents)

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fiamme.protocols.loops.cycles import examine
+from fiamme.protocols.loops.detector import Turn, observe
 from fiamme.protocols.loops.memory import VERSION, Memory
 from fiamme.protocols.loops.trail import PATH_HOPS, Trail
 
@@ -41,10 +42,27 @@ def test_the_wire_format_is_stable():
     """Messages wait in brokers across upgrades. If the memory must change, raise its version."""
     trail = chain(repeat("Fetch page 17 of the list"), count=3)[-1].trail
     assert msgspec.json.encode(trail) == (
-        b'["ymYSwH3+m5zKZhLA","YQpiCmEK",64,"Ap7LAAAAAAAAAAAAAMvAWQAAAAAAAAACAcsAAAAAAAAAAMsAA'
-        b'AAAAAAAAMsAAAAAAAAAAMQCievEAcrEArBCkZjMygUFxAqh+rYgbeb4GGNDxAjUaIUL2reKI8QAzbBCBQ=="'
-        b',"AAAA"]'
+        b'["ymYSwH3+m5zKZhLA","YQpiCmEK",64,"A56TywAAAAAAAAAAywAAAAAAAAAAywAAAAAAAAAAAAACks0BA'
+        b"M0BAMQB/8QBZMQBBcQD1b3HxATHN7BCxA7UaIULU9bat5ubMMuf68QAxAyh+rYgbeawQvgYY0ORlczKBs30U"
+        b'cQOMMtT1oULm5uf69Ro2rcH","AAAA"]'
     )
+
+
+RELEASED_TRAIL = (
+    b'["ff6bnMpmEsB9/pucymYSwH3+m5zKZhLAff6bnA==","YgphCmIKYQpiCmEKYgo=",64,"Ap7LQCIAAAAAA'
+    b"AADA8tAWQAAAAAAAAQCAcsAAAAAAAAAAMsAAAAAAAAAAMtAAAAAAAAAAMQKW/xb/Fv8W/xb/MQFfcp9yn3EA"
+    b'JGYfQEBxAJb/MQAxAAAAQ==","AAAAAAAAAA=="]'
+)
+"""Written by the first release, for the message that it would have stopped a loop at."""
+
+
+def test_a_chain_with_the_released_trail_goes_on_and_is_judged_afresh():
+    trail, seen = msgspec.json.decode(RELEASED_TRAIL, type=Trail), []
+    for agent in "abababab":
+        seen.append(examine(trail, agent, "work", b"again", DEFAULTS))
+        trail = seen[-1].trail
+    assert (seen[0].cycle, seen[0].stalled) == ("a → b → a", False)
+    assert [bool(each.stop) for each in seen].index(True) == 7
 
 
 def test_a_memory_of_another_version_is_dropped_and_the_path_kept():
@@ -56,12 +74,23 @@ def test_a_memory_of_another_version_is_dropped_and_the_path_kept():
     assert not seen.stalled
 
 
+def test_the_detector_is_a_function_of_its_state_and_one_turn():
+    state, found = b"", []
+    for n in range(9):
+        turn = Turn(party=n % 2, body=b"again")
+        found.append(observe(state, turn, patience=6))
+        assert observe(state, turn, patience=6) == found[-1]
+        state = found[-1].state
+    assert [each.stalled for each in found].index(True) == 3
+    assert [bool(each.stop) for each in found].index(True) == 7
+
+
 def test_a_trail_may_gain_fields():
     assert msgspec.json.decode(b'["", "", 3, "", "", "later"]', type=Trail) == Trail(since_pause=3)
 
 
 counts = st.integers(-(2**63), 2**64 - 1) | st.integers(0, 99) | st.just(2**40)
-fields = {float: st.floats(), bytes: st.binary(max_size=99), int: counts}
+fields = {bytes: st.binary(max_size=300), int: counts}
 SOUND = chain(random_words(random.Random(0), 50, 8), count=9)[-1].trail
 
 
@@ -69,11 +98,16 @@ SOUND = chain(random_words(random.Random(0), 50, 8), count=9)[-1].trail
 def damaged_memories(draw):
     memory = Memory.decode(SOUND.memory)
     name = draw(st.sampled_from(Memory.__struct_fields__[:-1]))
-    setattr(memory, name, draw(fields[type(getattr(memory, name))]))
-    sketch = memory.sketches[0]
-    name = draw(st.sampled_from(sketch.__struct_fields__))
-    value = draw(fields[type(getattr(sketch, name))])
-    memory.sketches[0] = msgspec.structs.replace(sketch, **{name: value})
+    value = getattr(memory, name)
+    if isinstance(value, tuple):
+        value = [draw(st.floats() | counts) for _ in value]
+    else:
+        value = draw(fields[type(value)])
+    setattr(memory, name, value)
+    sample = memory.samples[0]
+    name = draw(st.sampled_from(sample.__struct_fields__))
+    value = draw(fields[type(getattr(sample, name))])
+    memory.samples[0] = msgspec.structs.replace(sample, **{name: value})
     return VERSION + msgspec.msgpack.encode(memory)
 
 

@@ -1,0 +1,45 @@
+"""Agents with tools, and chat platforms: the same reply is no loop, and a new id is no progress."""
+
+import random
+from itertools import count
+
+import pytest
+
+from .chains import chain, stops_within
+from .payloads import alternate, same
+from .tool_use import BRAINSTORM, ENVELOPES, FAILURE, RETRYING, TOOL_WORK, enveloped
+
+
+@pytest.mark.parametrize("name", TOOL_WORK)
+def test_work_with_tools_runs_on(name):
+    for seed in range(3):
+        assert chain(TOOL_WORK[name](random.Random(seed)), count=200)[-1].stop is None
+
+
+@pytest.mark.parametrize("wrap", ENVELOPES.values(), ids=ENVELOPES)
+def test_a_counter_beside_the_same_lines_is_no_progress(wrap):
+    assert stops_within(16, enveloped(wrap))
+
+
+@pytest.mark.parametrize("name", RETRYING)
+def test_a_failing_action_that_is_retried_in_new_words_stops(name):
+    for seed in range(3):
+        stop = chain(RETRYING[name](random.Random(seed)), count=30)[-1].stop
+        assert "try the same thing again" in stop.reason
+
+
+def test_a_few_retries_between_pieces_of_work_never_add_up():
+    def session():
+        for n in count():
+            yield from [f"deploy shop{n}", FAILURE] * 3
+            yield from [f"restart gateway{n}", "ok"]
+
+    assert not stops_within(300, session())
+
+
+def test_the_same_command_with_the_same_output_stops():
+    assert stops_within(12, alternate(same("ls -la /repo"), same("total 0")))
+
+
+def test_a_cheerful_chat_that_gets_things_done_runs_on():
+    assert not stops_within(99, BRAINSTORM)
