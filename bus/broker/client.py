@@ -202,13 +202,13 @@ class Client(NatsClient):
                 f"the broker at {url} offers no TLS; "
                 "turn its TLS on, or use nats:// and no tls_ setting"
             )
-        if isinstance(error, TimeoutError) and self._transport and not self.info:
-            # Each side waits for the other if they disagree on who speaks first.
+        if self._transport and not self.info:
+            # If the two disagree on who speaks first, both wait, and either may give up first.
             cure = "set [broker] tls_first = true if it starts"
             if self.options["tls_handshake_first"]:
                 cure = "remove [broker] tls_first unless it starts"
             return BrokerError(
-                f"cannot reach the broker at {url} (no answer after connecting); check that it "
+                f"cannot reach the broker at {url} (no greeting after connecting); check that it "
                 f"runs, and {cure} with the TLS handshake"
             )
         cause = "no answer" if isinstance(error, TimeoutError) else describe_error(error)
