@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 from unittest.mock import patch
 
-from fiamme.cli.actions.replay import Replay, Tally, replay
+from fiamme.cli.actions.replay import ScanResult, Scorecard, replay
 from fiamme.cli.actions.scan_report import holds_table, warnings_table
 from fiamme.cli.input.conversations import Conversation, read_conversations
 from fiamme.cli.render.terminal import say
@@ -31,22 +31,22 @@ GRID = ((5.5, 7.5, 9.5), (8.0, 10.0, 12.0, 14.0), (6.0, 7.0, 8.0, 10.0))
 FALSE_HOLDS_ALLOWED = 0.005
 """Half of what a user should see, which leaves a margin for the system that is left out."""
 
-Results = list[tuple[Conversation, Replay]]
+Results = list[tuple[Conversation, ScanResult]]
 
 
 def judge(conversations: list[Conversation]) -> Results:
     return [(each, replay(each.turns, LoopLimits())) for each in conversations]
 
 
-def tally(results: Results) -> Tally:
-    total = Tally()
+def tally(results: Results) -> Scorecard:
+    total = Scorecard()
     for conversation, result in results:
         total.add(conversation, result)
     return total
 
 
-def by_system(results: Results) -> list[tuple[str, Tally]]:
-    systems: defaultdict[str, Tally] = defaultdict(Tally)
+def by_system(results: Results) -> list[tuple[str, Scorecard]]:
+    systems: defaultdict[str, Scorecard] = defaultdict(Scorecard)
     for conversation, result in results:
         systems[conversation.system].add(conversation, result)
     return [*sorted(systems.items()), ("all", tally(results))]
@@ -69,7 +69,7 @@ def leave_one_system_out(conversations: list[Conversation]) -> Results:
     candidates: dict[tuple[float, ...], Results] = {}
     for point in product(*rules):
         limits, stops = zip(*point, strict=True)
-        firsts = [Replay(None if at == inf else int(at)) for at in map(min, *stops)]
+        firsts = [ScanResult(None if at == inf else int(at)) for at in map(min, *stops)]
         candidates[limits] = list(zip(conversations, firsts, strict=True))
 
     def merit(limits: tuple[float, ...], without: str) -> tuple[float, ...]:

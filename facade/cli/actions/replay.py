@@ -16,7 +16,7 @@ LASTING = 16
 """A loop is lasting if its log goes on for this many messages from its onset."""
 
 
-class Replay(Struct):
+class ScanResult(Struct):
     """Places are indexes into the log's messages."""
 
     stopped_at: int | None = None
@@ -25,12 +25,12 @@ class Replay(Struct):
     """Those after the stop too, as in observe mode."""
 
 
-def replay(turns: Sequence[LoggedTurn], limits: LoopLimits) -> Replay:
+def replay(turns: Sequence[LoggedTurn], limits: LoopLimits) -> ScanResult:
     """Each message is the child of the one before, and is handled by the sender of the next.
 
     The last one goes back to the sender of the one before it.
     """
-    trail, result = Trail(), Replay()
+    trail, result = Trail(), ScanResult()
     for hop, turn in enumerate(turns):
         receiver = turns[hop + 1 if hop + 1 < len(turns) else hop - 1].sender
         seen = examine(trail, receiver, "", turn.body, limits)
@@ -46,7 +46,7 @@ def replay(turns: Sequence[LoggedTurn], limits: LoopLimits) -> Replay:
     return result
 
 
-def simple_rules(turns: Sequence[LoggedTurn]) -> dict[str, Replay]:
+def simple_rules(turns: Sequence[LoggedTurn]) -> dict[str, ScanResult]:
     """Where the rules that frameworks commonly use would stop."""
     stops = {f"hop cap {cap}": turns[cap].index if len(turns) > cap else None for cap in (25, 16)}
     said: Counter[tuple[str, bytes]] = Counter()
@@ -56,10 +56,10 @@ def simple_rules(turns: Sequence[LoggedTurn]) -> dict[str, Replay]:
         if said[turn.sender, turn.body] == 3:
             third = turn.index
             break
-    return {name: Replay(at) for name, at in (stops | {"same text three times": third}).items()}
+    return {name: ScanResult(at) for name, at in (stops | {"same text three times": third}).items()}
 
 
-class Tally(Struct):
+class Scorecard(Struct):
     """A stop or a warning catches a loop at or after its onset. In a healthy run it is false."""
 
     conversations: int = 0
@@ -75,7 +75,7 @@ class Tally(Struct):
     hold_delays: list[int] = field(default_factory=list)
     warning_delays: list[int] = field(default_factory=list)
 
-    def add(self, conversation: Conversation, result: Replay) -> None:
+    def add(self, conversation: Conversation, result: ScanResult) -> None:
         stop, onset = result.stopped_at, conversation.onset
         self.conversations += 1
         self.stopped += stop is not None

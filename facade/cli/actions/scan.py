@@ -10,15 +10,15 @@ from fiamme.cli.render.terminal import Line, say
 from fiamme.protocols.loops.limits import LoopLimits
 from fiamme.protocols.text import one_line
 
-from .replay import Replay, Tally, replay, simple_rules
+from .replay import ScanResult, Scorecard, replay, simple_rules
 from .scan_report import holds_table, totals_table, warnings_table
 
 
 def scan(files: Sequence[Path], *, as_json: bool, limits: LoopLimits) -> None:
     """Print a result for each conversation as it is read, and then a summary."""
-    total = Tally()
-    systems: defaultdict[str, Tally] = defaultdict(Tally)
-    rivals: defaultdict[str, Tally] = defaultdict(Tally)
+    total = Scorecard()
+    systems: defaultdict[str, Scorecard] = defaultdict(Scorecard)
+    rivals: defaultdict[str, Scorecard] = defaultdict(Scorecard)
     for file in files:
         for conversation in read_conversations(file):
             result = replay(conversation.turns, limits)
@@ -42,7 +42,7 @@ def scan(files: Sequence[Path], *, as_json: bool, limits: LoopLimits) -> None:
     say(*summary, stderr=as_json)
 
 
-def _as_json(conversation: Conversation, result: Replay) -> str:
+def _as_json(conversation: Conversation, result: ScanResult) -> str:
     return json.dumps(
         {
             "id": conversation.id,
@@ -55,7 +55,7 @@ def _as_json(conversation: Conversation, result: Replay) -> str:
     )
 
 
-def _as_text(conversation: Conversation, result: Replay, with_file: bool) -> str:
+def _as_text(conversation: Conversation, result: ScanResult, with_file: bool) -> str:
     if result.stopped_at is not None:
         verdict = f"stopped at message {result.stopped_at}: {result.reason}"
     elif result.warnings:

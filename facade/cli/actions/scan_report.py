@@ -5,9 +5,9 @@ from statistics import median
 
 from fiamme.cli.render.terminal import Line, table
 
-from .replay import Tally
+from .replay import Scorecard
 
-Rows = Iterable[tuple[str, Tally]]
+Rows = Iterable[tuple[str, Scorecard]]
 
 
 def totals_table(rows: Rows) -> list[Line]:
