@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from fiamme.agents.context.context import Context
 from fiamme.bus.meter import Embedder
+from fiamme.bus.store.schedules import TICK_SUBJECTS
 from fiamme.protocols.calendar.ticks import Cron
 from fiamme.protocols.codec.payloads import decoder_for
 from fiamme.protocols.codec.signatures import payload_type
@@ -19,7 +20,7 @@ from fiamme.protocols.wire.envelope import MAX_INTENT_BYTES, check_text
 from fiamme.protocols.wire.fingerprints import slug
 
 from .errors import Duration
-from .handler import Handler, Missed, Schedule, check_count, check_timeout
+from .handler import Handler, Missed, Overlap, Schedule, check_count, check_timeout
 from .spec import AgentSpec, Lifespan
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
@@ -114,15 +115,23 @@ class Agent:
         concurrency: int = 1,
         attempts: int = 5,
         timeout: Duration | None = "10m",
+        overlap: Overlap = "queue",
+        within: Duration | None = None,
     ) -> Callable[[F], F]:
         """Register `async (tick, ctx)`, run once for each tick across restarts and replicas.
 
         `tick` is an aware datetime, in `timezone` or else the settings' one. Of the ticks that
         passed while no replica ran, `missed` runs the "latest", "all", or none ("skip").
+
+        `concurrency` holds across replicas. While that many runs are unfinished, `overlap` makes a
+        tick "queue" or "skip". A tick that is not done `within` that time is reported as overdue.
         """
         Cron(cron, timezone or "UTC")
         if missed not in ("latest", "all", "skip"):
             raise UsageError(f'missed={missed!r} is unknown; use "latest", "all" or "skip"')
+        if overlap not in ("queue", "skip"):
+            raise UsageError(f'overlap={overlap!r} is unknown; use "queue" or "skip"')
+        deadline = check_timeout(within, "within")
         if intent is not None:
             check_text(intent, "intent", MAX_INTENT_BYTES)
         limits = check_count(concurrency, "concurrency"), check_count(attempts, "attempts")
@@ -131,9 +140,9 @@ class Agent:
         def register(function: F) -> F:
             # A schedule is named by its times, so renaming its function repeats no tick.
             name = " ".join([*cron.split(), timezone or ""]).strip()
-            while (subject := f"fiamme.ticks.{slug(name)}") in self._handlers:
+            while (subject := TICK_SUBJECTS + slug(name)) in self._handlers:
                 name += "+"
-            schedule = Schedule(name, cron, timezone, missed, intent)
+            schedule = Schedule(name, cron, timezone, missed, intent, overlap, deadline)
             handler = Handler(subject, function, schedule.decode, *limits, seconds, None, schedule)
             self._add(handler)
             return function

@@ -18,6 +18,7 @@ from fiamme.protocols.wire.fingerprints import fingerprint
 from .errors import Duration
 
 Missed = Literal["latest", "all", "skip"]
+Overlap = Literal["queue", "skip"]
 
 
 class Tick(msgspec.Struct):
@@ -34,6 +35,8 @@ class Schedule:
     timezone: str | None
     missed: Missed
     intent: str | None
+    overlap: Overlap
+    within: float | None
 
     @staticmethod
     def decode(body: bytes, content_type: str | None) -> datetime:
@@ -79,8 +82,8 @@ def check_count(value: int, what: str) -> int:
     return value
 
 
-def check_timeout(timeout: Duration | None) -> float | None:
-    seconds = None if timeout is None else parse_duration(timeout, "timeout")
+def check_timeout(timeout: Duration | None, what: str = "timeout") -> float | None:
+    seconds = None if timeout is None else parse_duration(timeout, what)
     if seconds == 0:
-        raise UsageError("a timeout of 0 cannot work; give a duration, or None for no limit")
+        raise UsageError(f"{what}=0 cannot work; give a duration, or None for no limit")
     return seconds

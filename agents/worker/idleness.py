@@ -35,7 +35,7 @@ class Idleness:
         if self._is_busy() or None in (before := await self._deliveries()):
             return None
         # As a write, the query follows whatever this process has queued.
-        handlers = list(self._scheduler.queues)
+        handlers = self._scheduler.handlers
         pending = await self._ledger.write(partial(outlook.pending, handlers=handlers))
         still = pending.due_in > 0 and before == await self._deliveries() and not self._is_busy()
         return pending if still else None

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import Counter
 from functools import partial
 
 import anyio
@@ -12,7 +13,7 @@ from fiamme.agents.attempt.services import Services
 from fiamme.agents.spec import AgentSpec
 from fiamme.bus.ledger.database import Unavailable
 from fiamme.bus.reports.backlog import backlogs, outbox_age
-from fiamme.bus.store import claims
+from fiamme.bus.store import clock, orphans, schedules
 from fiamme.bus.store.pruning import prune
 from fiamme.bus.telemetry.metrics import AGENT
 from fiamme.protocols.errors import BrokerError, FiammeError
@@ -28,26 +29,42 @@ REMIND_SECONDS = 3600.0
 class Maintenance:
     def __init__(self, services: Services, agents: list[AgentSpec]) -> None:
         self._services, self._agents = services, agents
-        self._orphans: set[tuple[str, str]] = set()
         self._warned: dict[tuple[str, str], tuple[tuple[int, bool], float]] = {}
 
     async def run(self) -> None:
         while True:
             with contextlib.suppress(Unavailable, BrokerError):
                 await prune(self._services.ledger, self._services.broker.streams.rules)
-                await self.reroute()
+                await self._free_stranded()
             await self._sleep(PRUNE_SECONDS)
 
-    async def reroute(self) -> None:
-        """Give messages that wait for a removed pattern to the handler that fits them now."""
+    async def follow_deploy(self) -> None:
+        """Bring what waits in the ledger in line with this worker's code. Call it at the start."""
+        await self._services.ledger.write(clock.undo_jump)
         for agent in self._agents:
-            route = partial(_pattern_for, agent)
-            move = partial(claims.reroute, agent=agent.name, patterns=agent.handlers, route=route)
-            for subject in await self._services.ledger.write(move):
-                if (agent.name, subject) not in self._orphans:
-                    self._orphans.add((agent.name, subject))
-                    text = "messages on %s wait for %s, which has no handler for them here"
-                    log.warning(text, subject, agent.name)
+            within = {
+                pattern: handler.schedule.within
+                for pattern, handler in agent.handlers.items()
+                if handler.schedule and handler.schedule.within
+            }
+            await self._services.ledger.write(
+                partial(schedules.set_within, agent=agent.name, within=within)
+            )
+        await self._free_stranded()
+
+    async def _free_stranded(self) -> None:
+        write = self._services.ledger.write
+        reviews = [
+            partial(
+                orphans.review,
+                agent=agent.name,
+                patterns=agent.handlers,
+                route=partial(_pattern_for, agent),
+                functions=_scheduled_functions(agent),
+            )
+            for agent in self._agents
+        ]
+        await asyncio.gather(*map(write, reviews))
 
     async def watch_backlog(self) -> None:
         try:
@@ -87,4 +104,12 @@ class Maintenance:
 
 def _pattern_for(agent: AgentSpec, subject: str) -> str | None:
     handler = agent.handler_for(subject)
-    return handler.pattern if handler else None
+    return handler.pattern if handler and not handler.schedule else None
+
+
+def _scheduled_functions(agent: AgentSpec) -> dict[str, str]:
+    """Each schedule's function name, by pattern. It is empty if different functions share it."""
+    functions = {pattern: h.function for pattern, h in agent.handlers.items() if h.schedule}
+    names = {id(f): getattr(f, "__name__", "") for f in functions.values()}
+    uses = Counter(names.values())
+    return {p: names[id(f)] if uses[names[id(f)]] == 1 else "" for p, f in functions.items()}

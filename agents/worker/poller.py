@@ -10,7 +10,7 @@ from fiamme.agents.attempt.services import Services
 from fiamme.bus.broker.consumer import PULL_BYTES
 from fiamme.bus.ledger.database import Unavailable
 from fiamme.bus.relay.outbox import Outbox
-from fiamme.bus.store import claims, outlook
+from fiamme.bus.store import claims, outlook, schedules
 from fiamme.bus.store.work import Claim
 
 from .queue import HandlerQueue
@@ -42,7 +42,7 @@ class Poller:
         """Returns how long to wait before the next poll."""
         ledger, lease, queues = self._services.ledger, self._services.lease, self._scheduler.queues
         connection = self._services.broker.connection
-        due = await ledger.read(partial(outlook.due, handlers=list(queues)))
+        due = await ledger.read(partial(outlook.due, handlers=self._scheduler.handlers))
         writes = []
         if lease.departed(due.workers, due.now):
             writes.append(ledger.write(lease.take_over))
@@ -65,6 +65,10 @@ class Poller:
         if count <= 0:
             return
         take = partial(claims.take_due, agent=agent, handler=pattern, count=count, size=PULL_BYTES)
+        if limit := self._scheduler.handlers[queue.name]:
+            take = partial(
+                schedules.take_due, agent=agent, handler=pattern, count=count, limit=limit
+            )
         queue.expect(count)
         try:
             taken = await self._services.ledger.write(take)
@@ -75,7 +79,7 @@ class Poller:
         by_pattern: dict[str, list[Claim]] = defaultdict(list, {pattern: []})
         for claim in taken:
             handler = queue.agent.spec.handler_for(claim.envelope.subject) or queue.handler
-            by_pattern[handler.pattern].append(claim)
+            by_pattern[pattern if limit else handler.pattern].append(claim)
         for pattern, group in by_pattern.items():
             self._scheduler.add(self._scheduler.queues[agent, pattern], group)
         self.wake()

@@ -34,6 +34,10 @@ class Scheduler:
         max_messages: int | None,
     ) -> None:
         self.queues = {queue.name: queue for queue in queues}
+        self.handlers = {
+            name: queue.handler.concurrency if queue.handler.schedule else None
+            for name, queue in self.queues.items()
+        }
         self.attempts: set[Attempt] = set()
         self.accepting = True
         self.failure: BaseException | None = None

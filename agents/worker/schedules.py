@@ -5,12 +5,15 @@ import logging
 from collections.abc import Callable
 
 import msgspec
+from msgspec.structs import replace
 
 from fiamme.agents.attempt.services import Services
 from fiamme.agents.handler import Schedule, Tick
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.store import claims, schedules
+from fiamme.bus.store import claims, clock, schedules, work
 from fiamme.bus.store.claims import InboundMessage, Subscription
+from fiamme.bus.store.stalls import Stall
+from fiamme.protocols.calendar.durations import format_duration
 from fiamme.protocols.calendar.ticks import Cron
 from fiamme.protocols.codec.content import JSON
 from fiamme.protocols.wire import headers, identity
@@ -22,6 +25,7 @@ log = logging.getLogger("fiamme")
 
 MOST_AT_ONCE = 200
 LONGEST_SLEEP = 30.0  # the clock can jump, and a machine can be suspended
+JUMPED_SLEEP = 0.5
 
 
 class Ticker:
@@ -40,23 +44,68 @@ class Ticker:
         return await self._services.ledger.write(self._tick)
 
     async def fire(self, tick: float) -> None:
-        """Start the run for one tick, whether or not it is due."""
-        await self._services.ledger.write(
-            lambda tx: claims.receive(tx, [[self._message(tick, tx.now)]])
-        )
+        """Start the run for one tick, whether or not it is due. `within` counts from now."""
+        await self._services.ledger.write(lambda tx: self._start(tx, [tick], since=tx.now))
 
     def _tick(self, tx: Transaction) -> float:
-        self._awake_since = self._awake_since or tx.now
-        last = schedules.last_tick(tx, self.agent, self._schedule.name)
+        if clock.read(tx).jumped:
+            return JUMPED_SLEEP
+        self._awake_since = min(self._awake_since or tx.now, tx.now)
+        agent, schedule = self.agent, self._schedule
+        last = schedules.last_tick(tx, agent, schedule.name)
+        if last and schedules.history_starts(tx) <= tx.now < last - clock.SETTLE_SECONDS:
+            last = None  # the clock was ahead, and the inbox still knows the ticks that have run
+            schedules.stop_awaiting_tick(tx, agent, self.handler.pattern)
         due = [] if last is None else self._due(last, tx.now)
         if last is None or due:
             last = due[-1] if due else tx.now
-            schedules.record_tick(tx, self.agent, self._schedule.name, last)
-        if self._schedule.missed == "skip":
+            schedules.record_tick(tx, agent, schedule.name, last)
+        if schedule.missed == "skip":
             due = [tick for tick in due if tick >= self._awake_since]
         if due:
-            claims.receive(tx, [[self._message(tick, tx.now) for tick in due]])
-        return max(0.0, self.cron.after(last) - tx.now)
+            self._start(tx, due)
+        upcoming = self.cron.after(last)
+        if schedule.within:
+            schedules.await_tick(tx, self._overdue(upcoming, tx.now), schedule.within, upcoming)
+        return max(0.0, upcoming - tx.now)
+
+    def _start(self, tx: Transaction, ticks: list[float], since: float | None = None) -> None:
+        agent, pattern, within = self.agent, self.handler.pattern, self._schedule.within
+        skip = self._schedule.overlap == "skip" and schedules.is_full(
+            tx, agent, pattern, self.handler.concurrency
+        )
+        if skip:  # a tick that is fired again must not skip its own run
+            ticks = [t for t in ticks if not schedules.unfinished_run(tx, agent, self._id(t))]
+        claims.receive(tx, [[self._message(tick, tx.now) for tick in ticks]])
+        for tick in ticks if skip or within else ():
+            run = schedules.unfinished_run(tx, agent, self._id(tick))
+            if run and skip:
+                work.skip(tx, run, "an earlier run is unfinished", whole_session=False)
+            elif run and within:
+                stall = replace(self._overdue(tick, tx.now), handling=run.seq)
+                schedules.await_run(tx, stall, within, since or tick)
+        if within:
+            schedules.stop_awaiting_tick(tx, agent, pattern)
+
+    def _overdue(self, tick: float, now: float) -> Stall:
+        message = self._message(tick, now)
+        reason = (
+            f'the tick of "{self._schedule.cron}" at {self.cron.local(tick).isoformat()} was not '
+            f"done within {format_duration(self._schedule.within or 0)}"
+        )
+        return Stall(
+            cause="overdue",
+            agent=self.agent,
+            item=message.envelope.id,
+            topic=message.handler,
+            reason=reason,
+            session=message.envelope.session,
+            subject=message.handler,
+            headers=message.headers,
+        )
+
+    def _id(self, tick: float) -> str:
+        return fingerprint("tick", self.agent, self._schedule.name, f"{tick:.0f}")
 
     def _due(self, last: float, now: float) -> list[float]:
         if self._schedule.missed == "all":
@@ -82,8 +131,7 @@ class Ticker:
         envelope = identity.task(
             subject, body, JSON, round(now, 6), intent=self._schedule.intent, by_content=False
         )
-        id = fingerprint("tick", agent, self._schedule.name, f"{tick:.0f}")
-        envelope.id = envelope.session = envelope.dedup_key = id
+        envelope.id = envelope.session = envelope.dedup_key = self._id(tick)
         envelope.source = "schedule"
         rule = self._services.broker.streams.rules.default
         subscription = Subscription(agent, rule.name, rule.retention)

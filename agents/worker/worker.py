@@ -161,7 +161,7 @@ class Worker:
         await self._notices.consumer.start()
         await self._notices.catch_up(10)
         await ledger.write(services.lease.take_over)
-        await self._maintenance.reroute()
+        await self._maintenance.follow_deploy()
         for ticker in self.tickers if self._options.run_schedules else ():
             await ticker.tick()
             self._tasks.start(partial(ticker.run, lambda: self.scheduler.accepting), "schedule")

@@ -215,12 +215,12 @@ def take_due(tx: Transaction, agent: str, handler: str, count: int, size: int) -
 
 def reroute(
     tx: Transaction, agent: str, patterns: Collection[str], route: Callable[[str], str | None]
-) -> list[str]:
+) -> set[str]:
     """Give messages whose pattern is gone to the one that `route` names for their subject.
 
-    Returns the subjects for which it names none.
+    Returns the patterns that still have messages.
     """
-    orphans = []
+    orphans = set()
     for (pattern,) in tx.run("waiting_handlers", agent=agent):
         if pattern in patterns:
             continue
@@ -229,5 +229,5 @@ def reroute(
                 tx.run("reroute_work", agent=agent, handler=pattern, subject=subject, new=new)
                 wake(tx)
             else:
-                orphans.append(subject)
+                orphans.add(pattern)
     return orphans

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from fiamme.bus.ledger.database import Row
 from fiamme.bus.ledger.transaction import Transaction
 
+from . import schedules
 from .events import wake
 
-Handlers = list[tuple[str, str]]
-"""Pairs of an agent's name and a handler's pattern."""
+Handlers = dict[tuple[str, str], int | None]
+"""Keyed by an agent's name and a handler's pattern. A schedule has its `concurrency` as value."""
 
 
 class Due(NamedTuple):
@@ -30,22 +31,33 @@ class Pending(NamedTuple):
 
 def due(tx: Transaction, handlers: Handlers) -> Due:
     [(unsent, staged)] = tx.run("next_outbox")
-    work = {(agent, handler): at for agent, handler, at in tx.batch("next_work", handlers)}
+    work = _next_work(tx, handlers)
     first = tx.now if staged else math.inf if unsent is None else unsent
     return Due(tx.now, work, first, tx.run("running_workers"))
 
 
 def pending(tx: Transaction, handlers: Handlers) -> Pending:
-    [(claimed, sending, unsent)] = tx.batch("next_due", handlers, now=tx.now)
-    times = [at for *_, at in tx.batch("next_work", handlers)]
+    [(claimed, sending, unsent)] = tx.batch("next_due", list(handlers), now=tx.now)
+    times = list(_next_work(tx, handlers).values())
     times += [tx.now] if sending else [] if unsent is None else [unsent]
     return Pending(bool(claimed), min(times, default=math.inf) - tx.now)
+
+
+def _next_work(tx: Transaction, handlers: Handlers) -> dict[tuple[str, str], float]:
+    work = {}
+    for agent, handler, at in tx.batch("next_work", list(handlers)):
+        if not (limit := handlers[agent, handler]):
+            work[agent, handler] = at
+        elif runs := schedules.startable(tx, agent, handler, limit):
+            work[agent, handler] = runs[0][1]
+    return work
 
 
 def hasten(tx: Transaction, seconds: float) -> None:
     """Bring every due time nearer. This is how time passes in the test kit."""
     tx.run("hasten_work", seconds=seconds)
     tx.run("hasten_outbox", seconds=seconds)
+    tx.run("hasten_stalls", seconds=seconds)
     wake(tx)
 
 

@@ -12,6 +12,7 @@ from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.protocols.settings.rules import Rules
 
+from . import clock, stalls
 from .claims import forget
 
 CHUNK = 500
@@ -62,7 +63,7 @@ def _prune_chunk(
 ) -> _Progress | None:
     """None if nothing is left."""
     started = time.perf_counter()
-    cutoff = tx.now - retention - MARGIN_SECONDS
+    cutoff = clock.read(tx).passed - retention - MARGIN_SECONDS
     expired = tx.run("expired_inbox", rule=rule, cutoff=cutoff, limit=limit)
     tx.batch("raise_horizons", expired)
     tx.batch("delete_sessions_left_empty", expired)
@@ -75,6 +76,8 @@ def _prune_chunk(
 
 
 def _prune_the_rest(tx: Transaction, retention: float) -> None:
-    tx.run("prune_incidents", cutoff=tx.now - retention)
-    for query in ("prune_verdicts", "prune_workers", "prune_admissions", "prune_commits"):
-        tx.run(query, cutoff=tx.now - max(retention, DAY))
+    now = clock.read(tx).passed
+    stalls.end(tx, tx.run("expired_stalls", cutoff=now - max(retention, DAY)))
+    tx.run("prune_incidents", cutoff=now - retention)
+    for table in ("verdicts", "workers", "admissions", "commits", "clocks"):
+        tx.run(f"prune_{table}", cutoff=now - max(retention, DAY))

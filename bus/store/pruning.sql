@@ -69,3 +69,10 @@ DELETE FROM fiamme.admissions WHERE expires < :cutoff;
 
 -- name: prune_commits
 DELETE FROM fiamme.commits WHERE time < :cutoff;
+
+-- name: prune_clocks
+DELETE FROM fiamme.clocks WHERE seen < :cutoff;
+
+-- The broker has dropped the message that nobody subscribed to.
+-- name: expired_stalls
+SELECT cause, agent, item FROM fiamme.stalls WHERE cause = 'unheard_message' AND due < :cutoff;

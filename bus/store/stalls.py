@@ -14,7 +14,7 @@ from fiamme.protocols.text import printable
 from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.fingerprints import fingerprint
 
-from . import incidents, journal
+from . import clock, incidents, journal
 from .incidents import Problem
 from .work import Claim
 
@@ -132,6 +132,6 @@ def end_finished(tx: Transaction) -> bool:
 
 
 def review(tx: Transaction) -> None:
-    if end_finished(tx):
+    if end_finished(tx) and not clock.read(tx).jumped:
         for key in tx.run("due_stalls", now=tx.now, limit=BATCH):
             announce(tx, key)
