@@ -81,6 +81,7 @@ class Client(NatsClient):
         self._first_error: BaseException | None = None
         self._opened = False
         self.lost = asyncio.Event()
+        self.on_info: Callable[[], None] = lambda: None
 
     @property
     def info(self) -> dict[str, Any]:
@@ -143,6 +144,7 @@ class Client(NatsClient):
     async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
         """nats-py ignores a later INFO's `max_payload`, which is the account's own limit."""
         self._server_info = self._server_info | info
+        self.on_info()
 
     async def _process_err(self, err_msg: str) -> None:
         """nats-py would close the connection. The broker does that itself, if it has to."""

@@ -72,6 +72,7 @@ class Connection:
         self.url = ""
         self.up = asyncio.Event()
         self.lost_at = 0.0
+        self.max_payload: int = 2**20
         self.on_reconnect: set[Callable[[], None]] = set()
         self.on_subscription_limit: Callable[[], None] = lambda: None
         self._refused_subscriptions = 0
@@ -83,9 +84,8 @@ class Connection:
         """What the server has said about itself and about the account."""
         return self._client.info if self._client else {}
 
-    @property
-    def max_payload(self) -> int:
-        return int(self.info.get("max_payload", 2**20))
+    def _on_info(self) -> None:
+        self.max_payload = self.info.get("max_payload", self.max_payload)
 
     @property
     def version(self) -> str:
@@ -275,6 +275,8 @@ class Connection:
             urls = list(set(self._project.settings.urls))
             random.shuffle(urls)
         self._client, self.url = await self._first_to_answer(urls)
+        self._client.on_info = self._on_info
+        self._on_info()
         self._refused_subscriptions = 0
         self.up.set()
         for number, subject in self._subjects.items():

@@ -116,7 +116,7 @@ class Publisher:
         accept = _is_from_broker if self._streams.rules.plain else None
         while waiting := [index for index in range(len(batch)) if index not in results][:at_once]:
             requests = [(self._address(batch[i]), blocks[i], batch[i].body) for i in waiting]
-            throttled = 0
+            throttled, known = 0, len(results)
             try:
                 replies = await connection.request(requests, accept)
                 for index, reply in zip(waiting, replies, strict=True):
@@ -137,11 +137,11 @@ class Publisher:
                         if unproven[index] % _UNPROVEN_TRIES == 0:
                             blocks[index] = _rekeyed(blocks[index], "unproven")
                 now = time.monotonic()
-                if any(index in results for index in waiting):
+                if len(results) > known:
                     self._last_stored = now
                 if throttles or throttled:  # keep trying while the stream takes anyone's messages
                     deadline = max(deadline, self._last_stored + PATIENCE_SECONDS)
-                if all(index in results for index in waiting):
+                if len(results) == known + len(waiting):
                     continue
                 if now > deadline:
                     raise BrokerError(
