@@ -2,17 +2,23 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from fiamme.bus.background import Background
 from fiamme.bus.broker.broker import Broker
 from fiamme.bus.broker.search import find_session
+from fiamme.bus.broker.signals import subject_of
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.relay.notices import Notices
 from fiamme.bus.relay.outbox import Outbox
+from fiamme.bus.relay.signals import Signals
+from fiamme.bus.store import waits
 from fiamme.bus.store.decisions import Target
+from fiamme.bus.store.waits import Wait
 from fiamme.protocols.errors import UsageError
+from fiamme.protocols.wire.signals import Question
 
 from .store import decisions
 
@@ -63,6 +69,20 @@ class Admin:
             f"no incident or session starts with {prefix}; `fiamme incidents` lists the open ones, "
             "and a session is forgotten after its retention"
         )
+
+    async def open_waits(self, limit: int = waits.MOST_LISTED, offset: int = 0) -> list[Wait]:
+        """A signal that no worker has recorded yet also ends a wait."""
+        broker, read = self.broker, partial(waits.open_waits, limit=limit, offset=offset)
+        if not (found := await self.ledger.read(read)):
+            return []
+        stream, pattern = broker.names.control_stream, subject_of(broker, "*")
+        signalled = await broker.jetstream.count_by_subject(stream, pattern)
+        ids = (Question(wait.tenant, wait.name, wait.key).id for wait in found)
+        likely = {id for id in ids if subject_of(broker, id) in signalled}
+        unanswered = await self.ledger.read(partial(waits.unanswered, questions=likely))
+        if await Signals(broker, self.ledger, []).fetch(unanswered):
+            return await self.ledger.read(read)
+        return found
 
     async def decide(self, logic: Callable[[Transaction], R]) -> R:
         result = await self.ledger.write(logic)

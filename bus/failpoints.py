@@ -14,6 +14,8 @@ class Failpoint(StrEnum):
     BEFORE_EFFECT = "before effect"
     EFFECT_RAN = "after effect"
     EFFECT_STORED = "effect"
+    WAIT_OPENED = "wait opened"
+    WAIT_ENDED = "wait ended"
     HANDLER = "handler"
     COMMIT = "commit"
     PUBLISH = "publish"

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fiamme.agents.once import once as once
     from fiamme.bus.store.incidents import HeldMessage as HeldMessage
     from fiamme.bus.store.incidents import Incident as Incident
+    from fiamme.bus.store.waits import Wait as Wait
     from fiamme.bus.telemetry.logs import log_context as log_context
     from fiamme.protocols.errors import BrokerError as BrokerError
     from fiamme.protocols.errors import FiammeError as FiammeError
@@ -49,6 +50,7 @@ else:
         "SettingsError": "protocols.errors",
         "TaskFailed": "protocols.errors",
         "UsageError": "protocols.errors",
+        "Wait": "bus.store.waits",
         "log_context": "bus.telemetry.logs",
         "once": "agents.once",
     }

@@ -10,16 +10,19 @@ from fiamme.agents.errors import Duration
 from fiamme.agents.worker.worker import Options
 from fiamme.bus import staging
 from fiamme.bus.broker.answers import result_of
+from fiamme.bus.broker.signals import send_signal
 from fiamme.bus.config import load_project
 from fiamme.bus.meter import Embedder
 from fiamme.bus.reports.session import named_incidents
 from fiamme.bus.store import decisions, incidents
 from fiamme.bus.store.incidents import Incident
+from fiamme.bus.store.waits import Wait
 from fiamme.protocols.calendar.durations import parse_duration
 from fiamme.protocols.codec.payloads import decoder_for, encode_payload
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.wire.envelope import MAX_INTENT_BYTES, check_text
 from fiamme.protocols.wire.outgoing import Receipt
+from fiamme.protocols.wire.signals import Question
 
 from .core import Core
 
@@ -171,6 +174,19 @@ class Bus:
         task = make(*encode_payload(payload), key)
         await staging.write(connection, self._core.project, task.message, self._core.admin)
         return task.receipt()
+
+    async def signal(
+        self, name: str, key: str | int, payload: object = None, *, tenant: str | None = None
+    ) -> Receipt:
+        """Answer the question that `ctx.wait(name, key)` asks. It needs no worker and no ledger.
+
+        The first signal counts, and a later one is a `duplicate`. It may come before the wait.
+        """
+        return await send_signal(self._core.broker, Question.of(tenant, name, key), payload)
+
+    async def waits(self) -> list[Wait]:
+        """The unanswered questions that this ledger's handlers wait on, oldest first."""
+        return await (await self._core.admin()).open_waits()
 
     async def serve(self, *agents: Agent, until_idle: bool = False) -> None:
         """Run agents until cancelled, and then let their handlers finish.

@@ -28,6 +28,8 @@ class State(StrEnum):
     """One worker owns it, under a fence."""
     BLOCKED = "blocked"
     """An earlier message has its `serial` key."""
+    PARKED = "parked"
+    """Its handler waits for a signal or a time, and has left its process."""
     HELD = "held"
     """It waits in an incident for a person."""
     DONE = "done"
@@ -49,10 +51,14 @@ TRANSITIONS = {
     "queue_behind": Transition((State.CLAIMED,), (State.BLOCKED, State.READY)),
     "give_back": Transition((State.CLAIMED,), (State.READY,)),
     "take_back": Transition((State.CLAIMED,), (State.READY,)),
-    "hold": Transition((State.CLAIMED, State.READY, State.BLOCKED), (State.HELD,)),
+    "park": Transition((State.CLAIMED,), (State.PARKED,)),
+    "unpark": Transition((State.PARKED,), (State.READY,)),
+    "hold": Transition((State.CLAIMED, State.READY, State.BLOCKED, State.PARKED), (State.HELD,)),
     "resume": Transition((State.HELD,), (State.READY, State.BLOCKED)),
     "unblock": Transition((State.BLOCKED,), (State.READY,)),
-    "skip": Transition((State.CLAIMED, State.READY, State.BLOCKED, State.HELD), (State.SKIPPED,)),
+    "skip": Transition(
+        (State.CLAIMED, State.READY, State.BLOCKED, State.PARKED, State.HELD), (State.SKIPPED,)
+    ),
 }
 """Each has a function of the same name in `bus/store/work.py`."""
 
@@ -63,6 +69,7 @@ class Outcome(StrEnum):
     DONE = "done"
     RETRYING = "retrying"
     POSTPONED = "postponed"
+    PARKED = "parked"
     HELD = "held"
     SKIPPED = "skipped"
     CANCELLED = "cancelled"

@@ -15,7 +15,7 @@ from fiamme.bus.store.work import Claim
 from fiamme.protocols.errors import UsageError
 
 from .deadline import Deadline
-from .interruptions import ClaimLost, Interruption, ShuttingDown, TimedOut
+from .interruptions import ClaimLost, Interruption, TimedOut
 from .journal import Journal
 from .loop_guard import LoopGuard
 from .operations import Operations, inside
@@ -122,7 +122,7 @@ class Attempt:
         if why := self.interruption or self.doubt:
             self.interrupt(why)
 
-    def cancel(self, why: TimedOut | ShuttingDown) -> None:
+    def cancel(self, why: Interruption) -> None:
         if self.phase is not Phase.RECORDING:
             self.interruption = self.interruption or why
             self.task.cancel()

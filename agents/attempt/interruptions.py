@@ -22,6 +22,12 @@ class Postpone(msgspec.Struct):
     """Set if the attempt failed, and so counts against the handler's `attempts`."""
 
 
+class Park(msgspec.Struct):
+    waits: list[str]
+    waited: float
+    """The seconds that the message has spent in waits so far."""
+
+
 class QueueBehind(msgspec.Struct):
     serial: str
 
@@ -42,6 +48,7 @@ Interruption = (
     SessionHeld
     | SessionEnded
     | Postpone
+    | Park
     | QueueBehind
     | Problem
     | ClaimLost

@@ -95,6 +95,14 @@ class Journal:
             self._entries().reentries = 1
             self._has_counted_reentry = True
 
+    @property
+    def has_parked(self) -> bool:
+        """An earlier attempt left its process in order to wait."""
+        return self._was_stored("parked", "")
+
+    def mark_parked(self) -> None:
+        self.mark("parked", "")
+
     def take(self) -> Entries | None:
         """The unsaved entries, for the caller to write."""
         entries, self.unsaved = self.unsaved, None

@@ -40,6 +40,8 @@ class LoopGuard:
         self.limits = settings.loop_limits(claim.agent, envelope.subject)
         self.chain, self.intent, self.drift = envelope.chain, envelope.intent, envelope.drift
         self.since = self.chain.started
+        self.waited = claim.waited
+        """The seconds that this message has spent in waits."""
         verdict = self._cache.verdicts.get(envelope.session)
         self.generation = verdict.generation if verdict else 0
         if verdict and verdict.state == "resumed" and verdict.covers(envelope):
@@ -64,6 +66,7 @@ class LoopGuard:
                 chain,
                 generation=resume.generation,
                 base_hop=chain.hop,
+                waited=0.0,
                 trail=chain.trail.forgiven(),
             )
             self.drift = None
@@ -152,7 +155,13 @@ class LoopGuard:
         return reading.usage, min(reading.generation, self.generation)
 
     def _age(self) -> float:
-        return 0.0 if self.limits.max_age is None else time.time() - self.since
+        return 0.0 if self.limits.max_age is None else time.time() - self.since - self._all_waited()
+
+    def add_waited(self, seconds: float) -> None:
+        self.waited += seconds
+
+    def _all_waited(self) -> float:
+        return self.chain.waited + self.waited
 
     def child_envelope(self, branch: int | None, *, ends: bool) -> Envelope:
         """This message's envelope, with the chain and context that its children inherit."""
@@ -166,6 +175,7 @@ class LoopGuard:
             trail=self.examination.trail,
             generation=chain.generation,
             base_hop=chain.base_hop,
+            waited=round(self._all_waited(), 3),
             scopes=chain.scopes,
             spared=spared,
             notice=chain.notice,

@@ -70,7 +70,8 @@ class Replay:
         self._queued: set[Key] = set()
         """Stored results that wait for their turn to be returned."""
         self._path: list[Key] = []
-        self._active = 0
+        self.active = self.activity = 0
+        """How many operations are under way, and how often one has begun or ended."""
         self._other_codes_acts: list[Record] = []
         self._shifted_before: Record | None = None
         """The act that kept a step with changed arguments from running again."""
@@ -90,8 +91,8 @@ class Replay:
         visit = Visit(key, self._records.get(key), time.time(), self._delivered)
         self._path.append(key)
         self.reach(key)
-        alone, visits = not self._active, len(self._path)
-        self._active += 1
+        alone, visits = not self.active, len(self._path)
+        self.active, self.activity = self.active + 1, self.activity + 1
         try:
             failure = await self._repeat_failure(key)
             yield visit
@@ -105,7 +106,7 @@ class Replay:
             self._note_failure(visit, error)
             raise
         finally:
-            self._active -= 1
+            self.active, self.activity = self.active - 1, self.activity + 1
             if key in self._records:
                 self._returned[key].set()
 
@@ -121,7 +122,7 @@ class Replay:
             await self._require(act, f"{describe(visit.key)} was not recorded before", why)
         if record is None or record.digest in (None, digest):
             return record is None
-        if self._may_revise(record):
+        if self._may_revise(record) and (record.resumed or not self._host.journal.has_parked):
             if not (act := replay.first_act_after(record, self._records)):
                 return True
             self._shifted_before = self._shifted_before or act
@@ -229,12 +230,16 @@ class Replay:
             if position > (record.follows or 0):
                 self._queued.add(visit.key)
                 try:
-                    if await self._until_reached(self._records[key]):
-                        await self._returned[key].wait()
-                    await _let_others_run()
+                    await self.until_returned(key)
                 finally:
                     self._queued.discard(visit.key)
         self._delivered = max(self._delivered, record.position)
+
+    async def until_returned(self, key: Key) -> None:
+        """Wait until the handler has a recorded operation's result, unless it never reaches it."""
+        if key in self._records and await self._until_reached(self._records[key]):
+            await self._returned[key].wait()
+        await _let_others_run()
 
     async def _require(self, act: Record, what: str, why: str) -> None:
         if not await self._until_reached(act):

@@ -11,6 +11,7 @@ from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.user_reads import UserReads
 from fiamme.bus.meter import Meter
+from fiamme.bus.relay.signals import Signals
 from fiamme.bus.store.leases import Lease
 from fiamme.bus.telemetry.metrics import Metrics
 from fiamme.bus.telemetry.tracing import Tracing
@@ -34,6 +35,9 @@ class Services:
     lease: Lease
     tracing: Tracing
     user_reads: UserReads
+    signals: Signals
+    park_after: float
+    """The seconds for which a waiting handler stays in its process."""
     on_failpoint: Callable[[Failpoint], None] | None
     sessions: SessionCache = field(default_factory=SessionCache)
     timers: Timers = field(default_factory=Timers)

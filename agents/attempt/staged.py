@@ -35,13 +35,20 @@ class Staged:
     ending: str | None = None
     """The reason that was given to `ctx.end_session`."""
 
+    _paced = False
+
     def __init__(self, agent: str, services: Services, guard: LoopGuard, span: Span | None) -> None:
         self._agent, self._services, self._guard, self._span = agent, services, guard, span
         self._messages: list[StagedMessage] = []
+        self.signals: list[Outgoing] = []
         self.statements: list[Statement] = []
 
     def child_envelope(self, branch: int | None = None) -> Envelope:
         return self._guard.child_envelope(branch, ends=self.ending is not None)
+
+    def mark_paced(self) -> None:
+        """The handler has slept, so what it publishes is polling."""
+        self._paced = True
 
     def add(self, message: StagedMessage) -> None:
         broker = self._services.broker
@@ -87,10 +94,10 @@ class Staged:
         due = round(now + staged.delay, 6)
         envelope = identity.descendant(parent, id, staged.subject, staged.content_type, due)
         envelope.source, envelope.key = AGENT_SOURCE + self._agent, staged.key
-        if staged.delay or staged.progress is not None:
+        if self._paced or staged.delay or staged.progress is not None:
             envelope.chain = replace(
                 parent.chain,
-                paced=staged.delay >= PACED_SECONDS,
+                paced=self._paced or staged.delay >= PACED_SECONDS,
                 progress=parent.chain.progress or staged.progress,
             )
         return envelope

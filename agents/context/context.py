@@ -1,5 +1,6 @@
 """What a handler holds: where its message stands, and all that it can do exactly once."""
 
+import os
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar, overload
 
@@ -20,11 +21,13 @@ from fiamme.protocols.text import printable
 from fiamme.protocols.wire import identity
 from fiamme.protocols.wire.envelope import check_key
 from fiamme.protocols.wire.fingerprints import fingerprint
+from fiamme.protocols.wire.signals import Question, signal_message
 
 from . import effects, steps
 from .calls import CallGroup
 from .db import Db
 from .drift import Drift
+from .waits import Waits
 
 T = TypeVar("T")
 
@@ -32,12 +35,13 @@ T = TypeVar("T")
 class Context:
     """Made by Fiamme for each attempt at a message. It works until the handler returns."""
 
-    __slots__ = ("_attempt", "_drift", "_turns")
+    __slots__ = ("_attempt", "_drift", "_turns", "_waits")
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._drift: Drift | None = None
         self._turns = 0
+        self._waits: Waits | None = None
 
     @property
     def id(self) -> str:
@@ -228,6 +232,39 @@ class Context:
             raise UsageError("ctx.gather takes a list of payloads; use ctx.call for a single one")
         group = CallGroup(self._attempt, name, subject, goal)
         return await group.gather(payloads, returns, return_exceptions=return_exceptions)
+
+    async def wait(
+        self,
+        name: str,
+        key: str | int,
+        *,
+        ask: object = None,
+        returns: object = None,
+        timeout: Duration | None = None,
+    ) -> Any:
+        """Return the answer that a signal gives to a question, or raise `NoAnswer`.
+
+        `ask` is shown to whoever decides. After a moment the handler leaves its process. It
+        starts again from its first line when the wait ends.
+        """
+        seconds = None if timeout is None else parse_duration(timeout, "timeout")
+        self._waits = self._waits or Waits(self._attempt)
+        return await self._waits.wait(Question.of(self.tenant, name, key), ask, returns, seconds)
+
+    async def sleep(self, name: str, duration: Duration) -> None:
+        """Sleep across restarts and deploys. The handler leaves its process, as in `wait`."""
+        self._waits = self._waits or Waits(self._attempt)
+        await self._waits.sleep(name, parse_duration(duration, "duration"))
+
+    def signal(
+        self, name: str, key: str | int, payload: object = None, *, tenant: str | None = None
+    ) -> None:
+        """Stage an answer to a question of this message's tenant, or of `tenant`."""
+        self._attempt.check_can_stage("ctx.signal")
+        question = Question.of(self.tenant if tenant is None else tenant, name, key)
+        limit = self._attempt.services.broker.connection.max_payload
+        message = signal_message(question, payload, os.urandom(16).hex(), limit)
+        self._attempt.staged.signals.append(message)
 
     def spend(self, *, tokens: int = 0, cost: float = 0.0) -> None:
         """Count against the session's budget. A replayed step's spending is not counted again."""

@@ -13,6 +13,7 @@ from fiamme.bus.store.events import (
     WorkReady,
 )
 from fiamme.bus.store.incidents import Incident, IncidentOpened
+from fiamme.bus.store.waits import Answered, Parked
 from fiamme.bus.telemetry.metrics import AGENT
 from fiamme.protocols.settings.rules import DEFAULT_CLASS
 from fiamme.protocols.wire.headers import TRACEPARENT
@@ -30,6 +31,8 @@ def dispatch(events: list[Event], services: Services, scheduler: Scheduler, poll
                 services.sessions.add_usage(event)
             case VerdictRead(verdict):
                 services.sessions.add_verdict(verdict)
+            case Answered() | Parked():
+                services.signals.on_event(event)
             case WorkReady():
                 poller.wake()
             case DuplicateStopped():

@@ -13,6 +13,7 @@ from fiamme.agents.agent import Message
 from fiamme.agents.attempt.attempt import Attempt, current_attempt
 from fiamme.agents.attempt.interruptions import (
     ClaimLost,
+    Park,
     Postpone,
     QueueBehind,
     SessionEnded,
@@ -22,7 +23,7 @@ from fiamme.agents.context.context import Context
 from fiamme.agents.errors import Interrupted, Reject
 from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.store import attempts, retries, verdicts, work
+from fiamme.bus.store import attempts, retries, verdicts, waits, work
 from fiamme.bus.store.incidents import Problem
 from fiamme.bus.store.work import Claim, Completion, Work
 from fiamme.bus.telemetry.logs import current_claim
@@ -142,7 +143,9 @@ async def _commit(attempt: Attempt, result: Any) -> None:
     if guard.observed:
         await services.ledger.write(partial(verdicts.observe, claim=claim, found=guard.observed))
     reentry = reentry and not journal.has_counted_reentry
-    success = attempts.Success(completion, journal.take(), reentry, messages, staged.statements)
+    success = attempts.Success(
+        completion, journal.take(), reentry, messages + staged.signals, staged.statements
+    )
     attempt.start_recording()
     session = claim.envelope.session
     try:
@@ -220,6 +223,8 @@ def _apply(
         case Problem() as problem:
             failed = decision.reason is not None
             return verdicts.hold_unless_cancelled(tx, row, claim.envelope, problem, failed=failed)
+        case Park(names, waited):
+            return waits.park(tx, row, names, waited)
         case QueueBehind(serial):
             work.queue_behind(tx, row, serial)
             return Outcome.POSTPONED

@@ -16,6 +16,7 @@ PREFETCH_SECONDS = 0.2
 MOST_PREFETCHED = 768
 MOST_AT_ONCE = 256
 MOST_BYTES = 16 * 2**20
+MOST_SUSPENDED_BYTES = 24 * 2**20
 MOST_SUSPENDED = 10_000
 """Attempts of one handler that wait in memory. Any more wait in the ledger."""
 _UNMEASURED = 3600.0
@@ -33,6 +34,7 @@ class HandlerQueue:
         self._claims: deque[tuple[Claim, float]] = deque()
         self._resuming: deque[tuple[QueueSlot, asyncio.Future[None]]] = deque()
         self._running = self._suspended = self._incoming = self._bytes = 0
+        self._suspended_bytes = 0
         self._seconds_each = _UNMEASURED
 
     @property
@@ -117,7 +119,9 @@ class QueueSlot:
 
     @property
     def crowded(self) -> bool:
-        return self._queue._suspended > MOST_SUSPENDED
+        queue = self._queue
+        others = queue._suspended_bytes - self._size
+        return queue._suspended > MOST_SUSPENDED or others > MOST_SUSPENDED_BYTES
 
     def release(self) -> None:
         if self._state is _SlotState.RUNNING:
@@ -130,6 +134,7 @@ class QueueSlot:
     def suspend(self) -> None:
         if self._state is _SlotState.RUNNING:
             self._queue._suspended += 1
+            self._queue._suspended_bytes += self._size
             self._queue._bytes -= self._size
             self.release()
             self._state = _SlotState.SUSPENDED
@@ -146,6 +151,7 @@ class QueueSlot:
         if self._state is _SlotState.SUSPENDED:
             queue, self._state = self._queue, _SlotState.RUNNING
             queue._suspended -= 1
+            queue._suspended_bytes -= self._size
             queue._running += 1
             queue._bytes += self._size
 
@@ -154,6 +160,7 @@ class QueueSlot:
             return
         if self._state is _SlotState.SUSPENDED:
             self._queue._suspended -= 1
+            self._queue._suspended_bytes -= self._size
         else:
             self._queue._bytes -= self._size
             self.release()

@@ -26,6 +26,7 @@ from fiamme.bus.ledger.user_reads import UserReads
 from fiamme.bus.meter import Embedder, Meter
 from fiamme.bus.relay.notices import Notices, read_verdict
 from fiamme.bus.relay.outbox import Outbox
+from fiamme.bus.relay.signals import Signals
 from fiamme.bus.store import stalls
 from fiamme.bus.store.agent_tables import create_tables
 from fiamme.bus.store.leases import Lease
@@ -57,6 +58,7 @@ class Options:
     """Called once the lifespans have run."""
     on_failpoint: Callable[[Failpoint], None] | None = None
     """For crash tests."""
+    park_after: float = 1.0
     run_schedules: bool = True
     """The test kit fires ticks itself."""
 
@@ -101,6 +103,8 @@ class Worker:
             lease=lease,
             tracing=tracing,
             user_reads=UserReads(ledger),
+            signals=Signals(broker, ledger, [spec.name for spec in specs]),
+            park_after=options.park_after,
             on_failpoint=options.on_failpoint,
         )
         shared = Meter(settings.drift, options.embed)
@@ -165,6 +169,7 @@ class Worker:
         for ticker in self.tickers if self._options.run_schedules else ():
             await ticker.tick()
             self._tasks.start(partial(ticker.run, lambda: self.scheduler.accepting), "schedule")
+        await services.signals.start(self._tasks)
         await self._poller.poll()
         await self._subscriptions.start(self._tasks)
         self._tasks.start(self._poller.run, "poller")
@@ -205,6 +210,7 @@ class Worker:
             stack.push_async_callback(self._end_lease)
             stack.push_async_callback(self._sender.close)
             await self._tasks.close()
+            services.signals.close()
             services.broker.connection.unsubscribe(self._verdict_subscription)
             if self._notices:
                 await self._notices.close()
@@ -225,7 +231,7 @@ class Worker:
 
     def _consumers(self) -> list[PullConsumer]:
         notices = [self._notices.consumer] if self._notices else []
-        return self._subscriptions.consumers() + notices
+        return self._subscriptions.consumers() + self.services.signals.consumers() + notices
 
     def _request_messages(self, queue: HandlerQueue) -> None:
         self._subscriptions.pull(queue)

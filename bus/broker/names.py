@@ -42,3 +42,7 @@ class Names:
     @staticmethod
     def notice_consumer(ledger_id: str) -> str:
         return f"ledger_{ledger_id}"
+
+    @staticmethod
+    def signal_consumer(agent: str) -> str:
+        return f"signals_{slug(agent)}"

@@ -56,6 +56,8 @@ _HISTORY = (
     _Table("inbox", "seq"),
     _Table("work", "seq"),
     _Table("steps", "handling, kind, name", _of_agents("handling", "seq")),
+    _Table("waits", "handling, name", _of_agents("handling", "seq")),
+    _Table("questions", "id", "true"),
     _Table("events", "seq", _of_agents("handling", "seq")),
     _Table(
         "effects",

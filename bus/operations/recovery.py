@@ -111,6 +111,8 @@ async def retire(broker: Broker, agents: Sequence[str]) -> None:
         await registry.update(names.retirement(agent), float, now)
         purge = {"filter": names.agent(agent)}
         await jetstream.call(f"STREAM.PURGE.{names.registry_stream}", purge, NO_STREAM)
+    for agent in agents:
+        await jetstream.delete_consumer(names.control_stream, names.signal_consumer(agent))
     # Deleting is safe: a ledger that returns recreates its consumer, and ignores repeated notices.
     in_use = {names.notice_consumer(r.ledger_id) for r in await registry.agents()}
     for info in await jetstream.consumers(names.control_stream):

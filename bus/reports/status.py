@@ -60,6 +60,8 @@ class AgentStatus(msgspec.Struct, kw_only=True):
     waiting: int = 0
     delayed: int = 0
     held: int = 0
+    parked: int = 0
+    """Handlers in `ctx.wait` or `ctx.sleep`. They are no backlog."""
     in_broker: int | None = None
     ledger: str | None = None
     """Where its ledger is, if that is `elsewhere`."""
@@ -154,6 +156,8 @@ def ledger_status(tx: Transaction) -> Status:
             agent.running += count
         elif state == "held":
             agent.held += count
+        elif state == "parked":
+            agent.parked += count
         elif later:
             agent.delayed += count
         else:

@@ -119,7 +119,13 @@ def _replaces(tx: Transaction, inbound: InboundMessage, known: _Known) -> bool:
 
 
 def forget(tx: Transaction, numbers: list[Row]) -> None:
-    for query in ("delete_inbox", "delete_steps", "delete_events", "delete_unkeyed_effects"):
+    for query in (
+        "delete_inbox",
+        "delete_steps",
+        "delete_events",
+        "delete_waits",
+        "delete_unkeyed_effects",
+    ):
         tx.batch(query, numbers)
 
 

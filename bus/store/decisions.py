@@ -9,7 +9,7 @@ from fiamme.protocols.errors import UsageError
 from fiamme.protocols.wire.fingerprints import fingerprint
 from fiamme.protocols.wire.outgoing import freed_notice
 
-from . import effects, incidents, journal, outbox, stalls, verdicts, work
+from . import effects, incidents, journal, outbox, stalls, verdicts, waits, work
 from .effects import EffectId
 from .incidents import Incident
 
@@ -68,6 +68,8 @@ def resume(
         effect = EffectId(**incident.evidence["effect"])
         effects.end(tx, effect, None, "done" if happened else "not_done")
     for incident in still_open:
+        if question := incident.evidence.get("question"):
+            waits.discard_answer(tx, incident.id, question)
         journal.mark_resumed(tx, incident.id, incident.kind)
         if incident.whole_session and incident.state == "open" and incident.session:
             _resume_session(tx, incident.session, intent)

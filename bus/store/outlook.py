@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fiamme.bus.ledger.database import Row
 from fiamme.bus.ledger.transaction import Transaction
 
-from . import schedules
+from . import schedules, waits
 from .events import wake
 
 Handlers = dict[tuple[str, str], int | None]
@@ -40,6 +40,9 @@ def pending(tx: Transaction, handlers: Handlers) -> Pending:
     [(claimed, sending, unsent)] = tx.batch("next_due", list(handlers), now=tx.now)
     times = list(_next_work(tx, handlers).values())
     times += [tx.now] if sending else [] if unsent is None else [unsent]
+    times += [tx.now + left for left in waits.next_parked(tx, _agents(handlers)).values()]
+    times += filter(None, [tx.value("next_unparked_wait")])
+    times = [at for at in times if at < waits.FOREVER / 2]
     return Pending(bool(claimed), min(times, default=math.inf) - tx.now)
 
 
@@ -53,11 +56,17 @@ def _next_work(tx: Transaction, handlers: Handlers) -> dict[tuple[str, str], flo
     return work
 
 
+def _agents(handlers: Handlers) -> list[str]:
+    return list({agent for agent, _ in handlers})
+
+
 def hasten(tx: Transaction, seconds: float) -> None:
     """Bring every due time nearer. This is how time passes in the test kit."""
     tx.run("hasten_work", seconds=seconds)
     tx.run("hasten_outbox", seconds=seconds)
     tx.run("hasten_stalls", seconds=seconds)
+    tx.run("hasten_waits", seconds=seconds)
+    waits.wake_due(tx, [agent for (agent,) in tx.run("parked_agents")])
     wake(tx)
 
 

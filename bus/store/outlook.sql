@@ -25,13 +25,16 @@ SELECT
         ORDER BY o.due LIMIT 1);
 
 -- name: hasten_work
-UPDATE fiamme.work SET due = due - :seconds WHERE state = 'ready';
+UPDATE fiamme.work SET due = due - :seconds WHERE state IN ('ready', 'parked');
+
+-- name: parked_agents
+SELECT DISTINCT agent FROM fiamme.work WHERE state = 'parked';
 
 -- name: hasten_outbox
 UPDATE fiamme.outbox SET due = due - :seconds WHERE owner IS NULL;
 
 -- name: unfinished_by_subject
-SELECT agent, subject, state, count(*) FROM fiamme.work WHERE state <> 'held'
+SELECT agent, subject, state, count(*) FROM fiamme.work WHERE state NOT IN ('held', 'parked')
 GROUP BY agent, subject, state ORDER BY count(*) DESC LIMIT 5;
 
 -- name: busiest_subject

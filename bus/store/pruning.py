@@ -78,6 +78,7 @@ def _prune_chunk(
 def _prune_the_rest(tx: Transaction, retention: float) -> None:
     now = clock.read(tx).passed
     stalls.end(tx, tx.run("expired_stalls", cutoff=now - max(retention, DAY)))
+    tx.run("prune_questions", cutoff=now - retention)
     tx.run("prune_incidents", cutoff=now - retention)
     for table in ("verdicts", "workers", "admissions", "commits", "clocks"):
         tx.run(f"prune_{table}", cutoff=now - max(retention, DAY))

@@ -36,6 +36,7 @@ class Claim(msgspec.Struct, gc=False):
     crashes: int = 0
     serial: str | None = None
     retries: int = 0
+    waited: float = 0.0
 
 
 class Work(NamedTuple):
@@ -106,6 +107,8 @@ def commit(tx: Transaction, completions: list[Completion]) -> list[bool]:
 
 
 def skip(tx: Transaction, work: Work, reason: str, *, whole_session: bool) -> None:
+    if work.fence and (dropped := [name for (name,) in tx.run("drop_waits", seq=work.seq)]):
+        reason += f"; its wait was dropped: {', '.join(dropped[:5])}"
     row = work.seq, work.fence, None, reason, None, None, None
     for reply in _finish(tx, work.state, State.SKIPPED, [row]).values():
         if work.named:
@@ -119,7 +122,7 @@ def _finish(tx: Transaction, source: str, target: State, rows: list[Row]) -> dic
     finished = tx.batch("delete_finished", [row[:2] for row in rows], state=str(source))
     for *_, serial, _ in finished:
         if serial:
-            unblock(tx, serial, free=source in (State.CLAIMED, State.READY))
+            unblock(tx, serial, free=source in (State.CLAIMED, State.READY, State.PARKED))
     return {(seq, fence): reply for seq, fence, _, reply in finished}
 
 
@@ -147,6 +150,17 @@ def take_back(tx: Transaction, owner: str, *, crashed: bool) -> list[int]:
     wake(tx)
     params = {"crashed": int(crashed), "quarantine": QUARANTINE_AFTER_CRASHES}
     return [seq for (seq,) in tx.run("take_work_back", owner=owner, **params)]
+
+
+def park(tx: Transaction, work: Work, due: float, waited: float) -> None:
+    """The message keeps its serial key, and no attempt is counted."""
+    tx.run("park_work", seq=work.seq, fence=work.fence, due=due, waited=waited, now=tx.now)
+
+
+def unpark(tx: Transaction, numbers: list[Row]) -> None:
+    if numbers:
+        tx.batch("unpark_work", numbers, now=tx.now)
+        wake(tx)
 
 
 def hold(tx: Transaction, work: Work, incident: str, reason: str, *, failed: bool = False) -> bool:

@@ -18,7 +18,7 @@ ON CONFLICT (id, agent) DO NOTHING;
 -- batch: seq int
 UPDATE fiamme.work SET state = 'claimed', owner = :owner, fence = fence + 1
 WHERE seq IN (SELECT seq FROM batch) AND state = 'ready'
-RETURNING seq, fence, agent, subject, headers, body, failures, crashes, serial, retries;
+RETURNING seq, fence, agent, subject, headers, body, failures, crashes, serial, retries, waited;
 
 -- Copies finished messages to the inbox. `delete_finished` follows, and has the same guard.
 -- name: finish_work
@@ -69,6 +69,17 @@ SET state = 'ready', owner = NULL, on_trial = 0,
 WHERE owner = :owner AND state = 'claimed'
 RETURNING seq;
 
+-- name: park_work
+UPDATE fiamme.work
+SET state = 'parked', owner = NULL, on_trial = 0, crashes = 0, reason = NULL, retries_in_a_row = 0,
+    due = :due, waited = :waited, parked_at = :now
+WHERE seq = :seq AND fence = :fence AND state = 'claimed';
+
+-- name: unpark_work
+-- batch: seq int
+UPDATE fiamme.work SET state = 'ready', due = :now, waited = waited + (:now - parked_at)
+WHERE seq IN (SELECT seq FROM batch) AND state = 'parked';
+
 -- name: hold_work
 UPDATE fiamme.work
 SET state = 'held', owner = NULL, on_trial = 0, incident = :incident, reason = :reason,
@@ -88,7 +99,7 @@ RETURNING seq, serial;
 UPDATE fiamme.work SET state = 'ready'
 WHERE seq = (SELECT min(seq) FROM fiamme.work WHERE serial = :serial) AND state = 'blocked'
     AND (:free = 1 OR NOT EXISTS (
-        SELECT 1 FROM fiamme.work WHERE serial = :serial AND state IN ('ready', 'claimed')));
+        SELECT 1 FROM fiamme.work WHERE serial = :serial AND state IN ('ready', 'claimed', 'parked')));
 
 -- name: set_isolated
 UPDATE fiamme.work SET on_trial = :isolated

@@ -25,10 +25,12 @@ SECTIONS = {
         "status": "Agents, backlog, outbox, incidents and duplicates",
         "trace": "One session, as a tree of who sent what to whom",
         "incidents": "What was stopped, and why",
+        "waits": "The questions that handlers wait on",
         "outputs": "What agents did to the outside world",
         "ui": "Open the dashboard",
     },
     "Decide": {
+        "signal": "Answer a question",
         "resume": "Let an incident's messages, or a held session, continue",
         "cancel": "Skip an incident's messages, or end a session",
     },
@@ -43,7 +45,7 @@ SECTIONS = {
 }
 COMMANDS = [name for section in SECTIONS.values() for name in section]
 # Commands that share a module are functions named after themselves.
-_MODULES = {"resume": "resolve", "cancel": "resolve"}
+_MODULES = {"resume": "resolve", "cancel": "resolve", "signal": "waits", "waits": "waits"}
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -23,8 +23,8 @@ from .watching import Watcher
 MOST_CRASHES = 100
 """For one message. Each crash replays the handler, so a long loop of steps would take for ever."""
 _IN_EFFECT = {Failpoint.EFFECT_CHECKED, Failpoint.BEFORE_EFFECT, Failpoint.EFFECT_RAN}
-_STORED = {Failpoint.STEP_STORED, Failpoint.EFFECT_STORED}
-_IN_HANDLER = _IN_EFFECT | _STORED | {Failpoint.STEP_RAN, Failpoint.HANDLER}
+_STORED = {Failpoint.STEP_STORED, Failpoint.EFFECT_STORED, Failpoint.WAIT_ENDED}
+_IN_HANDLER = _IN_EFFECT | _STORED | {Failpoint.STEP_RAN, Failpoint.WAIT_OPENED, Failpoint.HANDLER}
 
 
 @dataclass

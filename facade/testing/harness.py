@@ -80,7 +80,9 @@ class Harness:
             await stack.enter_async_context(bus)
             crasher = self._crasher
             hook = crasher.on_failpoint if crasher else None
-            options = Options(embed=self._embed, on_failpoint=hook, run_schedules=False)
+            options = Options(
+                embed=self._embed, on_failpoint=hook, run_schedules=False, park_after=0.02
+            )
             serving = stack.enter_async_context(core_of(bus).worker(self._agents, options))
             worker = await (crasher.watcher.around(serving, stack) if crasher else serving)
             self._parts, self._stack = (bus, worker), stack.pop_all()
@@ -99,6 +101,13 @@ class Harness:
         """As `Bus.publish`."""
         self._is_settled = False
         return await self.bus.publish(subject, payload, **options)
+
+    async def signal(
+        self, name: str, key: str | int, payload: object = None, **options: Any
+    ) -> Receipt:
+        """As `Bus.signal`."""
+        self._is_settled = False
+        return await self.bus.signal(name, key, payload, **options)
 
     async def request(self, subject: str, payload: object = None, **options: Any) -> Any:
         """As `Bus.request`, with time moving on for as long as the answer needs it."""

@@ -42,6 +42,8 @@ class Chain(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """The number of the latest resume that this chain has applied."""
     base_hop: int = 0
     """The hop at that resume, from which `max_hops` counts."""
+    waited: float = 0.0
+    """The seconds that its ancestors spent in waits, which do not count against `max_age`."""
     scopes: tuple[str, ...] = ()
     """The sub-tasks that this message belongs to, outermost first."""
     holds: tuple[str, ...] = ()

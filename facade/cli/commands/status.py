@@ -57,7 +57,7 @@ async def _read(project: Project) -> tuple[Status, str | None]:
 
 def _lines(status: Status, unreachable: str | None) -> Iterator[Line | str]:
     if status.agents:
-        heading = "AGENT", "STATE", "RUNNING", "WAITING", "DELAYED", "HELD", "SUBJECTS"
+        heading = "AGENT", "STATE", "RUNNING", "WAITING", "DELAYED", "HELD", "PARKED", "SUBJECTS"
         yield from table(heading, map(_agent_row, status.agents))
     else:
         yield "No agent has run yet."
@@ -72,7 +72,8 @@ def _lines(status: Status, unreachable: str | None) -> Iterator[Line | str]:
 
 
 def _agent_row(agent: AgentStatus) -> list[Line | str]:
-    counts = agent.running, agent.waiting + (agent.in_broker or 0), agent.delayed, agent.held
+    waiting = agent.waiting + (agent.in_broker or 0)
+    counts = agent.running, waiting, agent.delayed, agent.held, agent.parked
     state = Line(agent.state, _STYLES.get(agent.state, "dim"))
     return [agent.name, state, *(f"{number:,}" for number in counts), ", ".join(agent.patterns)]
 

@@ -161,6 +161,13 @@ def _event(event: Event) -> Line:
             return Line("stalled: ", "yellow") + f"nothing new in {detail['cycle']}"
         case "other_arguments":
             return Line(f"step {detail['step']} had other arguments, and got its stored result")
+        case "waiting":
+            limit = "" if detail["seconds"] is None else f", for up to {span(detail['seconds'])}"
+            return Line(f"waits on {detail['name']}{limit}")
+        case "wait_ended":
+            return Line(f"wait {detail['name']}: {detail['ending']}")
+        case "answer_discarded":
+            return Line("its invalid answer was discarded", "yellow")
         case "pinned":
             return Line(f"intent pinned ({detail['reason']})")
         case "drift":

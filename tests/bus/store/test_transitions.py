@@ -36,7 +36,9 @@ class Message:
         """The owner, incident and serial key fit every transition, so only its guard can refuse."""
         change = "UPDATE fiamme.work SET state = :state, incident = :name, serial = :name"
         self.sql(f"{change} WHERE seq = :seq", state="claimed", name=self.name)
-        self.sql("UPDATE fiamme.work SET owner = :name WHERE seq = :seq", name=self.name)
+        self.sql(
+            "UPDATE fiamme.work SET owner = :name, parked_at = 1 WHERE seq = :seq", name=self.name
+        )
         self.row = work.load(self.tx, self.claim.seq)
         if state is State.DONE:
             work.commit(self.tx, [work.Completion(self.claim, 1.0)])
@@ -62,12 +64,14 @@ MOVES = {
     "queue_behind": lambda m: work.queue_behind(m.tx, m.row, "other"),
     "give_back": lambda m: work.give_back(m.tx, [m.claim]),
     "take_back": lambda m: work.take_back(m.tx, m.name, crashed=True),
+    "park": lambda m: work.park(m.tx, m.row, 5.0, 0.0),
+    "unpark": lambda m: work.unpark(m.tx, [(m.claim.seq,)]),
     "hold": lambda m: work.hold(m.tx, m.row, "incident", "why"),
     "resume": lambda m: work.resume(m.tx, m.name),
     "unblock": lambda m: work.unblock(m.tx, m.name),
     "skip": lambda m: work.skip(m.tx, m.row, "why", whole_session=False),
 }
-FENCED = ["commit", "postpone", "queue_behind", "give_back", "hold", "skip"]
+FENCED = ["commit", "postpone", "queue_behind", "give_back", "park", "hold", "skip"]
 
 
 @pytest.fixture
