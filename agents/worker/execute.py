@@ -150,7 +150,8 @@ async def _commit(attempt: Attempt, result: Any) -> None:
     session = claim.envelope.session
     try:
         with services.sessions.reentering.counting(session) if reentry else nullcontext():
-            committed = await services.ledger.submit(attempts.commit, success)
+            lane = claim.agent if staged.statements else None  # a user's statement may block
+            committed = await services.ledger.submit(attempts.commit, success, lane=lane)
     except Exception:
         journal.put_back(success.entries)
         raise

@@ -7,7 +7,6 @@ import msgspec
 
 from fiamme.agents.attempt.interruptions import TimedOut
 from fiamme.agents.attempt.services import Services
-from fiamme.bus.background import unawaited
 from fiamme.bus.store.leases import Activity
 from fiamme.bus.telemetry.metrics import Metrics
 
@@ -20,9 +19,9 @@ async def beat(services: Services, scheduler: Scheduler) -> None:
     lease, write = services.lease, None
     while True:
         report_activity(services, scheduler)
-        # Any write renews the lease. It is not awaited, so only a blocked loop can delay a beat.
+        # The write is not awaited, so only a blocked loop can make the sleep late.
         if write is None or write.done():
-            write = unawaited(services.ledger.write(lambda tx: None))
+            write = services.ledger.beat()
         due = time.monotonic() + lease.interval
         await asyncio.sleep(lease.interval)
         if (late := time.monotonic() - due) > lease.seconds / 2:

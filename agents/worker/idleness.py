@@ -34,9 +34,9 @@ class Idleness:
         # empty and unchanged before and after the ledger is read, no message was missed.
         if self._is_busy() or None in (before := await self._deliveries()):
             return None
-        # As a write, the query follows whatever this process has queued.
+        await self._ledger.write(lambda tx: None)  # follows whatever this process has queued
         handlers = self._scheduler.handlers
-        pending = await self._ledger.write(partial(outlook.pending, handlers=handlers))
+        pending = await self._ledger.read(partial(outlook.pending, handlers=handlers))
         still = pending.due_in > 0 and before == await self._deliveries() and not self._is_busy()
         return pending if still else None
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from fiamme.agents.attempt.attempt import Attempt
 from fiamme.agents.attempt.interruptions import Interruption, Postpone, TimedOut
 from fiamme.agents.errors import HandlerTimeout, Reject, Retry
-from fiamme.bus.store.attempts import StatementFailed
+from fiamme.bus.ledger.user_sql import StatementFailed
 from fiamme.bus.store.incidents import Problem
 from fiamme.protocols.calendar.durations import format_duration
 from fiamme.protocols.errors import InvalidPayload, UsageError, leaves

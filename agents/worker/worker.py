@@ -224,6 +224,7 @@ class Worker:
         if ledger.id:
             ledger.on_events = lambda events: None
             try:
+                await ledger.drain()
                 await ledger.write(self.services.lease.end)
                 await ledger.write(stalls.end_finished)
             except FiammeError as error:

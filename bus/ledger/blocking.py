@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 
 from .database import Locked
 from .migrations import connect, migrate
-from .transaction import Transaction
+from .transaction import Transaction, read, transact
 
 R = TypeVar("R")
 
@@ -37,22 +37,18 @@ class SyncLedger:
             self._database.close()
 
     def read(self, logic: Callable[[Transaction], R]) -> R:
-        return _when_unlocked(lambda: self._transact(logic, write=False))
+        return _when_unlocked(lambda: self._read(logic))
 
     def write(self, logic: Callable[[Transaction], R]) -> R:
-        return _when_unlocked(lambda: self._transact(logic, write=True))
+        return _when_unlocked(lambda: self._write(logic))
 
-    def _transact(self, logic: Callable[[Transaction], R], *, write: bool) -> R:
-        database = self._database
+    def _read(self, logic: Callable[[Transaction], R]) -> R:
         with self._lock:
-            try:
-                tx = Transaction(database, database.begin(write=write), self._owner)
-                result = logic(tx)
-                tx.commit()
-            except BaseException:
-                database.rollback()
-                raise
-        return result
+            return read(self._database, logic, self._owner)
+
+    def _write(self, logic: Callable[[Transaction], R]) -> R:
+        with self._lock:
+            return transact(self._database, logic, self._owner)[0]
 
 
 def _when_unlocked(attempt: Callable[[], R]) -> R:

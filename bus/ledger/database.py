@@ -1,13 +1,19 @@
 """What the ledger needs from a database. Calls block, so they are made in the ledger's threads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fiamme.protocols.errors import LedgerError
 
+from .user_sql import Statement
+
 Row = tuple[Any, ...]
 Params = Mapping[str, Any]
+Later = Callable[[], list[Row]]
+"""Gives the rows of a query. The first call may cost a round trip."""
+
+LOCK_WAIT_SECONDS = 3.0
 
 
 class Unavailable(LedgerError):
@@ -15,7 +21,14 @@ class Unavailable(LedgerError):
 
 
 class Locked(Unavailable):
-    """Another connection has the write lock."""
+    """Another connection holds a lock that this one needs."""
+
+
+class Conflict(Locked):
+    """This transaction lost a race with another. The ledger runs it again at once."""
+
+    def __init__(self, text: str = "other writers keep changing the same rows of the ledger"):
+        super().__init__(text)
 
 
 class Damaged(LedgerError):
@@ -26,6 +39,8 @@ class Database(ABC):
     """One connection, opened on first use and again after it breaks."""
 
     always_syncs = False
+    concurrent = False
+    """Whether write transactions run side by side."""
 
     def __init__(self, schema: str) -> None:
         self.schema = schema
@@ -35,11 +50,18 @@ class Database(ABC):
         """Whether the owner waits for an outage to end. Any thread may change it."""
 
     @abstractmethod
-    def begin(self, *, write: bool, sync: bool = True) -> float:
-        """Returns the ledger's time. Write transactions run one at a time, across processes.
+    def begin(
+        self, *, write: bool, sync: bool = True, lock_wait: float = LOCK_WAIT_SECONDS
+    ) -> float:
+        """Returns the ledger's time.
 
-        Without `sync`, the commit may reach the disk only with a later one.
+        Without `sync`, the commit may reach the disk only with a later one. A statement that waits
+        longer than `lock_wait` for a concurrent writer raises `Conflict`.
         """
+
+    @abstractmethod
+    def now(self) -> float:
+        """The ledger's time, without a round trip."""
 
     @abstractmethod
     def commit(self) -> None:
@@ -51,15 +73,34 @@ class Database(ABC):
 
     @abstractmethod
     def run(self, query: str, params: Params, batch: Sequence[Row] = ()) -> list[Row]:
-        """Run one of the named queries."""
+        """Run one of the named queries. One that gives no rows may run, and fail, later."""
+
+    def send(self, query: str, params: Params, batch: Sequence[Row] = ()) -> Later:
+        """Like `run`, but nothing waits for the rows. Statements still run in order."""
+        rows = self.run(query, params, batch)
+        return lambda: rows
+
+    def expect(self, count: int, query: str, params: Params, batch: Sequence[Row] = ()) -> None:
+        """Unless the query gives `count` rows, raise `Conflict` before any later result."""
+        if len(self.run(query, params, batch)) != count:
+            raise Conflict
+
+    def confirm(self) -> None:  # noqa: B027
+        """Raise now whatever `expect` and `change` have yet to raise."""
+
+    def exclude_writers(self) -> None:  # noqa: B027
+        """Be the only writer, until the transaction ends."""
 
     @abstractmethod
     def run_sql(self, sql: str, params: Params) -> list[Row]:
         """Run SQL that is written like the named queries."""
 
     @abstractmethod
-    def change(self, sql: str, params: Params) -> int:
-        """Run a user's statement, and return how many rows it changed."""
+    def change(self, statements: Sequence[Statement], *, alone: bool) -> None:
+        """Run users' statements. Any failure is a `StatementFailed`, which may come later.
+
+        Unless one message is `alone` in the transaction, a slow statement is cut short.
+        """
 
     @abstractmethod
     def script(self, sql: str) -> None:

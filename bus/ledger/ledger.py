@@ -4,53 +4,29 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, TypeVar
 
-from msgspec import Struct
-
-from fiamme.protocols.errors import FiammeError, LedgerError
+from fiamme.bus.background import unawaited
+from fiamme.protocols.errors import LedgerError
 from fiamme.protocols.secrets import redact
 from fiamme.protocols.settings.addresses import is_postgres
-from fiamme.protocols.text import describe_error
 
 from .database import Damaged, Unavailable
+from .lanes import Lanes
 from .migrations import connect, migrate
 from .readers import Readers
-from .transaction import Event, Transaction
+from .transaction import Event, Transaction, touch
+from .writer import Outcome, Owner, Request, Writer
 
 log = logging.getLogger("fiamme")
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-Operation = Callable[[Transaction, list[Any]], list[Any]]
-"""Takes every queued item of its kind at once, and gives a result for each."""
-
 READERS = 4
 LAZY_SECONDS = 0.05
-
-
-class Owner(Protocol):
-    """The worker that writes through a ledger."""
-
-    id: str
-
-    def before_write(self, tx: Transaction) -> None: ...
-
-
-class _Request(Struct):
-    operation: Operation
-    item: Any
-    done: asyncio.Future[Any]
-    provisional: bool
-
-
-class _Committed(NamedTuple):
-    requests: list[_Request]
-    results: list[Any] | Exception
-    tx: Transaction | None = None
+BEAT_SILENCE_SECONDS = 2.0
 
 
 class Ledger:
@@ -61,17 +37,20 @@ class Ledger:
         self.on_events: Callable[[list[Event]], None] = lambda events: None
         self.on_damage: Callable[[Damaged], None] = lambda error: None
         self._database = connect(location, namespace)
-        self._writer = ThreadPoolExecutor(1, "fiamme-ledger")
+        self._writer = Writer(self._database, location, owner)
+        self._lanes = Lanes(self._new_writer, self._finish, self._write_nothing, self._enqueue)
+        self._beater: Writer | None = None
+        self._late_beat: asyncio.Future[None] | None = None
         self._readers = Readers(location, namespace, READERS)
-        self._queue: list[_Request] = []
+        self._queue: list[Request] = []
         self._committing: asyncio.Task[None] | None = None
         self._lazy: asyncio.TimerHandle | None = None
         self._urgent = False
         self._closed = False
 
     async def open(self, *, verify: bool = False) -> None:
-        self.id = await asyncio.get_running_loop().run_in_executor(
-            self._writer, lambda: migrate(self._database, self.location, verify=verify)
+        self.id = await self._writer.call(
+            lambda: migrate(self._database, self.location, verify=verify)
         )
 
     def describe(self) -> str:
@@ -90,16 +69,25 @@ class Ledger:
 
     @retry_on_outage.setter
     def retry_on_outage(self, retry: bool) -> None:
-        self._database.retry_on_outage = retry
+        for writer in (self._writer, *self._lanes.writers):
+            writer.database.retry_on_outage = retry
 
-    async def close(self) -> None:
-        self.retry_on_outage = False
+    async def drain(self) -> None:
+        """Wait for every write so far to end."""
+        await self._lanes.drain()
+        if self._beater:
+            await self._beater.call(lambda: None)
         self._start()
         if self._committing:
             await asyncio.wait([self._committing])
+
+    async def close(self) -> None:
+        self.retry_on_outage = False
+        await self.drain()
         self._closed = True
-        await asyncio.get_running_loop().run_in_executor(self._writer, self._disconnect)
-        self._writer.shutdown()
+        await self._writer.call(self._readers.close)
+        for writer in filter(None, (*self._lanes.writers, self._beater, self._writer)):
+            await writer.close()
 
     def submit(
         self,
@@ -108,18 +96,25 @@ class Ledger:
         *,
         lazy: bool = False,
         provisional: bool = False,
+        lane: str | None = None,
     ) -> asyncio.Future[R]:
         """Resolves once the write is durable. Cancelling the future does not stop the write.
 
         A lazy write waits a moment, so that it can share another write's commit.
         A provisional write survives a crash at once, and a power cut once `synced` has resolved.
+        Writes commit in order. One that may be slow names a `lane`, and keeps no order. On
+        PostgreSQL it then delays no write outside that lane.
         """
         loop = asyncio.get_running_loop()
         done: asyncio.Future[R] = loop.create_future()
         if self._closed:
             done.set_exception(LedgerError("the ledger is closed; use it inside its `async with`"))
             return done
-        self._queue.append(_Request(operation, item, done, provisional))
+        request = Request(operation, item, done, provisional)
+        if lane and self._database.concurrent:
+            self._lanes.submit(lane, request)
+            return done
+        self._queue.append(request)
         if not lazy:
             self._start()
         elif not self._lazy:
@@ -134,16 +129,45 @@ class Ledger:
         done.set_result(None)
         return done
 
-    def write(self, logic: Callable[[Transaction], R]) -> asyncio.Future[R]:
-        return self.submit(_each, logic)
+    def write(
+        self, logic: Callable[[Transaction], R], *, lane: str | None = None
+    ) -> asyncio.Future[R]:
+        return self.submit(_each, logic, lane=lane)
+
+    def beat(self) -> asyncio.Future[Any]:
+        """Let the owner renew its lease. On PostgreSQL that waits for no other write."""
+        if not self._database.concurrent:
+            return unawaited(self._write_nothing())
+
+        def ended(beat: asyncio.Future[Outcome]) -> None:
+            if isinstance(beat.result().results, list):
+                self._finish(beat.result())
+            elif not self._late_beat or self._late_beat.done():
+                # The main connection may work. If not, it logs the outage.
+                self._late_beat = unawaited(self._write_nothing())
+
+        self._beater = beater = self._beater or self._new_writer(BEAT_SILENCE_SECONDS)
+        beater.database.retry_on_outage = False
+        request = Request(_each, lambda tx: None, asyncio.get_running_loop().create_future())
+        beat = beater.call(beater.commit, [request])
+        beat.add_done_callback(ended)
+        return beat
 
     async def read(self, logic: Callable[[Transaction], R]) -> R:
         """Run `logic` on one snapshot, beside the writer."""
         return await self._readers.read(logic)
 
-    def _disconnect(self) -> None:
-        self._readers.close()
-        self._database.close()
+    def _new_writer(self, silence: float | None = None) -> Writer:
+        database = connect(self.location, self.namespace, silence=silence)
+        database.migrated, database.retry_on_outage = True, self.retry_on_outage
+        return Writer(database, self.location, self._owner)
+
+    def _write_nothing(self) -> asyncio.Future[None]:
+        return self.write(lambda tx: None)
+
+    def _enqueue(self, requests: list[Request]) -> None:
+        self._queue += requests
+        self._start()
 
     def _start(self) -> None:
         if self._lazy:
@@ -155,13 +179,12 @@ class Ledger:
             self._committing = asyncio.create_task(self._commit_queued(), context=Context())
 
     async def _commit_queued(self) -> None:
-        loop = asyncio.get_running_loop()
-        trouble = ""
+        writer, trouble = self._writer, ""
         try:
             while self._urgent:
                 requests, self._queue, self._urgent = self._queue, [], False
-                blocked: list[_Request] = []
-                for outcome in await loop.run_in_executor(self._writer, self._commit, requests):
+                blocked: list[Request] = []
+                for outcome in await writer.call(writer.commit_in_order, requests):
                     if isinstance(outcome.results, Unavailable) and self.retry_on_outage:
                         blocked += outcome.requests
                         if str(outcome.results) != trouble:
@@ -178,8 +201,8 @@ class Ledger:
         finally:
             self._committing = None
 
-    def _finish(self, outcome: _Committed) -> None:
-        requests, results, tx = outcome
+    def _finish(self, outcome: Outcome) -> None:
+        requests, results, events = outcome
         if isinstance(results, Exception):
             if isinstance(results, Damaged):
                 self.on_damage(results)
@@ -190,50 +213,11 @@ class Ledger:
         for request, result in zip(requests, results, strict=True):
             if not request.done.done():
                 request.done.set_result(result)
-        if tx:
-            self.on_events(tx.events)
-
-    def _commit(self, requests: list[_Request]) -> list[_Committed]:
-        """Runs in the writer's thread. A group that fails is halved until the culprit is alone."""
-        try:
-            return [self._transact(requests)]
-        except Exception as error:
-            self._database.rollback()
-            if len(requests) > 1 and not isinstance(error, Unavailable | Damaged):
-                half = len(requests) // 2
-                return self._commit(requests[:half]) + self._commit(requests[half:])
-            return [_Committed(requests, self._explained(error))]
-
-    def _transact(self, requests: list[_Request]) -> _Committed:
-        database, owner = self._database, self._owner
-        groups: dict[Operation, list[_Request]] = {}
-        for request in requests:
-            groups.setdefault(request.operation, []).append(request)
-        sync = not all(request.provisional for request in requests)
-        now = database.begin(write=True, sync=sync)
-        tx = Transaction(database, now, owner.id if owner else None)
-        if owner:
-            owner.before_write(tx)
-        results = []
-        for operation, members in groups.items():
-            results += operation(tx, [member.item for member in members])
-        tx.commit()
-        return _Committed(
-            [member for members in groups.values() for member in members], results, tx
-        )
-
-    def _explained(self, error: Exception) -> Exception:
-        if isinstance(error, FiammeError):
-            return error
-        explained = LedgerError(
-            f"the ledger {redact(self.location)} refused a write: {describe_error(error)}"
-        )
-        explained.__cause__ = error
-        return explained
+        self.on_events(events)
 
 
 def _touch(tx: Transaction, waiting: list[None]) -> list[None]:
-    tx.allocate(1)  # a commit that changes nothing syncs nothing
+    touch(tx)
     return waiting
 
 

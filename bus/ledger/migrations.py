@@ -19,7 +19,7 @@ def location_of(project: Project) -> str:
     return project.settings.ledger or str(project.ensure_state() / "ledger.db")
 
 
-def connect(location: str, namespace: str) -> Database:
+def connect(location: str, namespace: str, *, silence: float | None = None) -> Database:
     if not is_postgres(location):
         return Sqlite(location, schema_name(namespace))
     try:
@@ -29,7 +29,7 @@ def connect(location: str, namespace: str) -> Database:
             "a PostgreSQL ledger needs psycopg; install Fiamme with its `postgres` extra"
         ) from None
     # A schema with a role's name comes first in its search path, where our tables would shadow its.
-    return Postgres(location, f"{schema_name(namespace)}_ledger")
+    return Postgres(location, f"{schema_name(namespace)}_ledger", silence=silence)
 
 
 def migrate(database: Database, location: str, *, verify: bool = False) -> str:

@@ -21,6 +21,7 @@ class Query(NamedTuple):
     """The name and type of each column of its batch."""
     blobs: tuple[int, ...]
     """Which of those hold bytes."""
+    gives_rows: bool
 
 
 @cache
@@ -32,7 +33,9 @@ def queries() -> dict[str, Query]:
             batch = re.match("-- batch: (.*)", text)
             columns = tuple(re.findall(r"(\w+) (\w+)", batch[1])) if batch else ()
             blobs = tuple(n for n, (_, kind) in enumerate(columns) if kind == "bytes")
-            found[name] = Query(_COMMENT.sub("", text).strip().rstrip(";"), columns, blobs)
+            sql = _COMMENT.sub("", text).strip().rstrip(";")
+            only_writes = sql.startswith(("INSERT", "UPDATE", "DELETE")) and "RETURNING" not in sql
+            found[name] = Query(sql, columns, blobs, not only_writes)
     return found
 
 

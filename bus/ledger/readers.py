@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from .database import Database
 from .migrations import connect
-from .transaction import Transaction
+from .transaction import Transaction, read
 
 R = TypeVar("R")
 
@@ -35,7 +35,4 @@ class Readers:
         if database is None:
             database = self._local.database = connect(self._location, self._namespace)
             self._databases.append(database)
-        try:
-            return logic(Transaction(database, database.begin(write=False), None))
-        finally:
-            database.rollback()
+        return read(database, logic)

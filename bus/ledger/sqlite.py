@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import shutil
 import sqlite3
 import time
@@ -12,12 +13,12 @@ from itertools import chain
 from pathlib import Path
 
 from fiamme.protocols.errors import LedgerError
+from fiamme.protocols.text import describe_error
 
-from .database import Damaged, Database, Locked, Params, Row, Unavailable
+from .database import LOCK_WAIT_SECONDS, Damaged, Database, Locked, Params, Row, Unavailable
 from .queries import INDEX, PARAMETER, TABLE, queries
-from .user_sql import for_sqlite
+from .user_sql import Statement, StatementFailed, check_row_count, for_sqlite
 
-LOCK_WAIT_SECONDS = 3.0
 CHECKPOINT_SECONDS = 1.0
 VERIFY_UP_TO_BYTES = 128 * 2**20
 
@@ -32,8 +33,10 @@ _WORDS = {
     "$CLUSTERED": "WITHOUT ROWID",
     "$LOCK": "",
     "$SKIP_LOCKED": "",
+    "$NOW": "((julianday('now') - 2440587.5) * 86400)",
     "greatest(": "max(",
 }
+_POSTGRES_ONLY = re.compile(r"\$POSTGRES.*?\$END", re.DOTALL)
 _LOCKED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 _CURES = {
     sqlite3.SQLITE_BUSY: "is locked by another process; end its transaction, or wake or end it",
@@ -61,7 +64,7 @@ class Sqlite(Database):
         self._statements: dict[tuple[str, int], tuple[str, list[str]]] = {}
         self._checkpoint_at = 0.0
 
-    def begin(self, *, write: bool, sync: bool = True) -> float:
+    def begin(self, *, write: bool, sync: bool = True, lock_wait: float = 0.0) -> float:
         if write:
             self._checkpoint_if_due()
             self._when_free(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
@@ -69,6 +72,9 @@ class Sqlite(Database):
         else:
             self._when_free("BEGIN")
             self._when_free("PRAGMA schema_version")  # takes the snapshot, which can be busy
+        return time.time()
+
+    def now(self) -> float:
         return time.time()
 
     def commit(self) -> None:
@@ -100,15 +106,25 @@ class Sqlite(Database):
     def run_sql(self, sql: str, params: Params) -> list[Row]:
         return self._execute(self.translate(sql), params)
 
-    def change(self, sql: str, params: Params) -> int:
-        self._execute(sql, for_sqlite(params))
-        return int(self._execute("SELECT changes()")[0][0])
+    def change(self, statements: Sequence[Statement], *, alone: bool) -> None:
+        connection = self._connection or self._connect()
+        for statement in statements:
+            try:
+                connection.execute(statement.sql, for_sqlite(statement.params)).fetchall()
+            except Exception as error:
+                # Even SQLITE_CORRUPT is the statement's own: FTS5 raises it for a mistaken delete.
+                may_pass = getattr(error, "sqlite_errorcode", 0) & 0xFF in _CURES
+                cause = describe_error(error)
+                raise StatementFailed(cause, statement.sql, may_pass=may_pass) from None
+            if statement.expect_rows is not None:
+                check_row_count(statement, self._execute("SELECT changes()")[0][0])
 
     def script(self, sql: str) -> None:
         for statement in _statements(sql):
             self._execute(statement)
 
     def translate(self, sql: str) -> str:
+        sql = _POSTGRES_ONLY.sub("", sql)
         for word, ours in _WORDS.items():
             sql = sql.replace(word, ours)
         return INDEX.sub(rf"{self.schema}__\1", TABLE.sub(rf"{self.schema}__\1", sql))
@@ -213,7 +229,7 @@ class Sqlite(Database):
     def _statement(self, query: str, size: int) -> tuple[str, list[str]]:
         statement = self._statements.get((query, size))
         if statement is None:
-            text, columns, _ = queries()[query]
+            text, columns = queries()[query][:2]
             sql = PARAMETER.sub("?", self.translate(text))
             if size:
                 row = f"({','.join('?' * len(columns))})"

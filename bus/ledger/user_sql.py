@@ -13,7 +13,8 @@ from uuid import UUID
 import msgspec
 
 from fiamme.protocols.codec.json_writing import write_json
-from fiamme.protocols.errors import UsageError
+from fiamme.protocols.errors import FiammeError, UsageError
+from fiamme.protocols.text import printable
 
 _TOKEN = re.compile(
     r"""
@@ -35,6 +36,24 @@ class Statement(NamedTuple):
     sql: str
     params: dict[str, Any]
     expect_rows: int | None = None
+
+
+class StatementFailed(FiammeError):
+    """A statement given to `ctx.db.stage` failed, or changed another number of rows."""
+
+    def __init__(
+        self, cause: str, sql: str, *, may_pass: bool = False, timed_out: bool = False
+    ) -> None:
+        self.sql = printable(" ".join(sql.split()), 200)
+        self.may_pass = may_pass
+        """An outage or a deadlock gives the same error, so the statement may not be at fault."""
+        self.timed_out = timed_out
+        super().__init__(f"{cause}, in: {self.sql}")
+
+
+def check_row_count(statement: Statement, changed: int) -> None:
+    if statement.expect_rows not in (None, changed):
+        raise StatementFailed(f"{changed} rows changed, not {statement.expect_rows}", statement.sql)
 
 
 def statement(sql: str, params: Mapping[str, Any] | None, expect_rows: int | None) -> Statement:
@@ -96,3 +115,15 @@ def to_pyformat(sql: str) -> str:
     return _TOKEN.sub(
         lambda token: f"%({token['name']})s" if token["name"] else token[0].replace("%", "%%"), sql
     )
+
+
+@lru_cache(maxsize=1024)
+def to_numbered(sql: str) -> tuple[bytes, list[str]]:
+    """The SQL as PostgreSQL takes it, and the names of its parameters $1, $2 and so on."""
+    numbers: dict[str, str] = {}
+
+    def number(token: re.Match[str]) -> str:
+        name = token["name"]
+        return numbers.setdefault(name, f"${len(numbers) + 1}") if name else token[0]
+
+    return _TOKEN.sub(number, sql).encode(), list(numbers)

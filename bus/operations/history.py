@@ -96,8 +96,8 @@ class Copier:
             "DELETE FROM fiamme.effects WHERE agent IN ({agents}) AND state <> 'done' "
             "AND handling IS NOT NULL",
         )
-        used = await self._source.read(lambda tx: tx.value("next_number"))
-        offset = (await self._target.write(lambda tx: tx.allocate(used))).start
+        used = await self._source.write(lambda tx: tx.allocate(1)[0])
+        offset = (await self._target.write(lambda tx: tx.allocate_range(used))).start
         async for rows in self._chunks(_VERDICTS):
             await self._target.write(partial(_apply_verdicts, rows))
         merged: dict[str, str] = {}
@@ -219,6 +219,7 @@ def _apply_verdicts(rows: list[Record], tx: Transaction) -> None:
 def _merge_incidents(rows: list[Record], tx: Transaction) -> dict[str, str]:
     """Merge open incidents into the target's with the same signature. Maps old ids to new."""
     merged = {}
+    tx.lock("incident", *(row["signature"] for row in rows))
     for row in rows:
         same = row["closed"] is None and tx.value("open_incident_with", signature=row["signature"])
         if same:

@@ -4,6 +4,3 @@ SELECT name FROM pragma_table_info(:table);
 -- name: postgres_columns
 SELECT attname FROM pg_attribute
 WHERE attrelid = CAST(:table AS regclass) AND attnum > 0 AND NOT attisdropped;
-
--- name: next_number
-SELECT next FROM fiamme.counter;

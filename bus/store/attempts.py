@@ -5,10 +5,9 @@ from typing import TypeVar
 
 import msgspec
 
+from fiamme.bus.ledger.database import Conflict
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.ledger.user_sql import Statement
-from fiamme.protocols.errors import FiammeError
-from fiamme.protocols.text import describe_error, printable
 from fiamme.protocols.wire.outgoing import Outgoing
 
 from . import journal, outbox, sessions, verdicts, work
@@ -19,14 +18,6 @@ from .work import Claim, Completion, Work
 R = TypeVar("R")
 
 
-class StatementFailed(FiammeError):
-    """A statement given to `ctx.db.stage` failed, or changed another number of rows."""
-
-    def __init__(self, cause: str, sql: str) -> None:
-        self.sql = printable(" ".join(sql.split()), 200)
-        super().__init__(f"{cause}, in: {self.sql}")
-
-
 class Success(msgspec.Struct):
     completion: Completion
     entries: Entries | None
@@ -34,11 +25,13 @@ class Success(msgspec.Struct):
     """The message re-entered a handler, and the handler published."""
     messages: list[Outgoing]
     statements: list[Statement]
+    lost: bool = False
+    """An earlier run of the transaction found that the claim was lost."""
 
 
 def commit(tx: Transaction, successes: list[Success]) -> list[bool]:
     """Inbox mark, outbox rows, users' writes and counters. False where the claim was lost."""
-    committed = work.commit(tx, [success.completion for success in successes])
+    committed = _commit_with_statements(tx, successes)
     deltas, entries = [], []
     for success, ours in zip(successes, committed, strict=True):
         envelope = success.completion.claim.envelope
@@ -47,8 +40,6 @@ def commit(tx: Transaction, successes: list[Success]) -> list[bool]:
             _count(success.entries, delta, ours=ours)
         if not ours:
             continue
-        for statement in success.statements:
-            _execute(tx, statement)
         if success.messages:
             outbox.add(tx, *success.messages)
         if success.entries:
@@ -58,8 +49,23 @@ def commit(tx: Transaction, successes: list[Success]) -> list[bool]:
     for success, ours in zip(successes, committed, strict=True):
         if ours and success.completion.ending is not None:
             verdicts.end(tx, success.completion.claim.envelope, success.completion.ending)
-    sessions.refresh(tx, [d.envelope for d in deltas if d.envelope.chain.hop], fresh=False)
+    sessions.refresh_at_commit(tx, [d.envelope for d in deltas if d.envelope.chain.hop])
     return committed
+
+
+def _commit_with_statements(tx: Transaction, successes: list[Success]) -> list[bool]:
+    """Users' statements go before the fence, so that one that blocks holds no lock of ours."""
+    live = [success for success in successes if not success.lost]
+    tx.change([statement for success in live for statement in success.statements])
+    tx.reserve(sum([len(success.messages) for success in live]))
+    committed = work.commit(tx, [success.completion for success in live])
+    if not all(committed):
+        lost = [success for success, ours in zip(live, committed, strict=True) if not ours]
+        for success in lost:
+            success.lost = True
+        if any(success.statements for success in lost):
+            raise Conflict  # undoes their statements
+    return [not success.lost for success in successes]
 
 
 def fenced(
@@ -82,7 +88,7 @@ def save(tx: Transaction, attempts: list[tuple[Claim, Entries | None]]) -> list[
                 kept.append(entries)
     journal.write(tx, kept)
     sessions.add_usage(tx, deltas)
-    sessions.refresh(tx, [claim.envelope for claim, _ in attempts], fresh=False)
+    sessions.refresh_at_commit(tx, [claim.envelope for claim, _ in attempts])
     return rows
 
 
@@ -91,14 +97,3 @@ def _count(entries: Entries, delta: UsageDelta, *, ours: bool) -> None:
     delta.tokens, delta.cost = entries.tokens, entries.cost
     if ours:
         delta.reentries += entries.reentries
-
-
-def _execute(tx: Transaction, statement: Statement) -> None:
-    try:
-        changed = tx.database.change(statement.sql, statement.params)
-    except FiammeError:
-        raise
-    except Exception as error:
-        raise StatementFailed(describe_error(error), statement.sql) from None
-    if statement.expect_rows not in (None, changed):
-        raise StatementFailed(f"{changed} rows changed, not {statement.expect_rows}", statement.sql)

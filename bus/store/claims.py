@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from fiamme.bus.ledger.database import Row
+from fiamme.bus.ledger.database import Later, Row
 from fiamme.bus.ledger.transaction import Transaction, within_budget
 from fiamme.protocols.calendar.durations import format_rate
 from fiamme.protocols.calendar.units import Rate
@@ -16,7 +16,7 @@ from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.envelope import Envelope
 from fiamme.protocols.wire.fingerprints import fingerprint
 from fiamme.protocols.wire.notices import DuplicateNotice
-from fiamme.protocols.wire.verdicts import blocking_verdict
+from fiamme.protocols.wire.verdicts import Verdict, blocking_verdict
 
 from . import duplicates, incidents, sessions, verdicts, work
 from .events import DuplicateStopped, wake
@@ -57,6 +57,15 @@ class _Known(NamedTuple):
     trace: str | None
 
 
+class _Surroundings(NamedTuple):
+    """What decides the state in which messages are admitted. It is all read in one round trip."""
+
+    verdicts: Callable[[], dict[str, Verdict]]
+    early_requests: Callable[[], dict[str, set[str]]]
+    horizons: dict[Subscription, Later]
+    taken_serials: Later
+
+
 def receive(tx: Transaction, batches: list[list[InboundMessage]]) -> list[list[Claim]]:
     """For each batch, the claims that this worker should run."""
     claims: list[list[Claim]] = [[] for _ in batches]
@@ -71,11 +80,16 @@ def receive(tx: Transaction, batches: list[list[InboundMessage]]) -> list[list[C
                 copies.append(entry)
             else:
                 firsts[key] = entry
-        for id, agent, *known in tx.batch("known_messages", list(firsts)):
+        inbounds = [inbound for _, inbound in firsts.values()]
+        tx.lock("serial", *[inbound.serial for inbound in inbounds if inbound.serial])
+        # Pruning deletes a row and raises the horizon at once, so the rows are read first.
+        known_rows = tx.send("known_messages", list(firsts))
+        surroundings = _look_around(tx, inbounds)
+        for id, agent, *known in known_rows():
             if not _replaces(tx, firsts[id, agent][1], _Known(*known)):
                 del firsts[id, agent]
         if firsts:
-            _admit(tx, list(firsts.values()))
+            _admit(tx, list(firsts.values()), surroundings)
         waiting = copies
     return claims
 
@@ -94,9 +108,9 @@ def _replaces(tx: Transaction, inbound: InboundMessage, known: _Known) -> bool:
             forget(tx, [(known.seq,)])
             return True
     if known.finished is None:
-        tx.run("note_copy_in_work", seq=known.seq, time=envelope.time)
+        tx.expect(1, "note_copy_in_work", seq=known.seq, time=envelope.time)
     else:
-        tx.run("note_copy_in_inbox", seq=known.seq, time=envelope.time, now=tx.now)
+        tx.expect(1, "note_copy_in_inbox", seq=known.seq, time=envelope.time, now=tx.now)
     trace = known.trace or known.session
     copy = DuplicateNotice(
         id=envelope.id,
@@ -129,16 +143,26 @@ def forget(tx: Transaction, numbers: list[Row]) -> None:
         tx.batch(query, numbers)
 
 
-def _admit(tx: Transaction, entries: list[tuple[list[Claim], InboundMessage]]) -> None:
-    envelopes = [inbound.envelope for _, inbound in entries]
-    in_force = sessions.refresh(tx, envelopes, fresh=True)
-    asked = duplicates.early_requests(tx, envelopes)
-    horizons = {
-        subscription: tx.value("horizon", agent=subscription.agent, rule=subscription.rule) or 0.0
-        for subscription in {inbound.subscription for _, inbound in entries}
-    }
-    serials = {(inbound.serial,) for _, inbound in entries if inbound.serial}
-    taken = {serial for (serial,) in tx.batch("taken_serials", list(serials))}
+def _look_around(tx: Transaction, inbounds: list[InboundMessage]) -> _Surroundings:
+    envelopes = [inbound.envelope for inbound in inbounds]
+    tx.reserve(len(inbounds))
+    return _Surroundings(
+        sessions.start_refresh(tx, envelopes, fresh=True),
+        duplicates.early_requests(tx, envelopes),
+        {
+            subscription: tx.send("horizon", agent=subscription.agent, rule=subscription.rule)
+            for subscription in {inbound.subscription for inbound in inbounds}
+        },
+        tx.send("taken_serials", list({(i.serial,) for i in inbounds if i.serial})),
+    )
+
+
+def _admit(
+    tx: Transaction, entries: list[tuple[list[Claim], InboundMessage]], found: _Surroundings
+) -> None:
+    in_force, asked = found.verdicts(), found.early_requests()
+    horizons = {key: max(rows(), default=(0.0,))[0] for key, rows in found.horizons.items()}
+    taken = {serial for (serial,) in found.taken_serials()}
     rows, stopped = [], []
     for seq, (mine, inbound) in zip(tx.allocate(len(entries)), entries, strict=True):
         e, subscription, serial = inbound.envelope, inbound.subscription, inbound.serial
@@ -196,6 +220,7 @@ def _too_fast(tx: Transaction, inbound: InboundMessage, rate: Rate) -> Problem |
         inbound.position / 1e9,
     )
     where = {"agent": agent, "subject": fingerprint(subject)}
+    tx.lock("rate", f"{agent} {subject}")
     if tx.value("admitted", **where, time=time) < rate.count:
         tx.run("insert_admission", **where, expires=time + rate.per)
         return None
@@ -215,7 +240,7 @@ def take_due(tx: Transaction, agent: str, handler: str, count: int, size: int) -
     """Claim messages that wait in the ledger: retries, resumed ones, a dead worker's."""
     sizes = tx.run("due_work", agent=agent, handler=handler, now=tx.now, limit=count)
     claims = work.claim(tx, within_budget(sizes, size))
-    sessions.refresh(tx, [claim.envelope for claim in claims], fresh=False)
+    sessions.refresh_at_commit(tx, [claim.envelope for claim in claims])
     return claims
 
 

@@ -15,10 +15,10 @@ SELECT serial FROM batch WHERE EXISTS (SELECT 1 FROM fiamme.work w WHERE w.seria
 
 -- name: note_copy_in_inbox
 UPDATE fiamme.inbox SET latest = greatest(latest, :time), kept_from = greatest(kept_from, :now)
-WHERE seq = :seq;
+WHERE seq = :seq RETURNING 1;
 
 -- name: note_copy_in_work
-UPDATE fiamme.work SET latest = greatest(latest, :time) WHERE seq = :seq;
+UPDATE fiamme.work SET latest = greatest(latest, :time) WHERE seq = :seq RETURNING 1;
 
 -- name: admitted
 SELECT count(*) FROM fiamme.admissions WHERE agent = :agent AND subject = :subject AND expires > :time;
@@ -32,7 +32,7 @@ DELETE FROM fiamme.admissions WHERE subject = :subject;
 -- name: due_work
 SELECT seq, length(body) FROM fiamme.work
 WHERE state = 'ready' AND agent = :agent AND handler = :handler AND due <= :now
-ORDER BY due, seq LIMIT :limit;
+ORDER BY due, seq LIMIT :limit $SKIP_LOCKED;
 
 -- name: waiting_handlers
 SELECT DISTINCT handler FROM fiamme.work WHERE state = 'ready' AND agent = :agent;

@@ -34,13 +34,17 @@ def read(tx: Transaction) -> Reading:
             trusted = offset
     if trusted is None and not tx.run("other_clocks", machine=machine):
         trusted = offset
-    changes = {"trusted": trusted, "latest": offset, "since": since}
-    tx.run("write_clock", machine=machine, now=tx.now, **changes)
+    tx.defer(_write, [{"machine": machine, "trusted": trusted, "latest": offset, "since": since}])
     if trusted is None:  # after a reboot, or on a new host
         return Reading(tx.value("clock_seen", before=tx.now - SETTLE_SECONDS) or 0.0, False)
     if trusted == offset:
         return Reading(tx.now, False)
     return Reading(min(tx.now, uptime + trusted), True)
+
+
+def _write(tx: Transaction, readings: list[dict[str, object]]) -> None:
+    """A machine's processes share its row, so it is written last and locked briefly."""
+    tx.run("write_clock", now=tx.now, **readings[-1])
 
 
 def undo_jump(tx: Transaction, seen: float = 0.0) -> None:

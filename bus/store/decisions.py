@@ -9,7 +9,7 @@ from fiamme.protocols.errors import UsageError
 from fiamme.protocols.wire.fingerprints import fingerprint
 from fiamme.protocols.wire.outgoing import freed_notice
 
-from . import effects, incidents, journal, outbox, stalls, verdicts, waits, work
+from . import effects, incidents, journal, outbox, sessions, stalls, verdicts, waits, work
 from .effects import EffectId
 from .incidents import Incident
 
@@ -119,6 +119,13 @@ def _cancel_session(tx: Transaction, session: str) -> None:
 
 
 def _concerned(tx: Transaction, target: Target) -> list[Incident]:
+    """They are locked, and so is a session that the decision is about."""
     if target.kind == "incident":
-        return [incidents.load(tx, target.id)]
-    return [incidents.load(tx, id) for id, _ in tx.run("incidents_of_session", session=target.id)]
+        ids = [target.id]
+        sessions.lock(tx, *[session for (session,) in tx.run("session_held_by", id=target.id)])
+    else:
+        sessions.lock(tx, target.id)
+        ids = [id for id, _ in tx.run("incidents_of_session", session=target.id)]
+    for id in ids:
+        incidents.lock(tx, id)
+    return [incidents.load(tx, id) for id in ids]

@@ -17,3 +17,6 @@ UNION SELECT scope FROM (
 
 -- name: held_work
 SELECT seq FROM fiamme.work WHERE incident = :id ORDER BY seq;
+
+-- name: session_held_by
+SELECT session FROM fiamme.incidents WHERE id = :id AND whole_session = 1 AND session IS NOT NULL;

@@ -3,8 +3,9 @@
 import time
 from typing import Literal, NamedTuple
 
-from fiamme.bus.ledger.database import Row
+from fiamme.bus.ledger.database import Later, Row
 from fiamme.bus.ledger.transaction import Transaction
+from fiamme.protocols.wire.fingerprints import fingerprint
 
 from . import attempts, incidents
 from .incidents import Problem
@@ -59,9 +60,9 @@ def begin(tx: Transaction, requests: list[Request]) -> list[EffectTurn | None]:
     With `run` or `check` the effect is now the caller's.
     """
     granted = time.monotonic()
+    states = _lock_and_read(tx, [request.effect for request in requests])
     works = attempts.save(tx, [(request.claim, request.entries) for request in requests])
-    rows = tx.batch("effect_states", [request.effect for request in requests])
-    known = {row[:4]: row[4:] for row in rows}
+    known = {row[:4]: row[4:] for row in states()}
     taken: dict[EffectId, Row] = {}
     turns: list[EffectTurn | None] = []
     for (effect, policy, *_), work in zip(requests, works, strict=True):
@@ -75,13 +76,24 @@ def begin(tx: Transaction, requests: list[Request]) -> list[EffectTurn | None]:
     return turns
 
 
+def _lock_and_read(tx: Transaction, effects: list[EffectId]) -> Later:
+    _lock(tx, effects)
+    return tx.send("effect_states", effects)
+
+
+def _lock(tx: Transaction, effects: list[EffectId]) -> None:
+    if tx.concurrent:
+        tx.lock("effect", *(fingerprint(*signature(effect)) for effect in effects))
+
+
 def _next_turn(record: Row | None, policy: Policy, now: float) -> EffectTurn:
     if record is None:
         return EffectTurn("run", 1)
-    state, number, started, finished, result, worker, seen, expires = record
+    state, number, started, finished, result, worker, seen = record
     if state == "done":
         return EffectTurn("done", number, result)
-    if state == "running" and worker == "running" and expires > now:
+    # A lapsed lease is not enough, as an outage lapses them all. Only a takeover ends a turn.
+    if state == "running" and worker == "running":
         if finished is None:
             return EffectTurn("wait")
         if not policy.idempotent:  # its thread hangs, and may yet act, so `check` proves nothing
@@ -104,8 +116,9 @@ def take(
 def confirm(tx: Transaction, turns: list[tuple[EffectId, int, Claim]]) -> list[float | None]:
     """A new `granted` for each caller that still has its turn and its claim, else None."""
     granted = time.monotonic()
+    states = _lock_and_read(tx, [effect for effect, *_ in turns])
     works = attempts.save(tx, [(claim, None) for *_, claim in turns])
-    known = {row[:4]: row[4:6] for row in tx.batch("effect_states", [turn[0] for turn in turns])}
+    known = {row[:4]: row[4:6] for row in states()}
     return [
         granted if work and known.get(effect) == ("running", number) else None
         for (effect, number, _), work in zip(turns, works, strict=True)
@@ -123,6 +136,7 @@ def end(
 
 
 def end_all(tx: Transaction, endings: list[Ending]) -> list[None]:
+    _lock(tx, [ending.effect for ending in endings])
     rows = [(*e.effect, e.turn, e.state, tx.now + e.settle, e.result) for e in endings]
     # One statement can change a row only once.
     distinct = len({ending.effect for ending in endings}) == len(endings)

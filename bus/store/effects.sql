@@ -1,7 +1,7 @@
 -- name: effect_states
 -- batch: agent text, name text, keyed int, key text
 SELECT e.agent, e.name, e.keyed, e.key,
-    e.state, e.turn, e.started, e.finished, e.result, w.state, w.seen, w.expires
+    e.state, e.turn, e.started, e.finished, e.result, w.state, w.seen
 FROM batch CROSS JOIN fiamme.effects e LEFT JOIN fiamme.workers w ON w.id = e.owner
 WHERE e.agent = batch.agent AND e.name = batch.name AND e.keyed = batch.keyed AND e.key = batch.key;
 

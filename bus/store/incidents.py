@@ -90,6 +90,7 @@ def open_incident(
     `known_as` is the id that another ledger gave it, and that ledger has announced it. A run of
     `once` has no envelope, and no broker to announce anything on.
     """
+    tx.lock("incident", fingerprint(state, *problem.signature))
     if existing := find_open(tx, problem.signature, state):
         return existing
     id = known_as or os.urandom(16).hex()
@@ -116,8 +117,14 @@ def open_incident(
 
 
 def find_open(tx: Transaction, signature: tuple[str, ...], state: str = "open") -> str | None:
+    """The incident is locked, so it stays open until the transaction ends."""
     id: str | None = tx.value("open_incident_with", signature=fingerprint(state, *signature))
     return id
+
+
+def lock(tx: Transaction, id: str) -> None:
+    """No message joins the incident, and nobody else closes it, until the transaction ends."""
+    tx.send("lock_incident", id=id)
 
 
 def close(tx: Transaction, id: str, state: Literal["resumed", "cancelled"]) -> None:
@@ -149,8 +156,8 @@ def answer_held(tx: Transaction, tokens: str | None, incident: str, reason: str)
 
 
 def release(tx: Transaction, incident: str) -> None:
+    close(tx, incident, "resumed")  # first, as it waits for a message that is joining
     work.resume(tx, incident)
-    close(tx, incident, "resumed")
 
 
 def load(tx: Transaction, id: str, *, payloads: bool = False) -> Incident:

@@ -1,5 +1,8 @@
 -- name: open_incident_with
-SELECT id FROM fiamme.incidents WHERE signature = :signature AND closed IS NULL;
+SELECT id FROM fiamme.incidents WHERE signature = :signature AND closed IS NULL $LOCK;
+
+-- name: lock_incident
+SELECT 1 FROM fiamme.incidents WHERE id = :id $LOCK;
 
 -- name: insert_incident
 INSERT INTO fiamme.incidents (

@@ -2,7 +2,9 @@
 
 import os
 import socket
+import threading
 import time
+from collections import deque
 
 from msgspec import Struct
 
@@ -14,6 +16,7 @@ from .events import LeaseLapsed, WorkerLost
 
 LONGEST_STRETCH = 3600.0
 STRETCH_FOR_SECONDS = 600.0
+MOST_MISSED_BEATS = 8
 
 
 class Activity(Struct):
@@ -35,7 +38,11 @@ class Lease:
         self.agents = "{}"
         """What each agent is doing, as JSON, for `fiamme status`."""
         self._renewed: float | None = None
-        self._recovered = 0.0
+        self._steady_since = 0.0
+        """From then on, this worker has renewed without a gap."""
+        self._beats: deque[float] = deque([0.0], MOST_MISSED_BEATS)
+        """Its latest renewals that lie an interval apart."""
+        self._renewing = threading.Lock()
         self._ended = False
         self._promised = seconds
         self._stretch, self._stretch_ends = 0.0, 0.0
@@ -48,50 +55,69 @@ class Lease:
         self._stretch = min(2 * blocked + self.seconds, LONGEST_STRETCH)
         self._stretch_ends = time.monotonic() + max(STRETCH_FOR_SECONDS, self._stretch)
 
-    def before_write(self, tx: Transaction) -> None:
-        """Renew the lease if that is due. So a worker never claims anything without a lease."""
-        silence = 0.0 if self._renewed is None else tx.now - self._renewed
+    def before_commit(self, tx: Transaction) -> None:
+        """Renew the lease, so that a worker never claims anything without one.
+
+        A concurrent transaction always renews. The row's lock then puts it before or after any
+        takeover, which therefore misses none of its claims.
+        """
+        now = tx.database.now()
         length = self._stretch if time.monotonic() < self._stretch_ends else self.seconds
-        recent = self._renewed is not None and 0 <= silence < self.interval * 0.9
-        if self._ended or (recent and length == self._promised):
+        recent = self._renewed is not None and 0 <= now - self._renewed < self.interval * 0.9
+        if self._ended or (recent and length == self._promised and not tx.concurrent):
             return
-        if silence > self._promised:
-            self._recovered = tx.now
-            tx.events.append(LeaseLapsed(silence))
         tx.run(
             "renew_lease",
             id=self.id,
             host=socket.gethostname(),
             machine=processes.this_machine(),
             pid=os.getpid(),
-            now=tx.now,
-            expires=tx.now + length,
+            length=length,
             agents=self.agents,
         )
+        tx.callbacks.append(lambda: self._note_renewal(tx, now, length))
 
-        def renewed() -> None:
-            self._renewed, self._promised = tx.now, length
+    def _note_renewal(self, tx: Transaction, now: float, length: float) -> None:
+        with self._renewing:
+            if self._renewed is not None and now - self._renewed > self._promised:
+                tx.events.append(LeaseLapsed(now - self._renewed))
+            if not self._is_steady(now):
+                self._steady_since = tx.database.now()
+            if abs(now - self._beats[-1]) >= self.interval * 0.9:
+                self._beats.append(now)
+            self._renewed, self._promised = now, length
 
-        tx.callbacks.append(renewed)
+    def _is_steady(self, now: float) -> bool:
+        return self._renewed is not None and now - self._renewed <= self.seconds / 2
 
     def departed(self, workers: list[Row], now: float) -> list[Row]:
-        """The workers that are gone. After a ledger outage, the others get time to renew first."""
-        steady = now > self._recovered + self.seconds / 2
+        """The workers that are gone.
+
+        An outage lapses every lease. So a silent worker is gone only once this one has seen the
+        ledger work for a whole lease, or has renewed many times without it.
+        """
+        watched = now - self._steady_since if self._is_steady(now) else 0.0
+
+        def lapsed(seen: float, expires: float) -> bool:
+            fair = watched >= min(self.seconds, expires - seen) or self._beats[0] > seen
+            return fair and expires < now
+
         return [
             (id, pid)
-            for id, machine, pid, expires in workers
-            if id != self.id and ((steady and expires < now) or processes.is_dead(machine, pid))
+            for id, machine, pid, seen, expires in workers
+            if id != self.id and (lapsed(seen, expires) or processes.is_dead(machine, pid))
         ]
 
     def take_over(self, tx: Transaction) -> None:
         for id, pid in self.departed(tx.run("running_workers"), tx.now):
-            taken = _release(tx, id, crashed=True)
-            journal.add_event(tx, taken, "takeover")
-            tx.events.append(WorkerLost(pid, len(taken)))
+            if self.departed(tx.run("lock_worker", id=id), tx.now):
+                taken = _release(tx, id, crashed=True)
+                journal.add_event(tx, taken, "takeover")
+                tx.events.append(WorkerLost(pid, len(taken)))
 
     def end(self, tx: Transaction) -> None:
         _release(tx, self.id, crashed=False)
-        tx.callbacks.append(lambda: setattr(self, "_ended", True))
+        self._ended = True  # at once, or this very commit would renew the lease
 
 
 def _release(tx: Transaction, owner: str, *, crashed: bool) -> list[int]:

@@ -36,13 +36,15 @@ def _insert(tx: Transaction, messages: list[Outgoing]) -> None:
 
 def take_due(tx: Transaction, count: int, size: int) -> None:
     """Claim the rows that nobody is sending: delayed, staged, or left by a dead worker."""
-    due = within_budget(tx.run("due_outbox", now=tx.now, limit=count), size)
+    due_sizes = tx.send("due_outbox", now=tx.now, limit=count)
+    staged = within_budget(tx.run("staged_sizes", limit=count), size)
+    due = within_budget(due_sizes(), size)
     taken = {
         seq: Outgoing(subject, block, body, bool(internal))
         for seq, subject, block, body, internal in tx.batch("take_outbox", due, owner=tx.owner)
     }
     tx.events.append(RowsToSend([(seq, taken[seq]) for (seq,) in due]))
-    staged = within_budget(tx.run("staged_sizes", limit=count), size)
+    tx.reserve(len(staged))
     for _, session, subject, block, body in sorted(tx.batch("take_staged", staged)):
         add(tx, Outgoing(subject, block, body, session=session))
 

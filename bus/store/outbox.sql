@@ -13,7 +13,7 @@ UPDATE fiamme.outbox SET owner = NULL, due = :due WHERE seq IN (SELECT seq FROM 
 
 -- name: due_outbox
 SELECT seq, length(body) FROM fiamme.outbox
-WHERE owner IS NULL AND due <= :now ORDER BY due, seq LIMIT :limit;
+WHERE owner IS NULL AND due <= :now ORDER BY due, seq LIMIT :limit $SKIP_LOCKED;
 
 -- name: take_outbox
 -- batch: seq int

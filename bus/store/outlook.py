@@ -30,10 +30,11 @@ class Pending(NamedTuple):
 
 
 def due(tx: Transaction, handlers: Handlers) -> Due:
-    [(unsent, staged)] = tx.run("next_outbox")
+    outbox, workers = tx.send("next_outbox"), tx.send("running_workers")
     work = _next_work(tx, handlers)
+    [(unsent, staged)] = outbox()
     first = tx.now if staged else math.inf if unsent is None else unsent
-    return Due(tx.now, work, first, tx.run("running_workers"))
+    return Due(tx.now, work, first, workers())
 
 
 def pending(tx: Transaction, handlers: Handlers) -> Pending:

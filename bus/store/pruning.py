@@ -21,6 +21,7 @@ BURST_ROWS = 100_000  # the inbox may grow by this much before pruning gives up 
 MARGIN_SECONDS = 1.0  # the broker expires a message a moment late
 REST_PER_SECOND_OF_WORK = 9
 DAY = 86400.0
+LANE = "(housekeeping)"
 
 
 class _Progress(NamedTuple):
@@ -36,7 +37,7 @@ async def prune(ledger: Ledger, rules: Rules) -> None:
     longest = max(retention.values())
     for rule in {*retention, *await ledger.read(_rules_in_use)}:
         await _prune_rule(ledger, rule, retention.get(rule, longest))
-    await ledger.write(partial(_prune_the_rest, retention=longest))
+    await ledger.write(partial(_prune_the_rest, retention=longest), lane=LANE)
 
 
 async def _prune_rule(ledger: Ledger, rule: str, retention: float) -> None:
@@ -44,7 +45,7 @@ async def _prune_rule(ledger: Ledger, rule: str, retention: float) -> None:
     while True:
         limit = LARGEST_CHUNK if growth > BURST_ROWS else CHUNK
         chunk = partial(_prune_chunk, rule=rule, retention=retention, limit=limit, after=newest)
-        if not (progress := await ledger.write(chunk)):
+        if not (progress := await ledger.write(chunk, lane=LANE)):
             return
         newest, growth = progress.newest, max(0, growth + progress.added - limit)
         if growth <= BURST_ROWS:
@@ -63,6 +64,7 @@ def _prune_chunk(
 ) -> _Progress | None:
     """None if nothing is left."""
     started = time.perf_counter()
+    tx.lock("pruning", "")  # two that each took half of a session's rows would leave its counters
     cutoff = clock.read(tx).passed - retention - MARGIN_SECONDS
     expired = tx.run("expired_inbox", rule=rule, cutoff=cutoff, limit=limit)
     tx.batch("raise_horizons", expired)

@@ -9,7 +9,7 @@ SELECT count(*), max(seq) FROM fiamme.inbox WHERE seq > :after;
 
 -- name: expired_inbox
 SELECT seq FROM fiamme.inbox WHERE rule = :rule AND kept_from < :cutoff
-ORDER BY kept_from LIMIT :limit;
+ORDER BY kept_from LIMIT :limit $SKIP_LOCKED;
 
 -- name: raise_horizons
 -- batch: seq int

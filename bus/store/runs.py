@@ -54,7 +54,7 @@ class RunStatus(NamedTuple):
 
 def begin(tx: Transaction, key: str, period: str, lease: float, *, retry: bool) -> RunStatus:
     """With `run`, the effect is now the caller's."""
-    review(tx)
+    review(tx)  # takes the lock
     runs = [Run(*row) for row in tx.run("once_runs", agent=AGENT, name=key, period=period)]
     own = next((run for run in runs if run.period == period), None)
     if own and own.state == "done":
@@ -98,6 +98,7 @@ def end(
 ) -> Incident | None:
     """Returns the incident, if the outcome is unknown."""
     effect = EffectId(AGENT, key, 1, run.period)
+    _lock(tx)
     for id in (run.owner, _command_of(run.owner)):
         tx.run("once_forget_process", id=id)
     was, turn = effects.state_of(tx, effect)
@@ -121,6 +122,7 @@ def abandoned(tx: Transaction) -> list[tuple[EffectId, int, str]]:
 
 def review(tx: Transaction) -> None:
     """Put in doubt every run whose process is gone."""
+    _lock(tx)
     for effect, turn, owner in abandoned(tx):
         effects.end(tx, effect, turn, "unknown")
         tx.run("once_forget_process", id=owner)
@@ -129,6 +131,11 @@ def review(tx: Transaction) -> None:
 
 def describe(key: str, period: str) -> str:
     return f"{key!r} for {period}" if period else repr(key)
+
+
+def _lock(tx: Transaction) -> None:
+    """Runs are few, and a review concerns them all, so they share one lock."""
+    tx.lock("once", "")
 
 
 def _command_of(owner: str) -> str:

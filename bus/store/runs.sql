@@ -2,7 +2,7 @@
 -- name: once_runs
 SELECT key, state, turn, owner, started, finished, result FROM fiamme.effects
 WHERE agent = :agent AND name = :name AND (key = :period OR state IN ('running', 'unknown'))
-ORDER BY started;
+ORDER BY started $LOCK;
 
 -- name: once_running
 SELECT name, key, turn, owner FROM fiamme.effects WHERE agent = :agent AND state = 'running';

@@ -45,6 +45,7 @@ def cancel_sub_tasks(tx: Transaction, scopes: list[str], caller: Envelope, reaso
 def _announce(
     tx: Transaction, scope: str, session: str, state: VerdictState, begun: float, **details: Any
 ) -> Verdict:
+    sessions.lock(tx, session)
     previous = current(tx, scope)
     if previous and previous.intent and begun <= previous.time:
         details["intent"] = details.get("intent") or previous.intent
@@ -61,6 +62,7 @@ def _announce(
 
 
 def _write(tx: Transaction, verdict: Verdict) -> bool:
+    sessions.lock(tx, verdict.session)
     if not verdict.supersedes(current(tx, verdict.scope)):
         return False
     text = msgspec.json.encode(verdict).decode()
@@ -109,6 +111,7 @@ def _skip_waiting(tx: Transaction, session: str, final: list[Verdict]) -> None:
             work.skip(tx, row, why_skipped(verdict), whole_session=True)
             emptied.add(row.incident)
     for id in filter(None, emptied):
+        incidents.lock(tx, id)
         if not (tx.value("held_count", id=id) or incidents.load(tx, id).whole_session):
             incidents.close(tx, id, "cancelled")
 
@@ -121,6 +124,7 @@ def why_skipped(verdict: Verdict) -> str:
 def end(tx: Transaction, envelope: Envelope, reason: str) -> None:
     """A handler's `end_session`. In a sub-task it ends only that."""
     scope = envelope.chain.scopes[-1] if envelope.chain.scopes else envelope.session
+    sessions.lock(tx, envelope.session)
     previous, spared = current(tx, scope), (envelope.id,)
     if previous and previous.covers(envelope):
         if previous.state == "cancelled":
@@ -144,6 +148,7 @@ def hold_unless_cancelled(
     tx: Transaction, row: Work, envelope: Envelope, problem: Problem, *, failed: bool
 ) -> Outcome:
     """A cancelled session or sub-task opens no incident, unless a person must settle an effect."""
+    sessions.lock(tx, envelope.session)
     scopes = envelope.session, *envelope.chain.scopes
     verdict = blocking_verdict(sessions.verdicts_on(tx, scopes), envelope)
     if verdict and verdict.state == "cancelled" and problem.kind != "in_doubt":
@@ -168,6 +173,7 @@ def stop(
 ) -> Outcome:
     """Hold or skip a message that a worker would not run, if the ledger's verdicts agree."""
     envelope = claim.envelope
+    sessions.lock(tx, envelope.session)
     for verdict in heard:
         apply(tx, verdict)
     verdicts = sessions.refresh(tx, [envelope], fresh=False)
@@ -197,6 +203,7 @@ def stop(
 
 def observe(tx: Transaction, claim: Claim, found: Stop) -> None:
     """Report, once for a session, what would have stopped it."""
+    sessions.lock(tx, claim.envelope.session)
     if not incidents.find_open(tx, ("session", claim.envelope.session), "observed"):
         problem = _breach_problem(tx, claim, found)
         id = incidents.open_incident(tx, problem, claim.agent, claim.envelope, state="observed")

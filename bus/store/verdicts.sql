@@ -6,7 +6,7 @@ SET state = excluded.state, time = excluded.time, verdict = excluded.verdict;
 
 -- name: idle_work_of_session
 SELECT seq, subject, headers, state FROM fiamme.work
-WHERE session = :session AND state <> 'claimed';
+WHERE session = :session AND state <> 'claimed' $LOCK;
 
 -- name: ancestor
 SELECT parent, source, subject, preview FROM fiamme.inbox WHERE id = :id LIMIT 1;

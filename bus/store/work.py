@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from fiamme.bus.ledger.database import Row
+from fiamme.bus.ledger.database import Conflict, Row
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.protocols.lifecycle import State
 from fiamme.protocols.wire import headers
@@ -67,11 +67,14 @@ class Completion(msgspec.Struct, gc=False):
 
 
 def load(tx: Transaction, seq: int) -> Work:
-    return Work(*tx.run("work_row", seq=seq)[0])
+    """The row is locked. If it has gone since the caller saw it, the transaction starts again."""
+    for row in tx.run("work_row", seq=seq):
+        return Work(*row)
+    raise Conflict
 
 
 def owned(tx: Transaction, claims: list[Claim]) -> list[Work | None]:
-    """Each claim's row, or None for a claim that has passed to another worker."""
+    """Each claim's row, locked, or None for a claim that has passed to another worker."""
     rows = tx.batch("owned_work", [(claim.seq,) for claim in claims], owner=tx.owner)
     ours = {row[:2]: Work(*row) for row in rows}
     return [ours.get((claim.seq, claim.fence)) for claim in claims]
@@ -80,6 +83,8 @@ def owned(tx: Transaction, claims: list[Claim]) -> list[Work | None]:
 def admit(tx: Transaction, rows: list[Row]) -> None:
     """The rows have the columns of the query's batch."""
     tx.batch("admit_work", rows, owner=tx.owner, now=tx.now)
+    if tx.concurrent:
+        tx.expect(0, "admitted_elsewhere", [row[:3] for row in rows])
 
 
 def claim(tx: Transaction, numbers: list[Row]) -> list[Claim]:
@@ -120,9 +125,8 @@ def _finish(tx: Transaction, source: str, target: State, rows: list[Row]) -> dic
     """Move messages to the inbox. Gives the waiting callers of each, by its number and fence."""
     tx.batch("finish_work", rows, state=str(source), outcome=str(target), now=tx.now)
     finished = tx.batch("delete_finished", [row[:2] for row in rows], state=str(source))
-    for *_, serial, _ in finished:
-        if serial:
-            unblock(tx, serial, free=source in (State.CLAIMED, State.READY, State.PARKED))
+    serials = [serial for _, _, serial, _ in finished if serial]
+    unblock(tx, *serials, free=source in (State.CLAIMED, State.READY, State.PARKED))
     return {(seq, fence): reply for seq, fence, _, reply in finished}
 
 
@@ -135,6 +139,7 @@ def postpone(tx: Transaction, work: Work, delay: float, failure: str | None = No
 
 def queue_behind(tx: Transaction, work: Work, serial: str) -> None:
     """For a message whose serial key was not known when it was admitted."""
+    tx.lock("serial", serial)
     tx.run("queue_work_behind", seq=work.seq, fence=work.fence, serial=serial)
     wake(tx)
 
@@ -173,16 +178,16 @@ def hold(tx: Transaction, work: Work, incident: str, reason: str, *, failed: boo
 def resume(tx: Transaction, incident: str) -> None:
     resumed = tx.run("resume_work", incident=incident, now=tx.now)
     journal.add_event(tx, [seq for seq, _ in resumed], "resumed")
-    for serial in {serial for _, serial in resumed if serial}:
-        unblock(tx, serial)
+    unblock(tx, *{serial for _, serial in resumed if serial})
     wake(tx)
 
 
-def unblock(tx: Transaction, serial: str, *, free: bool = False) -> None:
+def unblock(tx: Transaction, *serials: str, free: bool = False) -> None:
     """Let a serial key's oldest message run, unless another has the key. `free` says none has."""
-    tx.lock("serial", serial)
-    tx.run("unblock_work", serial=serial, free=int(free))
-    wake(tx)
+    tx.lock("serial", *serials)
+    for serial in serials:
+        tx.run("unblock_work", serial=serial, free=int(free))
+        wake(tx)
 
 
 def set_isolated(tx: Transaction, claim: Claim, isolated: bool) -> bool:

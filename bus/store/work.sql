@@ -1,7 +1,7 @@
 -- Every statement that changes a message's state is in this file. Each checks the state that it
 -- moves the message from. The fence rises with every claim, so it names one worker's claim.
 
--- The guard is the unique index on (id, agent).
+-- The guard is the unique index on (id, agent), and then `admitted_elsewhere`.
 -- name: admit_work
 -- batch: seq int, agent text, id text, session text, begun real, parent text, subject text, source text, handler text, rule text, hop int, key text, named int, trace text, time real, kept_from real, position int, state text, serial text, reply text, headers bytes, body bytes, tenant text
 INSERT INTO fiamme.work (
@@ -13,6 +13,13 @@ SELECT seq, agent, id, session, begun, parent, subject, source, handler, rule, h
     CASE WHEN state = 'claimed' THEN 1 ELSE 0 END, :now, serial, reply, headers, body, tenant
 FROM batch WHERE true
 ON CONFLICT (id, agent) DO NOTHING;
+
+-- The index cannot stop a message that another writer has admitted and finished meanwhile.
+-- name: admitted_elsewhere
+-- batch: seq int, agent text, id text
+SELECT seq FROM batch
+WHERE NOT EXISTS (SELECT 1 FROM fiamme.work w WHERE w.seq = batch.seq)
+    OR EXISTS (SELECT 1 FROM fiamme.inbox i WHERE i.id = batch.id AND i.agent = batch.agent);
 
 -- name: claim_work
 -- batch: seq int
@@ -33,7 +40,7 @@ SELECT w.seq, w.agent, w.id, w.session, w.parent, w.subject, w.source, w.rule, w
     :outcome, batch.reason, batch.sent, coalesce(substr(w.body, 1, 160), w.body),
     batch.result_type, batch.result, w.tenant
 FROM batch CROSS JOIN fiamme.work w
-WHERE w.seq = batch.seq AND w.fence = batch.fence AND w.state = :state;
+WHERE w.seq = batch.seq AND w.fence = batch.fence AND w.state = :state $LOCK;
 
 -- name: delete_finished
 -- batch: seq int, fence int
@@ -109,11 +116,11 @@ RETURNING seq;
 -- name: owned_work
 -- batch: seq int
 SELECT w.seq, fence, state, agent, id, session, named, serial, reply, incident, reason
-FROM batch CROSS JOIN fiamme.work w WHERE w.seq = batch.seq AND w.owner = :owner;
+FROM batch CROSS JOIN fiamme.work w WHERE w.seq = batch.seq AND w.owner = :owner $LOCK;
 
 -- name: work_row
 SELECT seq, fence, state, agent, id, session, named, serial, reply, incident, reason
-FROM fiamme.work WHERE seq = :seq;
+FROM fiamme.work WHERE seq = :seq $LOCK;
 
 -- name: delete_work
 -- batch: seq int

@@ -154,9 +154,9 @@ async def test_pruning_does_not_rest_while_the_inbox_grows(rig, monkeypatch):
         await bus.publish_many("in", range(len(seen), len(seen) + count))
         await bus.serve(agent, until_idle=True)
 
-    async def write_among_deliveries(logic):
+    async def write_among_deliveries(logic, **options):
         await handle(12)
-        return await ledger.write(logic)
+        return await ledger.write(logic, **options)
 
     await handle(20)
     age = "UPDATE fiamme.inbox SET kept_from = kept_from - 7200"

@@ -1,0 +1,48 @@
+-- Settings last for one transaction, because behind a pooler the session is not ours alone.
+-- The server ends a transaction whose client is frozen or cut off, well inside a lease.
+-- Every writer shares one lock. A migration, and Fiamme 0.1.0, take that lock for themselves.
+-- name: start_transaction
+SELECT set_config('lock_timeout', :lock_wait, true),
+    set_config('statement_timeout', :statement_limit, true),
+    set_config('idle_in_transaction_session_timeout', '3s', true),
+    set_config('jit', 'off', true),
+    set_config('extra_float_digits', '3', true),
+    CASE WHEN current_setting('synchronous_commit') = 'off'
+        THEN set_config('synchronous_commit', 'on', true) END,
+    CASE WHEN :shared THEN pg_advisory_xact_lock_shared(:lock) END,
+    $NOW;
+
+-- name: set_limits
+SELECT set_config('lock_timeout', :lock_wait, true),
+    set_config('statement_timeout', :statement_limit, true);
+
+-- name: exclude_writers
+SELECT pg_advisory_xact_lock(:lock);
+
+-- name: wait_for_locks
+-- batch: number int, exclusive int
+SELECT CASE WHEN exclusive = 1 THEN pg_advisory_xact_lock(number)
+    ELSE pg_advisory_xact_lock_shared(number) END
+FROM batch;
+
+-- Gives the locks that it could not take.
+-- name: try_locks
+-- batch: number int, exclusive int
+SELECT number FROM batch
+WHERE NOT CASE WHEN exclusive = 1 THEN pg_try_advisory_xact_lock(number)
+    ELSE pg_try_advisory_xact_lock_shared(number) END;
+
+-- name: next_numbers
+SELECT nextval('fiamme.numbers') FROM generate_series(1, CAST(:count AS bigint));
+
+-- If `settle_commit` has given this transaction up, the NULL makes it fail.
+-- name: mark_commit
+INSERT INTO fiamme.commits AS c VALUES (:connection, :number, $NOW)
+ON CONFLICT (connection) DO UPDATE
+SET number = CASE WHEN c.number >= 0 THEN excluded.number END, time = excluded.time;
+
+-- Waits for a commit that is under way, and rules out one that has yet to reach the server.
+-- name: settle_commit
+INSERT INTO fiamme.commits AS c VALUES (:connection, -1, $NOW)
+ON CONFLICT (connection) DO UPDATE SET number = CASE WHEN c.number = :number THEN c.number ELSE -1 END
+RETURNING number;

@@ -1,0 +1,484 @@
+"""The transactions that can meet, each with the guards that keep it right."""
+
+import time
+from functools import partial
+from itertools import combinations_with_replacement
+
+from msgspec.structs import replace
+
+from fiamme.bus.ledger.user_sql import Statement
+from fiamme.bus.store import (
+    agent_tables,
+    attempts,
+    claims,
+    decisions,
+    duplicates,
+    effects,
+    outbox,
+    pruning,
+    runs,
+    schedules,
+    stalls,
+    verdicts,
+    work,
+)
+from fiamme.bus.store.claims import InboundMessage, Subscription
+from fiamme.bus.store.decisions import Target
+from fiamme.bus.store.effects import EffectId
+from fiamme.bus.store.events import DuplicateStopped
+from fiamme.bus.store.incidents import Problem
+from fiamme.bus.store.leases import Lease
+from fiamme.protocols.calendar.units import Rate
+from fiamme.protocols.loops.budgets import Breach
+from fiamme.protocols.wire import headers, identity
+from fiamme.protocols.wire.notices import DuplicateNotice
+from fiamme.protocols.wire.outgoing import Outgoing
+from fiamme.protocols.wire.verdicts import Verdict
+
+from .racing import Race
+
+START = round(time.time() - 100)
+SESSION = identity.task("in", b"", "text/plain", START, key="m").session
+SUB_TASK = "5" * 32
+FAILED = Problem("failed", ("failed",), "it failed")
+TOO_FAR = verdicts.Stop(Breach("budget", "max_hops", "too far", ""), "", 0, 0)
+CHARGE = EffectId("agent", "charge", 1, "order")
+_SUCCESSES = {}
+
+
+def admit(tx, _=None, key="m", copy=0, session=None, agent="agent", **options):
+    """Gives the claim, if the message is claimed."""
+    envelope = identity.task("in", b"", "text/plain", START + copy, key=key)
+    envelope.session = session or envelope.session
+    subscription, position = Subscription(agent, "default", 3600.0), (START + copy) * 10**9
+    block = headers.render(envelope)
+    inbound = InboundMessage(subscription, "in", envelope, block, b"", position, **options)
+    [claimed] = claims.receive(tx, [[inbound]])
+    return claimed[0] if claimed else None
+
+
+def quietly(function, **options):
+    """For a result that holds numbers or times, which differ from run to run."""
+
+    def call(tx, given):
+        function(tx, given, **options)
+
+    return call
+
+
+def fenced(logic):
+    return lambda tx, claim: attempts.fenced(tx, claim, None, lambda tx, row: logic(tx, row, claim))
+
+
+def commit(tx, claim, ending=None):
+    completion = work.Completion(claim, 1.0, ending)
+    statement = Statement("INSERT INTO results VALUES (1)", {})
+    success = attempts.Success(completion, None, False, [Outgoing("out", b"", b"")], [statement])
+    # As in a worker, a transaction that runs again gets the same request.
+    return attempts.commit(tx, [_SUCCESSES.setdefault((claim.seq, tx.database), success)])
+
+
+def take(tx, _=None):
+    return len(claims.take_due(tx, "agent", "in", 10, 1000))
+
+
+def take_over(tx, _=None):
+    """As worker `b` would once the lease of `a` has lapsed."""
+    return len(work.take_back(tx, "a", crashed=True)), take(tx)
+
+
+def incident_of(tx):
+    [(id,)] = tx.database.run_sql("SELECT id FROM fiamme.incidents", {})
+    return Target("incident", id)
+
+
+def resume(tx, _=None, happened=None):
+    return [each.state for each in decisions.resume(tx, incident_of(tx), happened, None)]
+
+
+def cancel(tx, _=None):
+    return [each.state for each in decisions.cancel(tx, incident_of(tx))]
+
+
+def cancel_session(tx, _=None):
+    decisions.cancel(tx, Target("session", SESSION))
+
+
+def resume_session(tx, _=None):
+    decisions.resume(tx, Target("session", SESSION), None, None)
+
+
+def ask_again(tx, _=None, token="second"):
+    """The broker dropped a copy of the message, and the copy's sender waits for the answer."""
+    where = {"id": SESSION, "session": SESSION, "subject": "in", "rule": "default"}
+    copy = DuplicateNotice(**where, source="client", time=START + 1, reply=token)
+    duplicates.record(tx, token, DuplicateStopped("broker", copy))
+
+
+def ask_again_inside(tx, _):
+    ask_again(tx, token="third")
+
+
+postpone = fenced(lambda tx, row, _: work.postpone(tx, row, 0, "failed"))
+queue_behind = fenced(lambda tx, row, _: work.queue_behind(tx, row, "key"))
+skip = fenced(lambda tx, row, _: work.skip(tx, row, "ended", whole_session=False))
+hold = fenced(
+    lambda tx, row, claim: verdicts.hold_unless_cancelled(
+        tx, row, claim.envelope, FAILED, failed=True
+    )
+)
+stop = fenced(lambda tx, row, claim: verdicts.stop(tx, row, claim, [], TOO_FAR))
+copy = quietly(admit, copy=1)
+
+
+def ready(tx):
+    admit(tx, wanted=False)
+
+
+def held(tx, **options):
+    hold(tx, admit(tx, **options))
+
+
+def blocked(tx):
+    """Gives the claim of the message that is ahead."""
+    ahead = admit(tx, key="ahead", serial="key")
+    admit(tx, serial="key")
+    return ahead
+
+
+def done(tx, **options):
+    commit(tx, admit(tx, **options))
+
+
+def every_pair(name, prepare, of_a, of_others=()):
+    """`of_a` need the claim, so they race as worker `a`, whose writes may use two connections."""
+    moves = {**of_a, **dict(of_others)}
+    return {
+        f"{name}: {x}, {y}": Race(
+            prepare, moves[x], moves[y], b_is="a" if y in of_a else "b", a_may_pass=x == "claim"
+        )
+        for x, y in combinations_with_replacement(moves, 2)
+    }
+
+
+_ON_A_CLAIM = {
+    "commit": commit,
+    "postpone": postpone,
+    "queue_behind": queue_behind,
+    "give_back": lambda tx, claim: work.give_back(tx, [claim]),
+    "hold": hold,
+    "skip": skip,
+}
+_ANY_TIME = {"copy": copy, "ask again": ask_again}
+TRANSITIONS = {
+    **every_pair("claimed", admit, _ON_A_CLAIM, {"take_over": take_over, **_ANY_TIME}),
+    **every_pair("ready", ready, {}, {"claim": take, "cancel": cancel_session, **_ANY_TIME}),
+    **every_pair("held", held, {}, {"resume": resume, "cancel": cancel, **_ANY_TIME}),
+    **every_pair("blocked", blocked, {"unblock": commit}, {"cancel": cancel_session, **_ANY_TIME}),
+}
+
+
+def nothing(tx):
+    return None
+
+
+def both(first, second):
+    def run(tx, given):
+        first(tx, given)
+        second(tx, given)
+
+    return run
+
+
+def two_claims(tx, **options):
+    return admit(tx, **options), admit(tx, key="n", session=SESSION, **options)
+
+
+def on(number, logic, **options):
+    return lambda tx, pair: logic(tx, pair[number], **options)
+
+
+def one_held_and_one_claimed(tx, how=hold):
+    first, second = two_claims(tx)
+    how(tx, first)
+    return second
+
+
+def session_held(tx):
+    return one_held_and_one_claimed(tx, stop)
+
+
+def held_apart(tx):
+    """The message that may join the incident is in another session."""
+    held(tx)
+    return admit(tx, key="n")
+
+
+def held_in_a_sub_task(tx):
+    claim = admit(tx)
+    claim.envelope.chain = replace(claim.envelope.chain, scopes=(SUB_TASK,))
+    block = headers.render(claim.envelope)
+    tx.database.run_sql("UPDATE fiamme.work SET headers = :block", {"block": block})
+    hold(tx, claim)
+    return claim, admit(tx, key="n")
+
+
+def cancel_sub_task(tx, pair):
+    verdicts.cancel_sub_tasks(tx, [SUB_TASK], pair[0].envelope, "no longer needed")
+
+
+def hear(generation, state="held"):
+    verdict = Verdict(
+        scope=SESSION, session=SESSION, state=state, generation=generation, time=START
+    )
+    return lambda tx, _: verdicts.apply(tx, verdict)
+
+
+def issue(tx, _):
+    verdicts.issue(tx, SESSION, SESSION, "held", START)
+
+
+def begin_effect(tx, claim):
+    policy = effects.Policy(idempotent=False, checked=True, settle=0)
+    [turn] = effects.begin(tx, [effects.Request(CHARGE, policy, claim, None)])
+    return turn and turn[:2]
+
+
+def lease_of(name, seconds):
+    lease = Lease(seconds)
+    lease.id = name
+    return lease
+
+
+def renew(tx, _=None):
+    lease_of("a", 3600).before_commit(tx)
+
+
+def lapsed(tx):
+    lease_of("a", 0).before_commit(tx)
+    tx.database.run_sql("UPDATE fiamme.workers SET expires = expires - 9, seen = seen - 9", {})
+    return admit(tx)
+
+
+def take_over_lapsed(tx, _):
+    lease_of("b", 0).take_over(tx)
+
+
+def effect_of_a_lost_worker(tx):
+    pair = two_claims(tx)
+    begin_effect(tx, pair[0])
+    return pair
+
+
+def both_alive(tx):
+    renew(tx)
+    return two_claims(tx)
+
+
+def send(tx, _):
+    outbox.take_due(tx, 10, 1000)
+    return [message.subject for event in tx.events for _, message in event.rows]
+
+
+def unsent(tx):
+    outbox.add(tx, Outgoing("out", b"", b"", delay=-1))
+
+
+def staged(tx):
+    tx.database.run_sql("INSERT INTO fiamme.staged VALUES (DEFAULT, 's', 'out', '', '')", {})
+
+
+def tick(tx, _):
+    if due := schedules.last_tick(tx, "agent", "daily") is None:
+        schedules.record_tick(tx, "agent", "daily", 1.0)
+    return due
+
+
+def two_runs(tx):
+    held(tx)
+    admit(tx, key="n", wanted=False)
+    tx.database.run_sql("UPDATE fiamme.work SET source = 'schedule'", {})
+
+
+def start_run(tx, _):
+    schedules.take_due(tx, "agent", "in", 10, limit=1)
+
+
+def prune(tx, _, limit=10):
+    pruning._prune_chunk(tx, "default", -10, limit, 0)
+    return 0
+
+
+def session_done(tx):
+    done(tx)
+    done(tx, agent="other")
+
+
+def once(tx, _=None, retry=False):
+    return runs.begin(tx, "backup", "", 60, retry=retry).action
+
+
+def once_begun(tx):
+    return runs.begin(tx, "backup", "", 60, retry=False).run
+
+
+def once_abandoned(tx):
+    run = once_begun(tx)
+    tx.database.run_sql("DELETE FROM fiamme.workers", {})
+    return run
+
+
+def once_in_doubt(tx):
+    runs.end(tx, "backup", once_begun(tx), "unknown", None, "it failed")
+
+
+def once_ends(tx, run):
+    runs.end(tx, "backup", run, "done", None, "")
+
+
+def stall(claim):
+    return stalls.Stall.of(claim, "retries", "in", "it retries")
+
+
+def report(tx, claim):
+    stalls.report(tx, stall(claim))
+
+
+def end_stall(tx, claim):
+    stalls.end(tx, [stall(claim).key])
+
+
+def one_stalled(tx):
+    pair = two_claims(tx)
+    report(tx, pair[0])
+    return pair
+
+
+def skip_if_ready(tx, _):
+    [(seq,)] = tx.database.run_sql("SELECT seq FROM fiamme.work", {})
+    if is_ready := (row := work.load(tx, seq)).state == "ready":
+        work.skip(tx, row, "ended", whole_session=False)
+    return is_ready
+
+
+def create_notes(tx, _):
+    agent_tables._create(tx, "agent", "CREATE TABLE IF NOT EXISTS notes (n int)", "mark")
+
+
+def finish_a_copy(tx, _):
+    if claim := admit(tx, copy=1):
+        commit(tx, claim)
+
+
+new = quietly(admit)
+serial = partial(quietly, admit, serial="key")
+limited = partial(quietly, admit, rate=Rate(1, 60))
+
+OTHERS = {
+    "two copies": Race(nothing, new, copy, "admitted_elsewhere"),
+    "a copy that finishes at once": Race(nothing, new, finish_a_copy, "admitted_elsewhere"),
+    "a copy and a commit": Race(admit, commit, copy, "note_copy_in_work finish_work"),
+    "a copy and pruning": Race(
+        done, prune, copy, "note_copy_in_inbox expired_inbox", a_may_pass=True
+    ),
+    "two prunings": Race(
+        session_done, partial(prune, limit=1), partial(prune, limit=1), "pruning._prune_chunk"
+    ),
+    "a failure and a takeover": Race(admit, hold, take_over, "owned_work"),
+    "two polls, and a retry": Race(
+        ready,
+        take,
+        lambda tx, _: [
+            work.postpone(tx, work.load(tx, claim.seq), 60)
+            for claim in claims.take_due(tx, "agent", "in", 10, 1000)
+        ],
+        "due_work",
+    ),
+    "a poll and a cancel": Race(ready, take, cancel_session, "idle_work_of_session"),
+    "one serial key": Race(nothing, serial(), serial(key="n"), "claims.receive"),
+    "a serial key is freed": Race(
+        partial(admit, serial="key"), commit, serial(key="n"), "work.unblock"
+    ),
+    "a serial key is found late": Race(admit, queue_behind, serial(key="n"), "work.queue_behind"),
+    "a rate limit": Race(nothing, limited(), limited(key="n"), "claims._too_fast"),
+    "an early request": Race(
+        nothing, new, ask_again, "duplicates.early_requests duplicates._answer"
+    ),
+    "a late request": Race(admit, commit, ask_again),
+    "two requests": Race(admit, ask_again, ask_again_inside),
+    "one trouble": Race(
+        lambda tx: (admit(tx), admit(tx, key="n")),
+        on(0, hold),
+        on(1, hold),
+        "incidents.open_incident",
+        "a",
+    ),
+    "joining and resuming": Race(held_apart, hold, resume, "open_incident_with"),
+    "joining and cancelling": Race(held_apart, hold, cancel, "decisions._concerned lock_incident"),
+    "joining and cancelling a session": Race(held_apart, hold, cancel_session),
+    "joining and hearing of a cancel": Race(held_apart, hold, hear(1000, "cancelled")),
+    "reading a row, and a poll": Race(ready, take, skip_if_ready, "work_row", a_may_pass=True),
+    "one schema": Race(
+        lambda tx: tx.database.script("DROP TABLE IF EXISTS notes"),
+        create_notes,
+        create_notes,
+        "agent_tables._create",
+    ),
+    "joining and cancelling a sub-task": Race(
+        held_in_a_sub_task, on(1, hold), cancel_sub_task, "verdicts._skip_waiting"
+    ),
+    "failing in a cancelled session": Race(
+        admit, hold, cancel_session, "verdicts.hold_unless_cancelled"
+    ),
+    "two stops": Race(two_claims, on(0, stop), on(1, stop), "verdicts.stop", "a"),
+    "a stop and a resume": Race(session_held, stop, resume),
+    "a stop and a resume of the session": Race(session_held, stop, resume_session),
+    "a stop and a cancel": Race(session_held, stop, cancel),
+    "resuming and cancelling a session": Race(session_held, resume_session, cancel_session),
+    "two endings": Race(
+        two_claims, on(0, commit, ending="x"), on(1, commit, ending="y"), "verdicts.end", "a"
+    ),
+    "two verdicts issued": Race(nothing, issue, issue, "verdicts._announce"),
+    "two verdicts heard": Race(nothing, hear(1), hear(2), "verdicts._write"),
+    "two observations": Race(
+        two_claims,
+        on(0, verdicts.observe, found=TOO_FAR),
+        on(1, verdicts.observe, found=TOO_FAR),
+        "verdicts.observe",
+    ),
+    "one effect key": Race(
+        both_alive, on(0, begin_effect), on(1, begin_effect), "effects.begin", "a"
+    ),
+    "a check and a late success": Race(
+        effect_of_a_lost_worker,
+        on(1, begin_effect),
+        lambda tx, _: effects.end(tx, CHARGE, 1, "done"),
+        "effects.end_all",
+    ),
+    "a check and a confirmation": Race(
+        effect_of_a_lost_worker,
+        on(1, begin_effect),
+        lambda tx, pair: (
+            effects.confirm(tx, [(CHARGE, 1, pair[0])]) != [None],
+            renew(tx),
+        ),
+        "effects.confirm",
+        "a",
+    ),
+    "a renewal and a takeover": Race(lapsed, renew, take_over_lapsed, "lock_worker"),
+    "a claim and a takeover": Race(lapsed, both(quietly(admit, key="n"), renew), take_over_lapsed),
+    "two senders": Race(unsent, send, send, "due_outbox"),
+    "two senders of staged messages": Race(staged, send, send),
+    "two ticks": Race(nothing, tick, tick, "schedules.last_tick"),
+    "two runs of a schedule": Race(
+        two_runs, start_run, both(resume, start_run), "schedules.take_due"
+    ),
+    "two runs of once": Race(nothing, once, once, "runs.review"),
+    "a review and an ending": Race(once_abandoned, once_ends, once, "runs.end"),
+    "a run of once and a resume": Race(
+        once_in_doubt, once, partial(resume, happened=False), "once_runs"
+    ),
+    "a stall joins as another ends": Race(
+        one_stalled, on(1, report), on(0, end_stall), "stalls.announce stalls.end"
+    ),
+}

@@ -1,0 +1,67 @@
+"""Transactions that run side by side give a result that running them in turn could give."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from fiamme.bus.ledger import postgres as driver
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.store import incidents
+
+from .races import OTHERS, TRANSITIONS
+from .racing import Track
+
+HELPERS = ("lock", "_lock", "_lock_and_read")
+GUARDS = [(guard, name) for name, race in OTHERS.items() for guard in race.guards.split()]
+
+
+@pytest.fixture(scope="module")
+def track(postgres):
+    url = postgres.new_database()
+    track = Track(url)
+    yield track
+    track.close()
+    postgres.drop_database(url)
+
+
+@pytest.mark.parametrize("name", [*TRANSITIONS, *OTHERS])
+def test_no_forced_order_gives_a_new_result(track, name):
+    anomaly = track.anomaly((TRANSITIONS | OTHERS)[name])
+    assert not anomaly, anomaly
+
+
+@pytest.mark.parametrize(("guard", "name"), GUARDS)
+def test_a_race_goes_wrong_without_its_guard(track, monkeypatch, guard, name):
+    remove(guard, monkeypatch)
+
+    assert track.anomaly(OTHERS[name])
+
+
+def remove(guard, monkeypatch):
+    """A guard is a query that locks rows or is expected to give some, or a function's locks."""
+    statement, expect = driver._statement, Transaction.expect
+
+    def without_row_locks(query, schema, writing):
+        return statement(query, schema, writing and query != guard)
+
+    def without_expecting(tx, count, query, rows=(), /, **params):
+        if query == guard:
+            tx.database.run(query, params, rows)
+        else:
+            expect(tx, count, query, rows, **params)
+
+    def unless_called_by_the_guard(lock):
+        def maybe_lock(*arguments, **options):
+            frame = sys._getframe(1)
+            while frame.f_code.co_name in HELPERS:
+                frame = frame.f_back
+            if f"{Path(frame.f_code.co_filename).stem}.{frame.f_code.co_name}" != guard:
+                lock(*arguments, **options)
+
+        return maybe_lock
+
+    monkeypatch.setattr(driver, "_statement", without_row_locks)
+    monkeypatch.setattr(Transaction, "expect", without_expecting)
+    for owner in (Transaction, incidents):
+        monkeypatch.setattr(owner, "lock", unless_called_by_the_guard(owner.lock))
