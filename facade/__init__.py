@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fiamme.agents.errors import Reject as Reject
     from fiamme.agents.errors import Retry as Retry
     from fiamme.agents.once import once as once
+    from fiamme.bus.reports.following import SessionInfo as SessionInfo
     from fiamme.bus.store.incidents import HeldMessage as HeldMessage
     from fiamme.bus.store.incidents import Incident as Incident
     from fiamme.bus.store.waits import Wait as Wait
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from fiamme.protocols.errors import SettingsError as SettingsError
     from fiamme.protocols.errors import TaskFailed as TaskFailed
     from fiamme.protocols.errors import UsageError as UsageError
+    from fiamme.protocols.wire.chunks import Chunk as Chunk
     from fiamme.protocols.wire.outgoing import Receipt as Receipt
 
     from .client import Bus as Bus
@@ -36,6 +38,7 @@ else:
         "Agent": "agents.agent",
         "BrokerError": "protocols.errors",
         "Bus": "client",
+        "Chunk": "protocols.wire.chunks",
         "Context": "agents.context.context",
         "FiammeError": "protocols.errors",
         "HeldMessage": "bus.store.incidents",
@@ -47,6 +50,7 @@ else:
         "Receipt": "protocols.wire.outgoing",
         "Reject": "agents.errors",
         "Retry": "agents.errors",
+        "SessionInfo": "bus.reports.following",
         "SettingsError": "protocols.errors",
         "TaskFailed": "protocols.errors",
         "UsageError": "protocols.errors",

@@ -15,6 +15,7 @@ from fiamme.bus.config import Project
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.migrations import location_of
 from fiamme.bus.publish import TaskPublisher
+from fiamme.bus.reports.following import Follower
 from fiamme.bus.telemetry.logs import log_context
 from fiamme.bus.telemetry.metrics import Metrics
 from fiamme.bus.telemetry.tracing import Tracing
@@ -34,6 +35,7 @@ class Core:
         self.tracing = Tracing(payloads=project.settings.telemetry.payloads)
         self._parts: tuple[Broker, TaskPublisher] | None = None
         self._admin: Admin | None = None
+        self._follower: Follower | None = None
         self._opening_admin = asyncio.Lock()
         self._stack = AsyncExitStack()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -52,7 +54,7 @@ class Core:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._parts = self._admin = None
+        self._parts = self._admin = self._follower = None
         await shielded(self._stack.aclose)
 
     @property
@@ -85,6 +87,11 @@ class Core:
         if caught_up:
             await self._admin.catch_up()
         return self._admin
+
+    async def follower(self) -> Follower:
+        admin = await self.admin()
+        self._follower = self._follower or Follower(self.broker, admin.ledger)
+        return self._follower
 
     def _opened(self) -> tuple[Broker, TaskPublisher]:
         if self._parts is None:

@@ -16,9 +16,11 @@ from fiamme.protocols.errors import UsageError
 
 from .deadline import Deadline
 from .interruptions import ClaimLost, Interruption, TimedOut
+
+from .emitter import Emitter
 from .journal import Journal
 from .loop_guard import LoopGuard
-from .operations import Operations, inside
+from .operations import Operation, Operations, inside
 from .replay import Replay
 from .services import RunningAgent, Services, Slot
 from .staged import Staged
@@ -46,6 +48,7 @@ class Attempt:
     failed_calls: tuple[BaseException, ...] = ()
     """Each `TaskFailed` of a sub-task. If the handler lets one through, a retry cannot help."""
     _replay: Replay | None = None
+    _emitter: Emitter | None = None
     _waits = 0
 
     def __init__(
@@ -67,6 +70,34 @@ class Attempt:
         signature = self.claim.agent, self.handler.pattern
         self._replay = self._replay or Replay(self, self.agent.version, signature)
         return self._replay
+
+    def emit(self, data: object) -> None:
+        """A step's thread may go on after its attempt, since the next attempt takes its result."""
+        if not (part := inside.get()):
+            self.check_open("ctx.emit")
+        self._chunks().emit(part, data)
+
+    def begin_part(self, part: Operation | None) -> None:
+        if self._emitter or self.claim.fence > 1:
+            self._chunks().begin(part)
+
+    def _chunks(self) -> Emitter:
+        """Two threads may emit their first chunks at once, and `setdefault` is atomic."""
+        return self._emitter or vars(self).setdefault(
+            "_emitter", Emitter(self.claim, self.services.chunks)
+        )
+
+    @property
+    def has_unsent_chunks(self) -> bool:
+        return self._emitter is not None and self.services.chunks.is_sending(self._session)
+
+    async def send_chunks(self) -> None:
+        """Chunks are stored before the outcome, because a replay does not emit them again."""
+        await self.services.chunks.sent(self._session)
+
+    @property
+    def _session(self) -> str:
+        return self.claim.envelope.session
 
     def note_error(self, error: BaseException) -> None:
         """The attempt ends with this error."""
@@ -94,6 +125,7 @@ class Attempt:
 
     def enter_handler(self) -> None:
         self.phase = Phase.IN_HANDLER
+        self.begin_part(None)
 
     def start_timeout(self) -> None:
         self._deadline.run(self._time_out)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from fiamme.agents.spec import AgentSpec
 from fiamme.bus.broker.broker import Broker
+from fiamme.bus.chunks.sender import ChunkSender
 from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.user_reads import UserReads
@@ -31,6 +32,7 @@ class AbandonedThread(NamedTuple):
 class Services:
     settings: Settings
     broker: Broker
+    chunks: ChunkSender
     ledger: Ledger
     lease: Lease
     tracing: Tracing

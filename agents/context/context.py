@@ -266,6 +266,10 @@ class Context:
         message = signal_message(question, payload, os.urandom(16).hex(), limit)
         self._attempt.staged.signals.append(message)
 
+    def emit(self, data: object) -> None:
+        """Send a chunk to the readers of `bus.stream` now. It works in steps and their threads."""
+        self._attempt.emit(data)
+
     def spend(self, *, tokens: int = 0, cost: float = 0.0) -> None:
         """Count against the session's budget. A replayed step's spending is not counted again."""
         steps.spend(self._attempt, tokens, cost)

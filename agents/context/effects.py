@@ -147,6 +147,7 @@ class Effect:
         except BaseException:
             self._record(state)
             raise
+        self.attempt.begin_part(inside.get())
         try:
             result = await invoke(self.function, self.args, self._watch_thread)
             self._services.failpoint(Failpoint.EFFECT_RAN)

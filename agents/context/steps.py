@@ -61,7 +61,11 @@ async def step(
                     services.failpoint(Failpoint.STEP_RAN)
                     data = _encode(name, result, annotation)
                     result = decode_result(data, annotation)
-                    attempt.replay.save_step(visit, data, digest)
+                    try:
+                        if attempt.has_unsent_chunks:
+                            await attempt.send_chunks()
+                    finally:  # the step is paid for, even if this wait is cancelled
+                        attempt.replay.save_step(visit, data, digest)
                     await attempt.save()
                 services.failpoint(Failpoint.STEP_STORED)
     attempt.journal.passed_step(replayed=not runs)
@@ -105,6 +109,7 @@ async def _run(
             await asyncio.wait([earlier.result])
         if earlier.result.done() and not earlier.result.exception():
             return await resolved(earlier.result.result())
+    attempt.begin_part(inside.get())
     return await invoke(function, args, keep)
 
 

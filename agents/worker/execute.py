@@ -51,6 +51,8 @@ async def execute(attempt: Attempt) -> None:
             await _isolate(attempt)
         attempt.check_chain()
         result = await _run_handler(attempt, _decode(attempt))
+        if attempt.has_unsent_chunks:
+            await attempt.send_chunks()
         await _commit(attempt, result)
         outcome = Outcome.DONE
     except KeyboardInterrupt:
@@ -183,6 +185,8 @@ async def _record(attempt: Attempt, decision: Decision) -> Outcome:
     """Write any outcome but success."""
     services, claim, action = attempt.services, attempt.claim, decision.action
     attempt.start_recording()
+    if attempt.has_unsent_chunks:
+        await attempt.send_chunks()
     if decision.reason:
         details = {"attempt": attempt.number, "started": attempt.started}
         attempt.add_event("failed", **details, reason=decision.reason)

@@ -63,7 +63,9 @@ def _failed(attempt: Attempt, error: BaseException) -> Decision:
     claim, handler, settings = attempt.claim, attempt.handler, attempt.services.settings.worker
     reason = describe_error(error)
     if _AWAITED_NONE.search(reason):
-        reason += "; ctx.publish, ctx.db.stage, ctx.spend and ctx.end_session are not awaited"
+        reason += (
+            "; ctx.publish, ctx.emit, ctx.db.stage, ctx.spend and ctx.end_session are not awaited"
+        )
     final = _is_final(attempt, error)
     if not (final or attempt.doubt or claim.failures + 1 >= handler.attempts):
         longest = min(settings.first_retry * 2 ** min(claim.failures, 40), settings.longest_retry)

@@ -17,6 +17,7 @@ from fiamme.agents.version import source_version
 from fiamme.bus.background import Background, shielded
 from fiamme.bus.broker.broker import Broker
 from fiamme.bus.broker.consumer import PullConsumer
+from fiamme.bus.chunks.sender import ChunkSender
 from fiamme.bus.config import Project
 from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.ledger.ledger import Ledger
@@ -99,6 +100,7 @@ class Worker:
         self.services = services = Services(
             settings=settings,
             broker=broker,
+            chunks=ChunkSender(broker),
             ledger=ledger,
             lease=lease,
             tracing=tracing,
@@ -142,6 +144,7 @@ class Worker:
         await self._tasks.open()
         await self._sender.open()
         self._outbox.start(self._sender)
+        self._sender.start(services.chunks.run, "chunks")
         heartbeat.report_activity(services, self.scheduler)
         await ledger.open(verify=True)
         ledger.retry_on_outage = True

@@ -11,6 +11,7 @@ class Names:
         self.registry_stream = f"{namespace}_registry"
         self.control_stream = f"{namespace}_control"
         self.plain_stream = f"{namespace}_plain"
+        self.chunk_stream = f"{namespace}_chunks"
         self.control_subjects = [
             f"{self.internal}{kind}.>" for kind in ("notice", "answer", "freed")
         ]
@@ -22,6 +23,13 @@ class Names:
 
     def subject(self, rule: str, subject: str) -> str:
         return f"{self.namespace}.{rule}.{subject}"
+
+    def chunks(self, session: str) -> str:
+        return f"{self.internal}chunks.{session}"
+
+    def live(self, session: str) -> str:
+        """Where the broker republishes a session's chunks once it has stored them."""
+        return f"{self.internal}live.{session}"
 
     def agent(self, name: str) -> str:
         return self.agents[:-1] + slug(name)

@@ -25,6 +25,7 @@ BROKERS_WINDOW = 0.0
 # the inbox is the better judge.
 PLAIN_WINDOW = 0.1
 SHORTEST_CONTROL_RETENTION = 3600.0
+CHUNK_RETENTION = 3600.0
 
 
 class Route(NamedTuple):
@@ -86,6 +87,13 @@ class Streams:
         await self.load()
         for config in self.configs(self.rules):
             await self._ensure(config, edit=False)
+
+    async def ensure_chunks(self) -> None:
+        """The first chunk makes this stream, so a project that emits none does without it."""
+        names, every = self._names, self._names.chunks(">")
+        config = self._config(names.chunk_stream, [every], CHUNK_RETENTION)
+        config["republish"] = {"src": every, "dest": names.live(">")}
+        await self._ensure(config, edit=False)
 
     async def drop_drained(self) -> None:
         """Remove the plain rules that are turned off, once agents have caught up with them."""

@@ -67,15 +67,11 @@ def session_report(tx: Transaction, session: str, settings: Settings) -> Session
     """`session` is a whole id. A session that this ledger does not know has no messages."""
     messages, trace_id = read_messages(tx, session)
     report = summary(session, messages, trace_id, settings)
-    for intent, count, reentries, _, tokens, cost in tx.run("report_usage", session=session):
-        report.intent = intent
-        report.budget = Budget(count, max(reentries, 0), report.budget.hops, tokens, cost)
+    report.intent, used = usage(tx, session)
+    report.budget = msgspec.structs.replace(used, hops=report.budget.hops)
     for subject, block in tx.run("report_first_headers", session=session):
         report.intent = report.intent or headers.read(subject, block).intent
-    found = [
-        incidents.load(tx, id) for (id,) in tx.run("report_session_incidents", session=session)
-    ]
-    report.incidents = sorted(found, key=lambda incident: incident.opened)
+    report.incidents = session_incidents(tx, session)
     verdict = verdicts.current(tx, session)
     # A reused key restarts the session, and an older verdict then no longer applies.
     if verdict and (tx.value("session_start", session=session) or 0.0) <= verdict.time:
@@ -88,6 +84,18 @@ def session_report(tx: Transaction, session: str, settings: Settings) -> Session
         if state == "held":
             report.finished = None
     return report
+
+
+def usage(tx: Transaction, session: str) -> tuple[str | None, Budget]:
+    """The session's intent, and all that it has used."""
+    for intent, count, reentries, hops, tokens, cost in tx.run("report_usage", session=session):
+        return intent, Budget(count, max(reentries, 0), hops, tokens, cost)
+    return None, Budget()
+
+
+def session_incidents(tx: Transaction, session: str) -> list[Incident]:
+    ids = tx.run("report_session_incidents", session=session)
+    return sorted((incidents.load(tx, id) for (id,) in ids), key=lambda found: found.opened)
 
 
 def named_incidents(tx: Transaction, prefix: str) -> list[Incident]:

@@ -1,0 +1,1 @@
+"""What handlers emit for live readers. It stays in the broker, and out of the ledger."""
