@@ -11,7 +11,6 @@ from fiamme.agents.worker.worker import Options
 from fiamme.bus import staging
 from fiamme.bus.broker.answers import result_of
 from fiamme.bus.broker.signals import send_signal
-
 from fiamme.bus.chunks.reader import ChunkReader
 from fiamme.bus.config import load_project
 from fiamme.bus.meter import Embedder

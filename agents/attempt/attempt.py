@@ -15,9 +15,8 @@ from fiamme.bus.store.work import Claim
 from fiamme.protocols.errors import UsageError
 
 from .deadline import Deadline
-from .interruptions import ClaimLost, Interruption, TimedOut
-
 from .emitter import Emitter
+from .interruptions import ClaimLost, Interruption, TimedOut
 from .journal import Journal
 from .loop_guard import LoopGuard
 from .operations import Operation, Operations, inside

@@ -9,12 +9,15 @@ from functools import partial
 import msgspec
 
 from fiamme.bus.broker.broker import Broker
+from fiamme.bus.broker.signals import read_answer
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.store.incidents import Incident, load
+from fiamme.bus.store.waits import Wait, open_waits
 from fiamme.bus.store.work import NO_RESULT
 from fiamme.protocols.errors import NoAnswer, UsageError
 from fiamme.protocols.wire.notices import Answer
+from fiamme.protocols.wire.signals import Question
 
 from .session import session_incidents, usage
 from .state import State, session_states
@@ -35,6 +38,7 @@ class SessionInfo(msgspec.Struct, frozen=True, kw_only=True):
     started: float | None
     finished: float | None
     incidents: list[Incident]
+    waits: list[Wait]
 
 
 def check_session(session: object) -> str:
@@ -55,9 +59,16 @@ class Follower:
 
     async def has_stopped(self, session: str) -> bool:
         """A session that the ledger does not know may still be in the broker."""
-        known = await self._known_subscribers()
-        found = await self._ledger.read(lambda tx: session_states(tx, [session], known))
-        return session in found and found[session].state not in ("running", "waiting")
+        info = await self.info(session)
+        if info is None or info.state in ("running", "waiting"):
+            return False
+        # A reader that has just sent the answer expects what follows it.
+        retention = self._broker.streams.rules.default.retention
+        for wait in info.waits if info.state == "parked" else ():
+            question = Question(wait.tenant, wait.name, wait.key)
+            if await read_answer(self._broker, question.id, wait.opened - retention):
+                return False
+        return True
 
     async def result(self, session: str, timeout: float | None) -> Answer:
         """The ledger has the results of keyed tasks, and the broker those of requests."""
@@ -100,6 +111,7 @@ def _info(tx: Transaction, session: str, known: Subscribers) -> SessionInfo | No
         started=state.started,
         finished=state.finished,
         incidents=session_incidents(tx, session),
+        waits=open_waits(tx, session),
     )
 
 

@@ -1,6 +1,5 @@
 """A session's state. Every report, and the end of `bus.stream`, takes it from here."""
 
-from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -52,6 +51,8 @@ class _Row(NamedTuple):
     reason: str | None
     parent: str | None
     due: float
+    waits: int
+    """1 if it is parked in a wait or a sleep."""
     finished: float | None = None
     sent: str | None = None
 
@@ -109,7 +110,7 @@ def _pending(session: _Session, subscribers: Subscribers, now: float) -> Iterato
             yield Pending("serial", row.subject, row.agent)
         elif row.state == "ready" and row.due > now:
             yield Pending("retry", row.subject, row.agent, due=row.due)
-        elif row.state == "ready":
+        elif row.state == "ready" or (row.state == "parked" and row.due <= now):
             yield Pending("queue", row.subject, row.agent)
     received = {(row.id, row.agent) for row in session.rows}
     arrived = {id for id, _ in received}
@@ -139,16 +140,18 @@ def _grouped(pending: Iterator[Pending]) -> list[Pending]:
 
 def _state(session: _Session, pending: list[Pending]) -> SessionState:
     rows, verdict = session.rows, session.verdict
-    counts, decided = Counter(row.state for row in rows), verdict.state if verdict else None
+    decided, parked = verdict.state if verdict else None, _parked(rows)
     state: State
     if decided in ("cancelled", "held"):
         state = decided
-    elif counts["claimed"]:
+    elif any(r.state in ("claimed", "parked") and (r.id, r.agent) not in parked for r in rows):
         state = "running"
-    elif counts["held"]:
+    elif any(row.state == "held" for row in rows):
         state = "held"
     elif pending:
         state = "waiting"
+    elif parked:
+        state = "parked"
     elif decided == "ended":
         state = "ended"
     elif any(map(_was_cancelled, rows)):
@@ -162,6 +165,19 @@ def _state(session: _Session, pending: list[Pending]) -> SessionState:
         pending = []
     started = min((row.time for row in rows), default=None)
     return SessionState(state, started, finished, pending, verdict, len(rows))
+
+
+def _parked(rows: list[_Row]) -> set[tuple[str, str]]:
+    """The id and agent of each parked handler, and of the callers that wait for it."""
+    unfinished = {(row.id, row.agent): row for row in rows if row.finished is None}
+    found: set[tuple[str, str]] = set()
+    stack = [row for row in rows if row.waits]
+    while stack:
+        row = stack.pop()
+        found.add((row.id, row.agent))
+        if (caller := unfinished.pop((row.parent or "", row.source), None)) is not None:
+            stack.append(caller)
+    return found
 
 
 def _was_cancelled(row: _Row) -> bool:

@@ -141,6 +141,29 @@ async def test_a_stream_ends_when_held_and_goes_on_from_its_cursor(rig):
     assert [(c.data, c.reset) for c in after] == [("", True), ("good", False)]
 
 
+@pytest.mark.parametrize("subject", ["poems", "orders"])
+async def test_a_stream_ends_when_parked_and_goes_on_after_the_signal(rig, subject):
+    async def write(_, ctx):
+        await ctx.step("draft", ctx.emit, "draft")
+        ctx.emit(await ctx.wait("approval", 7))
+
+    caller = Agent("caller")
+
+    @caller.on("orders")
+    async def order(_, ctx):
+        await ctx.call("poem", "poems")
+
+    bus = await rig.bus()
+    async with bus.running(agent_of(write), caller):
+        session = (await bus.publish(subject)).session
+        [draft] = await read(bus, session)
+        info = await bus.session(session)
+        assert (info.state, [wait.name for wait in info.waits]) == ("parked", ["approval"])
+        await bus.signal("approval", 7, "yes")
+        assert [chunk.data for chunk in await read(bus, session, draft.cursor)] == ["yes"]
+        assert (await bus.session(session)).state == "done"
+
+
 async def test_a_reader_that_stalls_holds_nothing_up_and_misses_nothing(lite):
     go = asyncio.Event()
 
