@@ -24,7 +24,7 @@ class Record(NamedTuple):
     version: str | None = None
     """Of the code that wrote it. None counts as the current one."""
     digest: str | None = None
-    """Of a step's arguments."""
+    """Of a step's arguments. For an act inside steps or effects, their names."""
     position: int | None = None
     """Its place in the order in which results reached the handler, from 1."""
     follows: int | None = None
@@ -44,6 +44,9 @@ class Record(NamedTuple):
             return self.started >= other.finished
         return self.follows >= other.position
 
+    def is_inside(self, outer: Key) -> bool:
+        return describe(outer) in (self.digest or "").split("\n")
+
     def is_from_other_code(self, version: str) -> bool:
         return self.version not in (None, version)
 
@@ -55,8 +58,15 @@ def effect_name(name: str, key: str | None) -> str:
     return f"{name} (key {key if len(key) <= 100 else fingerprint(key)})"
 
 
+def enclosing(outer: Key, beyond: str | None) -> str:
+    """What `Record.is_inside` reads: one operation, and those that enclose it in turn."""
+    return f"{beyond}\n{describe(outer)}" if beyond else describe(outer)
+
+
 def first_act_after(step: Record, records: Mapping[Key, Record]) -> Record | None:
-    acts = (act for act in records.values() if act.kind in ACTS and act.is_after(step))
+    """An act inside the step counts too, since it was based on part of the step's work."""
+    acts = [act for act in records.values() if act.kind in ACTS]
+    acts = [act for act in acts if act.is_after(step) or act.is_inside(step.key)]
     return min(acts, key=lambda act: (act.follows or 0, act.started), default=None)
 
 

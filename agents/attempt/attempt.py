@@ -103,6 +103,11 @@ class Attempt:
         if self._replay and not self.interruption:
             self.interruption = self._replay.conclude(error)
 
+    def check_branch(self) -> None:
+        """The handler has returned."""
+        if self._replay:
+            self._replay.check_branch()
+
     def check_chain(self) -> None:
         """Ask the loop-breaker whether the handler may start."""
         services = self.services

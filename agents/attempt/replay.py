@@ -18,7 +18,7 @@ import msgspec
 from fiamme.agents.errors import Interrupted
 from fiamme.bus.store.incidents import Problem
 from fiamme.protocols import replay
-from fiamme.protocols.replay import ACTS, FAILURE, STEP, Key, Record, describe
+from fiamme.protocols.replay import ACTS, FAILURE, STEP, Key, Record, describe, effect_name
 
 from .failures import Failure, raises_again
 from .interruptions import Interruption
@@ -54,7 +54,7 @@ class Visit:
     """What the journal has of it."""
     started: float
     follows: int | None
-    """None inside a step or an effect. A replay skips those, so they are not on the path."""
+    """None inside a step or an effect. A replay may skip those, so they have no position."""
     is_live: bool = False
     """Its result has a new position."""
 
@@ -72,23 +72,28 @@ class Replay:
         self._path: list[Key] = []
         self.active = self.activity = 0
         """How many operations are under way, and how often one has begun or ended."""
-        self._other_codes_acts: list[Record] = []
+        self._required: list[tuple[Record, str]] = []
+        """The recorded acts that must be reached before a new one begins, each with the reason."""
+        self._enclosing: dict[Key, str] = {}
+        self._inner_acts: list[Record] = []
         self._shifted_before: Record | None = None
         """The act that kept a step with changed arguments from running again."""
         self._failed: Counter[Key] = Counter()
         self._caught: dict[Key, tuple[BaseException, float | None]] = {}
         self._failures: dict[Key, Failure] = {}
         self._unsaved_failures: set[Key] = set()
+        self._inexact: Key | None = None
+        """A step whose failure was not repeated exactly, so the handler may take another branch."""
 
     @asynccontextmanager
     async def visit(self, kind: str, name: str) -> AsyncIterator[Visit]:
         """Surrounds a step or an act. Repeats a recorded failure, and keeps the recorded order."""
         await self._load()
-        key = kind, name
-        if inside.get():
-            yield Visit(key, self._records.get(key), time.time(), None)
-            return
-        visit = Visit(key, self._records.get(key), time.time(), self._delivered)
+        key, outer = (kind, name), inside.get()
+        visit = Visit(key, self._records.get(key), time.time(), None if outer else self._delivered)
+        if outer:
+            outer_key = outer.kind, effect_name(outer.name, outer.key)
+            self._enclosing[key] = replay.enclosing(outer_key, self._enclosing.get(outer_key))
         self._path.append(key)
         self.reach(key)
         alone, visits = not self.active, len(self._path)
@@ -98,6 +103,8 @@ class Replay:
             yield visit
             if failure:
                 raise failure.rebuild() or self._diverge_from(key, failure)
+            if outer:
+                return
             alone = alone and visits == len(self._path)
             if kind in ACTS and visit.record and visit.record.position is None and not alone:
                 self._save(visit, visit.record._replace(position=self._next_position(visit)))
@@ -107,8 +114,11 @@ class Replay:
             raise
         finally:
             self.active, self.activity = self.active - 1, self.activity + 1
-            if key in self._records:
+            if key in self._records or key in self._failures:
                 self._returned[key].set()
+                for act in self._inner_acts:
+                    if act.is_inside(key):
+                        self.reach(act.key)
 
     def reach(self, key: Key) -> None:
         self._reached[key].set()
@@ -117,7 +127,8 @@ class Replay:
         """Whether a step's function must run. Otherwise its stored result stands."""
         record, name = visit.record, visit.key[1]
         act = self._shifted_before
-        if act and visit.follows is not None and not (record and act.is_after(record)):
+        is_known = visit.key in self._failures or (act and record and act.is_after(record))
+        if act and visit.follows is not None and not is_known:
             why = "an earlier step has other arguments, so the names have shifted"
             await self._require(act, f"{describe(visit.key)} was not recorded before", why)
         if record is None or record.digest in (None, digest):
@@ -152,18 +163,14 @@ class Replay:
 
     async def begin_act(self, visit: Visit, value: bytes = b"") -> None:
         """Call it before an act may happen. The caller must then save the journal."""
-        if visit.follows is None:
-            return
         if visit.record is None or visit.record.value != value:
-            while self._other_codes_acts:
-                act = self._other_codes_acts[-1]
-                why = "it may be the same act under a new name"
+            for act, why in self._required:
                 await self._require(
                     act, f"{describe(visit.key)} is new, and comes in place of", why
                 )
-                if act in self._other_codes_acts[-1:]:
-                    self._other_codes_acts.pop()
-            self._save(visit, self._record(visit, value))
+            self._required.clear()
+            record = self._record(visit, value)._replace(digest=self._enclosing.get(visit.key))
+            self._save(visit, record)
         while self._unsaved_failures:
             self._save_failure(self._unsaved_failures.pop(), visit.key)
 
@@ -172,6 +179,15 @@ class Replay:
 
     def diverge(self, reason: str) -> NoReturn:
         self._host.interrupt(self._divergence(reason))
+
+    def check_branch(self) -> None:
+        """The handler has returned. After an inexact failure, it must have made the same acts."""
+        if key := self._inexact:
+            failure = self._failures[key]
+            for act, _ in self._required:
+                is_removed = self.is_from_other_code(act) and act.key != failure.act
+                if not (is_removed or self._reached[act.key].is_set()):
+                    self._diverge_from(key, failure)
 
     def conclude(self, final: BaseException) -> Problem | None:
         """The attempt ends with `final`. A failure that it raised again is not repeated later."""
@@ -194,8 +210,11 @@ class Replay:
             self._by_position = sorted(placed)
             self._last_position = max([0, *(position for position, _ in placed)])
             for record in records.values():
-                if record.kind in ACTS and self.is_from_other_code(record):
-                    self._other_codes_acts.append(record)
+                if record.kind in ACTS:
+                    if record.digest:
+                        self._inner_acts.append(record)
+                    if self.is_from_other_code(record):
+                        self._required.append((record, "it may be the same act under a new name"))
                 elif record.kind == FAILURE and record.value:
                     kind, _, name = record.name.partition(" ")
                     self._failures[kind, name] = msgspec.json.decode(record.value, type=Failure)
@@ -259,7 +278,7 @@ class Replay:
             while not reached.is_set() and time.time() < deadline:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(reached.wait(), GRACE_SECONDS / 4)
-                if self._host.operations.any_running:
+                if self._host.operations.any_running and not inside.get():
                     deadline = max(deadline, time.time() + GRACE_SECONDS)
         return reached.is_set()
 
@@ -267,7 +286,7 @@ class Replay:
         """Fail as the operation did before the handler acted on it.
 
         A step whose exception was not stored whole runs again, in case it raises a real one.
-        Its failure is then returned.
+        Its failure is then returned. If a later try had succeeded before the act, that stands.
         """
         failure = self._failures.get(key)
         if failure is None or self._failed[key] >= failure.times:
@@ -275,9 +294,18 @@ class Replay:
         if failure.cancelled_after is not None:
             await asyncio.sleep(1.5 * failure.cancelled_after + GRACE_SECONDS)
             self._diverge_from(key, failure)
-        if key[0] == STEP and not failure.whole:
-            return failure
+        if not failure.whole:
+            self._require_all_acts(key)
+            if key[0] == STEP:
+                step, act = self._records.get(key), self._records.get(failure.act)
+                return None if step and act and act.is_after(step) else failure
         raise failure.rebuild() or self._diverge_from(key, failure)
+
+    def _require_all_acts(self, failed: Key) -> None:
+        if not self._inexact:
+            self._inexact, why = failed, f"{describe(failed)} did not fail as it had before"
+            acts = (record for record in self._records.values() if record.kind in ACTS)
+            self._required += [(act, why) for act in acts if act.resumed != "diverged"]
 
     def _note_failure(self, visit: Visit, error: BaseException) -> None:
         if self._host.interruption or isinstance(error, Interrupted):

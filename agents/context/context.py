@@ -200,10 +200,12 @@ class Context:
     async def already(self, name: str, key: str | int | None = None) -> bool:
         """Whether this agent's effect of that name and key is known to have happened."""
         effect = effects.identify(self._attempt, name, check_key(key))
-        self._attempt.replay.reach(effects.record_key(effect))
-        return await self._attempt.services.ledger.write(
+        done = await self._attempt.services.ledger.write(
             lambda tx: state_of(tx, effect)[0] == "done"
         )
+        if done:  # one whose outcome is unknown must not run under a new name
+            self._attempt.replay.reach(effects.record_key(effect))
+        return done
 
     async def call(
         self,

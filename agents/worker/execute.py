@@ -113,6 +113,7 @@ async def _run_handler(attempt: Attempt, payload: Any) -> Any:
     finally:
         attempt.leave_handler()
     attempt.check_uninterrupted()
+    attempt.check_branch()
     return result
 
 

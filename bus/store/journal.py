@@ -8,6 +8,7 @@ from fiamme.bus.ledger.database import Row
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.replay import (
+    CALLS,
     EFFECT,
     FAILURE,
     STEP,
@@ -43,6 +44,11 @@ def read(tx: Transaction, seq: int, version: str | None = None) -> dict[Key, Rec
     for *effect, started in tx.run("effects_of_message", seq=seq):
         name = effect_name(effect[1], effect[3] if effect[2] else None)
         record = Record(seq, EFFECT, name, started, started, msgspec.json.encode(effect))
+        records.setdefault(record.key, record)
+    # Of a call, it kept only the answer.
+    for answer in [record for record in records.values() if record.kind == "call"]:
+        name, _, call = answer.name.rpartition(" ")
+        record = Record(seq, CALLS, name, answer.started, answer.finished, call.encode())
         records.setdefault(record.key, record)
     return records
 

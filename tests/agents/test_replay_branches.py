@@ -1,0 +1,241 @@
+"""Ordinary handlers that catch failures, nest steps or race them, replayed."""
+
+import asyncio
+import contextlib
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from fiamme import Reject, Retry, UsageError
+from fiamme.agents.attempt import replay
+
+from .test_replay import start
+
+
+@pytest.fixture
+async def run(lite, monkeypatch):
+    monkeypatch.setattr(replay, "GRACE_SECONDS", 0.2)
+    return await start(lite)
+
+
+class StatusError(Exception):
+    """As an HTTP client's: the response cannot be stored."""
+
+    def __init__(self, status):
+        super().__init__(f"status {status}")
+        self.response = SimpleNamespace(status=status)
+
+
+def server(*statuses):
+    """Answers with each status in turn, and then with 200."""
+    waiting = list(statuses)
+
+    async def ask(*_):
+        if waiting:
+            raise StatusError(waiting.pop(0))
+        return "answer"
+
+    return ask
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+async def test_a_retry_loop_that_reads_the_response_gets_its_stored_result(run, version):
+    ask = server(429, 429)
+
+    async def handle(_, ctx):
+        for _ in range(3):
+            try:
+                answer = await ctx.step("ask", ask)
+                break
+            except StatusError as error:
+                assert error.response.status == 429
+        await ctx.effect("post", run.act, answer)
+
+    await run.until_later("1", handle)
+    assert await run.on(version, handle) == []
+    assert run.log == ["answer"]
+
+
+@pytest.mark.parametrize("ships_by", ["effect", "commit"])
+async def test_a_step_that_fails_in_another_way_cannot_take_the_other_branch(run, ships_by):
+    ask = server(402, 503)
+
+    async def handle(_, ctx):
+        try:
+            await ctx.step("credit", ask)
+        except StatusError as error:
+            if error.response.status == 402:
+                return await ctx.effect("refund", run.act, "refunded")
+        if ships_by == "effect":
+            await ctx.effect("ship", run.act, "shipped")
+
+    await run.until_later("1", handle)
+    assert await run.on("1", handle) == ["diverged"]
+    assert run.log == ["refunded"]
+
+
+async def test_a_fallback_model_and_a_clock_in_the_prompt_survive_a_deploy(run):
+    primary, clock, answers = server(529), iter(range(9)), []
+
+    async def handle(_, ctx):
+        await ctx.step("plan", run.ask, f"plan at {next(clock)}")
+        try:
+            answers.append(await ctx.step("primary", primary))
+        except StatusError:
+            answers.append(await ctx.step("fallback", run.ask, "fallback"))
+        await ctx.effect("post", run.act, "posted")
+
+    await run.until_later("1", handle)
+    assert await run.on("2", handle) == []
+    assert answers == ["answer to fallback"] * 2
+    assert run.log == ["plan at 0", "fallback", "posted"]
+
+
+@pytest.mark.parametrize("nested", ["all", "compensation"])
+async def test_a_compensation_inside_a_step_keeps_its_branch(run, nested):
+    reserve = server(409)
+
+    async def handle(_, ctx):
+        async def refund():
+            await ctx.effect("refund", run.act, "refunded")
+            if not ctx.retries:
+                raise Retry(after=0)
+
+        async def order():
+            try:
+                await ctx.step("reserve", reserve)
+            except StatusError:
+                await (refund() if nested == "all" else ctx.step("undo", refund))
+            else:
+                await ctx.effect("ship", run.act, "shipped")
+
+        async def not_raised_from_the_except_block():
+            with contextlib.suppress(Retry):
+                return await order()
+            raise Retry(after=0)
+
+        if nested == "all":
+            await ctx.step("order", not_raised_from_the_except_block)
+        else:
+            await not_raised_from_the_except_block()
+
+    assert await run.on("1", handle) == []
+    assert run.log == ["refunded"]
+
+
+@pytest.mark.parametrize(("names", "held"), [(["pay"], ["diverged"]), (["refund", "mail"], [])])
+async def test_an_effect_renamed_inside_an_unfinished_step_diverges(run, names, held):
+    def version(names, last):
+        async def handle(_, ctx):
+            async def tools():
+                for name in names:
+                    await ctx.effect(name, run.act, name)
+                last()
+
+            await ctx.step("tools", tools)
+
+        return handle
+
+    def later():
+        raise Retry(after="1h")
+
+    await run.until_later("1", version(["refund"], later))
+    assert await run.on("2", version(names, list)) == held
+    assert run.log == (["refund"] if held else names)
+
+
+async def test_a_step_that_holds_an_effect_does_not_run_again(run):
+    def version(prompt):
+        async def handle(_, ctx):
+            async def write_and_post(prompt):
+                await ctx.effect("post", run.act, run.ask(prompt))
+
+            await ctx.step("write", write_and_post, prompt)
+
+        return handle
+
+    await run.until_later("1", version("old"))
+    assert await run.on("2", version("new")) == []
+    assert run.log == ["old", "answer to old"]
+
+
+async def test_already_does_not_excuse_an_effect_whose_outcome_is_unknown(run):
+    def refund():
+        run.act("refunded")
+        raise Retry(after="1h")
+
+    async def old(_, ctx):
+        await ctx.effect("refund", refund, idempotent=True)
+
+    async def new(_, ctx):
+        if not await ctx.already("refund"):
+            await ctx.effect("pay back", run.act, "refunded")
+
+    await run.until_later("1", old)
+    assert await run.on("2", new) == ["diverged"]
+    assert run.log == ["refunded"]
+
+
+async def test_a_call_that_the_first_release_stored_counts_as_an_act(run):
+    payer, paid = run.rig.listener("pay", "payer")
+
+    async def handle(_, ctx):
+        await ctx.call("pay out", "pay", await ctx.step("amount", run.ask, "amount"))
+        if not run.log.count("resumed"):
+            raise Reject("stop")
+
+    assert await run.on("1", handle, payer) == ["failed"]
+    await run.rig.execute(run.bus, "DELETE FROM fiamme.steps WHERE kind = 'calls'")
+    as_released = "version = NULL, digest = NULL, position = NULL, follows = NULL, lead = NULL"
+    await run.rig.execute(run.bus, f"UPDATE fiamme.steps SET {as_released}")
+    with pytest.raises(UsageError, match="call 'pay out' was based on"):
+        await run.resume(forget=["amount"])
+    run.act("resumed")
+    await run.resume()
+    assert await run.on("2", handle, payer) == [] and len(paid) == 1
+
+
+async def test_the_winner_of_a_race_wins_again_in_new_code(run):
+    winners = []
+
+    async def model(name):
+        if (name == "slow") == (not winners):
+            await asyncio.Event().wait()
+        return name
+
+    async def handle(_, ctx):
+        racers = [asyncio.create_task(ctx.step(name, model, name)) for name in ("slow", "quick")]
+        [winner], [loser] = await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
+        loser.cancel()
+        winners.append(winner.result())
+        await ctx.effect("post", run.act, winner.result())
+
+    await run.until_later("1", handle)
+    assert await run.on("2", handle) == []
+    assert winners == ["quick"] * 2 and run.log == ["quick"]
+
+
+class Abort(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("in_task", [False, True])
+@pytest.mark.parametrize(
+    "error",
+    [Abort(), asyncio.CancelledError(), GeneratorExit(), BaseExceptionGroup("", [SystemExit()]), 3],
+)
+async def test_whatever_a_step_raises_fails_only_its_message(run, error, in_task):
+    async def fail():
+        if error == 3:
+            await asyncio.to_thread(sys.exit, error)
+        raise error
+
+    async def handle(_, ctx):
+        if not in_task:
+            await ctx.step("fail", fail)
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(ctx.step("fail", fail))
+        task.result()
+
+    assert await run.on("1", handle, attempts=1) == ["failed"]
