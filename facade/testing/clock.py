@@ -1,5 +1,6 @@
 """Time in a test: when nothing can happen now, it jumps to the next thing that is due."""
 
+import asyncio
 import math
 from functools import partial
 
@@ -11,24 +12,31 @@ _STATES = {"claimed": "still running", "ready": "trying again", "blocked": "behi
 
 class Clock:
     def __init__(self, worker: Worker) -> None:
-        self._worker, self._ledger = worker, worker.services.ledger
+        self.worker = worker
+        self.lock = asyncio.Lock()
+        """Hold it while the worker is replaced."""
 
     async def until_due(self) -> float | None:
         """The seconds until something is due, or infinity. None while work is in progress."""
-        if failure := self._worker.scheduler.failure:
-            raise failure
-        pending = await self._worker.idleness.pending()
+        async with self.lock:
+            if failure := self.worker.scheduler.failure:
+                raise failure
+            pending = await self.worker.idleness.pending()
+        if not self.worker.scheduler.accepting:  # it is about to be replaced
+            return None
         # A handler that waits for a sub-task may be waiting for the clock, if anything is due.
         if pending is None or (pending.claimed and pending.due_in == math.inf):
             return None
         return pending.due_in
 
     async def advance(self, seconds: float) -> None:
-        await self._ledger.write(partial(outlook.hasten, seconds=seconds))
+        async with self.lock:
+            await self.worker.services.ledger.write(partial(outlook.hasten, seconds=seconds))
 
     async def unfinished(self) -> str:
         """Describe the work that is not finished."""
-        groups, busiest = await self._ledger.read(outlook.unfinished)
+        async with self.lock:
+            groups, busiest = await self.worker.services.ledger.read(outlook.unfinished)
         found = [
             f"{agent} on {subject} is {_STATES[state]}" + (f" ({count})" if count > 1 else "")
             for agent, subject, state, count in groups

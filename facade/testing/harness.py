@@ -19,6 +19,7 @@ from fiamme.agents.worker.schedules import Ticker
 from fiamme.agents.worker.worker import Options, Worker
 from fiamme.bus.background import shielded
 from fiamme.bus.config import Project, load_project
+from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.ledger.user_sql import statement
 from fiamme.bus.local.broker import LocalBroker
 from fiamme.bus.meter import Embedder
@@ -78,13 +79,8 @@ class Harness:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fiamme-test-")))
             bus = self._make_bus(folder)
             await stack.enter_async_context(bus)
-            crasher = self._crasher
-            hook = crasher.on_failpoint if crasher else None
-            options = Options(
-                embed=self._embed, on_failpoint=hook, run_schedules=False, park_after=0.02
-            )
-            serving = stack.enter_async_context(core_of(bus).worker(self._agents, options))
-            worker = await (crasher.watcher.around(serving, stack) if crasher else serving)
+            worker = await self._start(bus, stack)
+            self._clock = Clock(worker)
             self._parts, self._stack = (bus, worker), stack.pop_all()
         return self
 
@@ -111,7 +107,7 @@ class Harness:
 
     async def request(self, subject: str, payload: object = None, **options: Any) -> Any:
         """As `Bus.request`, with time moving on for as long as the answer needs it."""
-        bus, clock = self.bus, Clock(self._opened()[1])
+        bus, clock = self.bus, self._clock
         options.setdefault("timeout", "30s")
         answer = asyncio.ensure_future(bus.request(subject, payload, **options))
         try:
@@ -145,9 +141,9 @@ class Harness:
         `advance` lets only that much of the agents' time pass, and leaves what is due later.
         `timeout` is real time, after which this raises `Unsettled`.
         """
-        bus, worker = self._opened()
+        bus = self.bus
         allowed = math.inf if advance is None else parse_duration(advance, "advance")
-        limit, clock = parse_duration(timeout, "timeout"), Clock(worker)
+        limit, clock = parse_duration(timeout, "timeout"), self._clock
         deadline = time.monotonic() + limit
         while True:
             gap = await clock.until_due()
@@ -198,6 +194,15 @@ class Harness:
             raise UsageError("the agents may still be at work; `await harness.settle()` first")
         return self._crasher.report()
 
+    async def _start(self, bus: Bus, stack: AsyncExitStack) -> Worker:
+        crasher = self._crasher
+        options = self._options(crasher.on_failpoint if crasher else None)
+        serving = stack.enter_async_context(core_of(bus).worker(self._agents, options))
+        return await (crasher.watcher.around(serving, stack) if crasher else serving)
+
+    def _options(self, hook: Callable[[Failpoint], None] | None) -> Options:
+        return Options(embed=self._embed, on_failpoint=hook, run_schedules=False, park_after=0.02)
+
     def _opened(self) -> tuple[Bus, Worker]:
         if self._parts is None:
             raise UsageError("this Harness is not open; use it inside `async with Harness(...)`")
@@ -222,7 +227,7 @@ class Harness:
         return bus
 
     def _ticker(self, schedule: Agent | Callable[..., Any]) -> Ticker:
-        name = schedule.name if schedule in self._agents and isinstance(schedule, Agent) else None
+        name = schedule.name if isinstance(schedule, Agent) else None
         tickers = [
             ticker
             for ticker in self._opened()[1].tickers
@@ -244,7 +249,9 @@ class SharedBroker:
         self._url = self._broker.join()
 
     def harness(self, *agents: Agent, **options: Any) -> Harness:
-        harness = Harness(*agents, **options)
+        return self.share_with(Harness(*agents, **options))
+
+    def share_with(self, harness: Harness) -> Harness:
         harness._shared_url = self._url
         return harness
 

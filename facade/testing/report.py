@@ -1,4 +1,4 @@
-"""What crashing the handlers showed."""
+"""What crashing the handlers, or deploying over them, showed."""
 
 from dataclasses import dataclass
 
@@ -41,12 +41,7 @@ class CrashReport:
             "Not as in a run with no crashes": self.differences,
             "Also ran again (harmless, unless it writes to the outside world)": self.repeated,
         }
-        lines = [self._summary()]
-        for title, findings in sections.items():
-            if findings:
-                lines += ["", f"{title}:"]
-                lines += ["  - " + finding.replace("\n", "\n      ") for finding in findings]
-        return "\n".join(lines)
+        return _text(self._summary(), sections)
 
     def __repr__(self) -> str:
         return f"<{self._summary()}>"
@@ -58,3 +53,60 @@ class CrashReport:
             f"After {self.crashes} crash{'es' * (self.crashes != 1)}: {len(self.doubled)} doubled, "
             f"{len(self.in_doubt)} in doubt"
         ) + (f", {len(self.differences)} different" if self.differences else "")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class DeployReport:
+    """Each finding is a sentence, and the first boundary at which a deploy caused it."""
+
+    deploys: int
+    doubled: tuple[str, ...] = ()
+    """Effects and watched functions that ran more often than under either version alone."""
+    diverged: tuple[str, ...] = ()
+    """Messages that would be held in a `diverged` incident."""
+    differences: tuple[str, ...] = ()
+    """Other incidents, unfinished work, and outcomes that neither version has alone."""
+    repeated: tuple[str, ...] = ()
+    """Steps that the new version ran again, and so paid for again."""
+
+    @property
+    def clean(self) -> bool:
+        """A run in which nothing was deployed shows nothing, so it is not clean."""
+        return bool(self.deploys) and not (self.doubled or self.diverged or self.differences)
+
+    def __bool__(self) -> bool:
+        return self.clean
+
+    def assert_clean(self) -> None:
+        __tracebackhide__ = True
+        if not self.clean:
+            raise AssertionError(str(self))
+
+    def __str__(self) -> str:
+        sections = {
+            "Would have doubled": self.doubled,
+            "Would be held, until a person decides": self.diverged,
+            "Not as under either version alone": self.differences,
+            "Would be paid for again": self.repeated,
+        }
+        return _text(self._summary(), sections)
+
+    def __repr__(self) -> str:
+        return f"<{self._summary()}>"
+
+    def _summary(self) -> str:
+        if not self.deploys:
+            return "No handler ran, so nothing was deployed; check the subject that you publish to"
+        return (
+            f"After {self.deploys} deploy{'s' * (self.deploys != 1)}: {len(self.doubled)} doubled, "
+            f"{len(self.diverged)} diverged, {len(self.differences)} different"
+        )
+
+
+def _text(summary: str, sections: dict[str, tuple[str, ...]]) -> str:
+    lines = [summary]
+    for title, findings in sections.items():
+        if findings:
+            lines += ["", f"{title}:"]
+            lines += ["  - " + finding.replace("\n", "\n      ") for finding in findings]
+    return "\n".join(lines)

@@ -8,9 +8,9 @@ import functools
 import inspect
 import os
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, contextmanager
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Literal, NamedTuple, TypeVar, cast
@@ -56,7 +56,7 @@ class Act(NamedTuple):
 
 
 def watch(function: F) -> F:
-    """Mark a function as an outside write, for the crash mode. Elsewhere it changes nothing."""
+    """Mark a function as an outside write, for crash and deploy tests. It changes nothing else."""
     if not callable(function):
         raise UsageError("watch takes the function itself, as in watch(send_email)")
     what = f"calls {getattr(function, '__qualname__', type(function).__name__)}"
@@ -110,6 +110,27 @@ class Watcher:
     def repeats(self) -> Iterator[tuple[Act, int]]:
         """Each act that came in several attempts at one message, and in how many."""
         return ((act, len(seen)) for act, seen in list(self._attempts.items()) if len(seen) > 1)
+
+
+class WatchedCalls(Watcher):
+    """Counts every call of a function that is marked with `watch`, also inside effects."""
+
+    def __init__(self) -> None:
+        super().__init__(())
+        self.calls: Counter[str] = Counter()
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """Count in the tasks that start within this block."""
+        token = _watcher.set(self)
+        try:
+            yield
+        finally:
+            _watcher.reset(token)
+
+    def note(self, source: Evidence, what: str, place: Place | None = None) -> None:
+        if source == "watched" and current_claim.get():
+            self.calls[what] += 1
 
 
 @functools.cache  # a hook cannot be removed, so there is one for all harnesses
