@@ -26,7 +26,7 @@ class InvalidPayload(FiammeError, ValueError):
 
 
 class NoAnswer(FiammeError, TimeoutError):
-    """Nobody answered a request in time. The task is stored, and may still be handled."""
+    """Nobody answered in time. A request's task may still be handled. A call's is cancelled."""
 
 
 class TaskFailed(FiammeError):

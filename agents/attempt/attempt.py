@@ -13,7 +13,9 @@ from fiamme.agents.handler import Handler
 from fiamme.bus.store.incidents import Problem
 from fiamme.bus.store.work import Claim
 from fiamme.protocols.errors import UsageError
+from fiamme.protocols.lifecycle import Outcome
 
+from .call_timeouts import CallTimeouts
 from .deadline import Deadline
 from .emitter import Emitter
 from .interruptions import ClaimLost, Interruption, TimedOut
@@ -48,6 +50,9 @@ class Attempt:
     """Each `TaskFailed` of a sub-task. If the handler lets one through, a retry cannot help."""
     _replay: Replay | None = None
     _emitter: Emitter | None = None
+    call_timeouts: CallTimeouts | None = None
+    abandoned: Outcome | None = None
+    """What was recorded for a handler that went on past its timeout."""
     _waits = 0
 
     def __init__(
@@ -102,6 +107,8 @@ class Attempt:
         """The attempt ends with this error."""
         if self._replay and not self.interruption:
             self.interruption = self._replay.conclude(error)
+        if self.call_timeouts and not self.interruption:
+            self.call_timeouts.conclude(error)
 
     def check_branch(self) -> None:
         """The handler has returned."""
@@ -146,6 +153,7 @@ class Attempt:
         self.slot.close()
         del self.task  # its context refers to this attempt, and a cycle waits for the collector
         self.failed_calls, self._replay, self.claim.body = (), None, b""
+        self.call_timeouts = None
         if hasattr(self, "staged"):
             self.staged.clear()
 

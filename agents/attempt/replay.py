@@ -120,6 +120,9 @@ class Replay:
                     if act.is_inside(key):
                         self.reach(act.key)
 
+    def times_failed(self, key: Key) -> int:
+        return self._failed[key]
+
     def reach(self, key: Key) -> None:
         self._reached[key].set()
 

@@ -20,6 +20,7 @@ from fiamme.protocols.settings.model import Settings
 
 from .deadline import Timers
 from .session_cache import SessionCache
+from .waits import Wait
 
 
 class AbandonedThread(NamedTuple):
@@ -45,8 +46,7 @@ class Services:
     timers: Timers = field(default_factory=Timers)
     threads: dict[tuple[int, str], AbandonedThread] = field(default_factory=dict)
     """The threads of steps whose attempt was cancelled, by message number and step name."""
-    checked_subjects: set[str] = field(default_factory=set)
-    """Subjects for which a waiting call has already looked for a subscriber."""
+    waits: set[Wait] = field(default_factory=set)
 
     @property
     def metrics(self) -> Metrics | None:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, overload
 from fiamme.agents.attempt.attempt import Attempt
 from fiamme.agents.attempt.staged import StagedMessage
 from fiamme.agents.errors import Duration
+from fiamme.agents.handler import check_timeout
 from fiamme.agents.invoking import ErrorTypes, check_callable, check_not_done_on
 from fiamme.bus.store.effects import state_of
 from fiamme.protocols.calendar.durations import parse_duration
@@ -215,9 +216,14 @@ class Context:
         *,
         goal: str | None = None,
         returns: object = None,
+        timeout: Duration | None = None,
     ) -> Any:
-        """Run a sub-task on another agent, once, and return its result or raise `TaskFailed`."""
-        return (await self.gather(name, subject, [payload], goal=goal, returns=returns))[0]
+        """Run a sub-task on another agent, once, and return its result or raise `TaskFailed`.
+
+        After `timeout` the sub-task is cancelled, and this raises `NoAnswer`.
+        """
+        results = self.gather(name, subject, [payload], goal=goal, returns=returns, timeout=timeout)
+        return (await results)[0]
 
     async def gather(
         self,
@@ -228,11 +234,12 @@ class Context:
         goal: str | None = None,
         returns: object = None,
         return_exceptions: bool = False,
+        timeout: Duration | None = None,
     ) -> list[Any]:
         """`call` for many payloads at once. Results come in the payloads' order."""
         if isinstance(payloads, str | bytes | dict):
             raise UsageError("ctx.gather takes a list of payloads; use ctx.call for a single one")
-        group = CallGroup(self._attempt, name, subject, goal)
+        group = CallGroup(self._attempt, name, subject, goal, check_timeout(timeout))
         return await group.gather(payloads, returns, return_exceptions=return_exceptions)
 
     async def wait(

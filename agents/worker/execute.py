@@ -19,6 +19,7 @@ from fiamme.agents.attempt.interruptions import (
     SessionEnded,
     SessionHeld,
 )
+from fiamme.agents.attempt.stalls import report_overrun
 from fiamme.agents.context.context import Context
 from fiamme.agents.errors import Interrupted, Reject
 from fiamme.bus.failpoints import Failpoint
@@ -61,9 +62,17 @@ async def execute(attempt: Attempt) -> None:
         attempt.note_error(error)
         decision = decide(attempt, error)
         failure = decision.failure
-        outcome = await _record(attempt, decision)
+        attempt.start_recording()
+        outcome = attempt.abandoned or await _record(attempt, decision)
     finally:
         _report(attempt, outcome, failure)
+
+
+async def abandon(attempt: Attempt) -> None:
+    """Record the failure of a handler that ignores its timeout. Its later writes are fenced."""
+    report_overrun(attempt, "the handler", attempt.task)
+    attempt.abandoned = Outcome.UNRECORDED
+    attempt.abandoned = await _record(attempt, decide(attempt, TimeoutError()))
 
 
 def _set_context(attempt: Attempt) -> None:
@@ -185,7 +194,6 @@ def _answer(attempt: Attempt, result: Any) -> Answer | None:
 async def _record(attempt: Attempt, decision: Decision) -> Outcome:
     """Write any outcome but success."""
     services, claim, action = attempt.services, attempt.claim, decision.action
-    attempt.start_recording()
     if attempt.has_unsent_chunks:
         await attempt.send_chunks()
     if decision.reason:

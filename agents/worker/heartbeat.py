@@ -34,7 +34,7 @@ def report_activity(services: Services, scheduler: Scheduler) -> None:
     agents = {agent: Activity() for agent, _ in scheduler.queues}
     for agent, pattern in scheduler.queues:
         agents[agent].patterns.append(pattern)
-    for attempt in scheduler.attempts:
+    for attempt in scheduler.attempts | scheduler.abandoned:
         activity = agents[attempt.claim.agent]
         activity.running += 1
         activity.oldest = min(activity.oldest or attempt.started, attempt.started)

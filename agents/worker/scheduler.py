@@ -16,7 +16,7 @@ from fiamme.bus.store import work
 from fiamme.bus.store.work import Claim
 from fiamme.protocols.errors import FiammeError
 
-from .execute import execute
+from .execute import abandon, execute
 from .quarantine import Quarantine
 from .queue import HandlerQueue
 
@@ -39,6 +39,8 @@ class Scheduler:
             for name, queue in self.queues.items()
         }
         self.attempts: set[Attempt] = set()
+        self.abandoned: set[Attempt] = set()
+        """Handlers that go on past their timeout. They have no slot and no claim."""
         self.accepting = True
         self.failure: BaseException | None = None
         self.finished = asyncio.Event()
@@ -92,6 +94,12 @@ class Scheduler:
         if claims := [claim for q in self.queues.values() for claim in q.evict(older_than)]:
             unawaited(self._services.ledger.write(partial(work.give_back, claims=claims)))
 
+    async def abandon(self, attempt: Attempt) -> None:
+        self.abandoned.add(attempt)
+        await abandon(attempt)
+        self.attempts.discard(attempt)
+        attempt.slot.close()
+
     def stop_accepting(self) -> None:
         self.accepting = False
 
@@ -114,7 +122,7 @@ class Scheduler:
 
     async def cancel_attempts(self) -> None:
         await asyncio.sleep(0)  # a task that is cancelled before it has begun cannot clean up
-        for attempt in self.attempts:
+        for attempt in self.attempts | self.abandoned:
             attempt.cancel(ShuttingDown())
         if self.attempts:
             await asyncio.wait([attempt.task for attempt in self.attempts], timeout=CANCEL_SECONDS)
@@ -147,6 +155,7 @@ class Scheduler:
                 self.fail(error)
         finally:
             self.attempts.discard(attempt)
+            self.abandoned.discard(attempt)
             if attempt.claim.envelope.chain.hop:
                 self._services.sessions.running.add(attempt.claim.envelope.session, -1)
             attempt.close()

@@ -35,6 +35,7 @@ from fiamme.bus.telemetry.tracing import Tracing
 from fiamme.protocols.errors import FiammeError, UsageError
 
 from . import events, heartbeat
+from .delivery_check import DeliveryCheck
 from .idleness import Idleness
 from .maintenance import Maintenance
 from .poller import Poller
@@ -130,7 +131,9 @@ class Worker:
         self._subscriptions = Subscriptions(services, scheduler, self._registration)
         self._poller = Poller(services, scheduler, outbox)
         self._maintenance = Maintenance(services, specs)
-        self.watchdog = Watchdog(services)
+        self.watchdog = Watchdog(services, scheduler)
+        self.delivery_check = DeliveryCheck(services, specs)
+        outbox.on_due = self.delivery_check.note_due
         self._notices: Notices | None = None
         self._verdict_subscription = 0
         # If a task fails, the worker stops. The outbox outlives the others, to send their rows.
@@ -179,6 +182,7 @@ class Worker:
         self._tasks.start(self._maintenance.run, "maintenance")
         self._tasks.start(self._maintenance.watch_backlog, "backlog")
         self._tasks.start(self.watchdog.run, "watchdog")
+        self._tasks.start(self.delivery_check.run, "delivery check")
 
     async def until_finished(self, *, or_idle: bool = False) -> None:
         waits: list[asyncio.Task[Any]] = [asyncio.create_task(self.scheduler.finished.wait())]
@@ -250,6 +254,7 @@ class Worker:
     def _on_verdict(self, _: bytes, __: bytes, block: bytes | None, body: bytes) -> None:
         if verdict := read_verdict(body):
             self.services.sessions.add_verdict(verdict)
+            self.watchdog.on_verdict(verdict.session)
 
 
 def _specs(agents: Sequence[Agent]) -> list[AgentSpec]:

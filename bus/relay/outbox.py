@@ -11,7 +11,7 @@ from fiamme.bus.background import Background, unawaited
 from fiamme.bus.broker.broker import Broker
 from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.ledger.ledger import Ledger
-from fiamme.bus.ledger.transaction import Event
+from fiamme.bus.ledger.transaction import Event, Transaction
 from fiamme.bus.store import outbox
 from fiamme.bus.store.events import RowsToSend
 from fiamme.protocols.errors import FiammeError
@@ -34,6 +34,7 @@ class Outbox:
         self._queued, self._idle = asyncio.Event(), asyncio.Event()
         self._idle.set()
         self.on_capacity: Callable[[], None] = lambda: None
+        self.on_due: Callable[[Transaction, list[Outgoing]], None] = lambda tx, messages: None
         self.on_failpoint: Callable[[Failpoint], None] | None = None
 
     def start(self, background: Background) -> None:
@@ -59,7 +60,9 @@ class Outbox:
 
     def take_due(self) -> asyncio.Future[None]:
         """Start sending the rows in the ledger that nobody is sending."""
-        return self._ledger.write(partial(outbox.take_due, count=ROUND_MESSAGES, size=ROUND_BYTES))
+        return self._ledger.write(
+            lambda tx: self.on_due(tx, outbox.take_due(tx, ROUND_MESSAGES, ROUND_BYTES))
+        )
 
     def hand_over(self) -> None:
         """Let any worker send what is queued here."""

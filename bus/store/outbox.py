@@ -34,8 +34,11 @@ def _insert(tx: Transaction, messages: list[Outgoing]) -> None:
         wake(tx)
 
 
-def take_due(tx: Transaction, count: int, size: int) -> None:
-    """Claim the rows that nobody is sending: delayed, staged, or left by a dead worker."""
+def take_due(tx: Transaction, count: int, size: int) -> list[Outgoing]:
+    """Claim the rows that nobody is sending: delayed, staged, or left by a dead worker.
+
+    Returns those that were in the outbox.
+    """
     due_sizes = tx.send("due_outbox", now=tx.now, limit=count)
     staged = within_budget(tx.run("staged_sizes", limit=count), size)
     due = within_budget(due_sizes(), size)
@@ -47,6 +50,7 @@ def take_due(tx: Transaction, count: int, size: int) -> None:
     tx.reserve(len(staged))
     for _, session, subject, block, body in sorted(tx.batch("take_staged", staged)):
         add(tx, Outgoing(subject, block, body, session=session))
+    return list(taken.values())
 
 
 def give_back(tx: Transaction, numbers: list[int], delay: float) -> None:

@@ -82,6 +82,8 @@ def announce(tx: Transaction, key: Row) -> None:
         kind: Literal["overdue", "unattended"] = "overdue" if cause == "overdue" else "unattended"
         problem = Problem(kind, (cause, agent, topic), reason, {"cause": cause})
         envelope = headers.read(subject, block)
+        if cause == "unheard_call":
+            envelope.subject = topic
         id = incidents.open_incident(tx, problem, agent, envelope, state="observed")
         tx.run("mark_stall_announced", **where, incident=id)
         if handling is not None:
@@ -131,7 +133,21 @@ def end_finished(tx: Transaction) -> bool:
     return len(ended) < BATCH
 
 
-def review(tx: Transaction) -> None:
-    if end_finished(tx) and not clock.read(tx).jumped:
-        for key in tx.run("due_stalls", now=tx.now, limit=BATCH):
-            announce(tx, key)
+def review(tx: Transaction) -> bool:
+    """End and announce a batch of stalls. True if there may be more."""
+    if not end_finished(tx):
+        return True
+    due = [] if clock.read(tx).jumped else tx.run("due_stalls", now=tx.now, limit=BATCH)
+    for key in due:
+        announce(tx, key)
+    return len(due) == BATCH
+
+
+def next_due(tx: Transaction) -> float | None:
+    """The seconds until a stall of a message in this ledger is announced."""
+    due: float | None = tx.value("next_stall")
+    return None if due is None else due - tx.now
+
+
+def exist(tx: Transaction) -> bool:
+    return bool(tx.run("any_stall"))

@@ -62,3 +62,6 @@ UPDATE fiamme.stalls SET due = due - :seconds WHERE incident IS NULL;
 -- name: next_stall
 SELECT min(due) FROM fiamme.stalls
 WHERE incident IS NULL AND cause IN ('unheard_call', 'overdue') AND handling IS NOT NULL;
+
+-- name: any_stall
+SELECT 1 FROM fiamme.stalls LIMIT 1;

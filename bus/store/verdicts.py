@@ -35,8 +35,10 @@ def issue(
     return verdict
 
 
-def cancel_sub_tasks(tx: Transaction, scopes: list[str], caller: Envelope, reason: str) -> None:
-    """Reads the session's messages once, however many sub-tasks there are."""
+def cancel_sub_tasks(tx: Transaction, calls: dict[str, str], caller: Envelope, reason: str) -> None:
+    """`calls` has each one's scope, by id. One that has just finished keeps what it published."""
+    done = {id for (id,) in tx.batch("done_messages", [(id,) for id in calls])}
+    scopes = [scope for id, scope in calls.items() if id not in done]
     session, begun = caller.session, caller.chain.started
     issued = [_announce(tx, scope, session, "cancelled", begun, reason=reason) for scope in scopes]
     _skip_waiting(tx, session, [verdict for verdict in issued if _write(tx, verdict)])

@@ -13,3 +13,7 @@ SELECT parent, source, subject, preview FROM fiamme.inbox WHERE id = :id LIMIT 1
 
 -- name: messages_by_hop
 SELECT hop, count(*) FROM fiamme.inbox WHERE session = :session GROUP BY hop ORDER BY hop;
+
+-- name: done_messages
+-- batch: id text
+SELECT i.id FROM batch CROSS JOIN fiamme.inbox i WHERE i.id = batch.id AND i.outcome = 'done';

@@ -146,12 +146,12 @@ class Harness:
         limit, clock = parse_duration(timeout, "timeout"), self._clock
         deadline = time.monotonic() + limit
         while True:
-            gap = await clock.until_due()
+            gap = await clock.until_due(or_unheard=advance is not None)
             if gap is None:
                 await asyncio.sleep(0.003)
             elif self._crasher and await self._crasher.settle_doubts(bus):
                 pass
-            elif gap < math.inf and allowed > 0:
+            elif min(gap, allowed) < math.inf and allowed > 0:
                 await clock.advance(min(gap, allowed))
                 allowed -= gap
             else:
