@@ -96,6 +96,9 @@ class Effect:
             cause = "its process stopped, its call was cut short, or its thread hangs"
             self.attempt.interrupt(self._doubt(cause))
         if turn.action == "done":
+            if self.key is not None:
+                detail = {"name": self.name, "key": printable(self.key, 10_000)}
+                self.attempt.journal.add_event(effects.SKIPPED_EVENT, detail)
             return decode_effect_result(turn.result, self.annotation)
         self._turn, self._granted = turn.number, turn.granted
         with self.attempt.operations.running(Operation("effect", self.name, self.key)):

@@ -22,6 +22,8 @@ log = logging.getLogger("fiamme")
 
 PRUNE_SECONDS = 30.0
 WATCH_SECONDS = 60.0
+GAUGE_SECONDS = 4.0
+"""People scale on the backlog's gauge, so a worker with metrics looks more often."""
 LAST_CHECK_SECONDS = 2.0
 REMIND_SECONDS = 3600.0
 
@@ -71,7 +73,7 @@ class Maintenance:
             while True:
                 with contextlib.suppress(FiammeError):  # other tasks log an outage
                     await self._check_backlog()
-                await self._sleep(WATCH_SECONDS)
+                await self._sleep(GAUGE_SECONDS if self._services.metrics else WATCH_SECONDS)
         finally:
             # A short run may not have finished a check, and the next run starts from its mark.
             if self._services.broker.connection.up.is_set():

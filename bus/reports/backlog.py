@@ -36,7 +36,9 @@ class Backlog(Struct, frozen=True, kw_only=True):
     waiting: int
     """In the broker."""
     in_ledger: int
-    """Taken from the broker and waiting in this ledger, where nothing expires."""
+    """Due in this ledger, where nothing expires. That includes those behind a `serial` key."""
+    postponed: int
+    """In this ledger, and not due until their next attempt."""
     oldest_age: float | None
     retention: float
     nearing: bool
@@ -109,11 +111,11 @@ async def backlogs(broker: Broker, ledger: Ledger | None) -> list[Backlog]:
     samples: dict[Binding, _Sample] = {}
     for stream, consumers in by_stream.items():
         samples |= await _survey(broker, stream, consumers)
-    rows = await ledger.read(lambda tx: tx.run("ready_by_handler")) if ledger else []
-    ready = {(agent, handler): count for agent, handler, count in rows}
+    rows = await ledger.read(lambda tx: tx.run("waiting_by_handler", now=tx.now)) if ledger else []
+    counts = {row[:2]: row[2:] for row in rows}
     found = []
     for key, own in needed.items():
-        backlog = _sum_up(*key, [samples[binding] for binding in own], ready.get(key, 0))
+        backlog = _sum_up(*key, [samples[binding] for binding in own], counts.get(key, (0, 0)))
         copies = await _plain_copies(broker, {binding: samples[binding] for binding in own})
         found.append(replace(backlog, waiting=backlog.waiting - copies))
     return found
@@ -139,7 +141,7 @@ def outbox_age(tx: Transaction) -> float:
     return float(tx.now - (tx.value("oldest_unsent", now=tx.now) or tx.now))
 
 
-def _sum_up(agent: str, pattern: str, samples: list[_Sample], in_ledger: int) -> Backlog:
+def _sum_up(agent: str, pattern: str, samples: list[_Sample], counts: tuple[int, ...]) -> Backlog:
     urgent = max(samples, key=lambda s: ((s.age or 0) / s.retention, s.checkpoint.loss.at_most))
     ages = [sample.age for sample in samples if sample.age is not None]
     expires = urgent.retention < math.inf
@@ -148,7 +150,8 @@ def _sum_up(agent: str, pattern: str, samples: list[_Sample], in_ledger: int) ->
         agent=agent,
         pattern=pattern,
         waiting=sum(sample.checkpoint.waiting for sample in samples),
-        in_ledger=in_ledger,
+        in_ledger=counts[0],
+        postponed=counts[1],
         oldest_age=max(ages, default=None) if urgent.age is None else urgent.age,
         retention=(urgent if expires else samples[0]).retention,
         nearing=(urgent.age or 0) >= NEARING * urgent.retention,

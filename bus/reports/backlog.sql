@@ -1,5 +1,7 @@
--- name: ready_by_handler
-SELECT agent, handler, count(*) FROM fiamme.work WHERE state = 'ready' GROUP BY agent, handler;
+-- name: waiting_by_handler
+SELECT agent, handler, count(CASE WHEN state = 'blocked' OR due <= :now THEN 1 END),
+    count(CASE WHEN state = 'ready' AND due > :now THEN 1 END)
+FROM fiamme.work WHERE state IN ('ready', 'blocked', 'parked') GROUP BY agent, handler;
 
 -- name: oldest_unsent
 SELECT min(due) FROM fiamme.outbox WHERE due <= :now;

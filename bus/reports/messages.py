@@ -6,6 +6,8 @@ from typing import Any, Literal
 import msgspec
 
 from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.store.effects import SKIPPED_EVENT
+from fiamme.bus.store.waits import FOREVER
 from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.envelope import Envelope
 
@@ -14,7 +16,16 @@ from .outputs import Output, effects_of
 PREVIEW_BYTES = 160
 
 State = Literal[
-    "done", "skipped", "running", "waiting", "delayed", "held", "unsent", "sent", "duplicate"
+    "done",
+    "skipped",
+    "running",
+    "waiting",
+    "delayed",
+    "parked",
+    "held",
+    "unsent",
+    "sent",
+    "duplicate",
 ]
 Layer = Literal["broker", "inbox"]
 
@@ -43,6 +54,7 @@ class Event(msgspec.Struct):
 
     failed: attempt, started, reason. postponed: seconds. held and observed: incident, reason.
     stalled: cycle. drift: score, action. pinned: reason, turn. takeover and resumed: none.
+    effect_skipped: name, key. settled: name, happened.
     """
 
     kind: str
@@ -107,9 +119,14 @@ def read_messages(tx: Transaction, session: str) -> tuple[list[TracedMessage], s
     for row in tx.run("report_unfinished", session=session):
         due, incident, traces[row[0]] = row[13:]
         state = _SHOWN_AS.get(row[10], "delayed" if due > tx.now else "waiting")
+        if row[10] == "parked" and due > tx.now:
+            state = "parked"
         message = received[row[0]] = _from_row(row, state)
         message.attempts += message.state == "running"
-        message.due, message.incident = due if message.state == "delayed" else None, incident
+        message.due, message.incident = (
+            due if state in ("delayed", "parked") and due < FOREVER else None,
+            incident,
+        )
         if row[10] == "blocked":
             message.reason = "an earlier message has its serial key"
     _add_history(tx, session, received)
@@ -165,11 +182,18 @@ def _add_history(tx: Transaction, session: str, received: dict[int, TracedMessag
         else:
             name, _, id = name.rpartition(" ")
             received[seq].calls.append(Call(name, id, started, finished))
-    for seq, kind, time, detail in tx.batch("report_events", numbers):
-        received[seq].events.append(Event(kind, time, msgspec.json.decode(detail)))
+    shown = set()
     for seq, effect in effects_of(tx, session):
         if seq in received:
             received[seq].effects.append(effect)
+            shown.add((seq, effect.name, effect.key))
+    for seq, kind, time, text in tx.batch("report_events", numbers):
+        detail = msgspec.json.decode(text)
+        if kind == SKIPPED_EVENT:  # each attempt records it, also for the message's own effect
+            if (skipped := (seq, detail["name"], detail["key"])) in shown:
+                continue
+            shown.add(skipped)
+        received[seq].events.append(Event(kind, time, detail))
 
 
 def _not_received(

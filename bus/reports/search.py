@@ -2,17 +2,17 @@
 
 import re
 import time
-from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from msgspec import Struct
 
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.store import incidents
-from fiamme.bus.store.sessions import verdicts_on
 from fiamme.protocols.subjects import matches
 from fiamme.protocols.text import printable
-from fiamme.protocols.wire.verdicts import Verdict
+
+from .state import Pending, State, session_states
+from .subscribers import Subscribers
 
 PAGE = 50
 SCAN_SECONDS = 0.4
@@ -24,7 +24,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     """The subject, key, time and preview are those of the session's first message."""
 
     session: str
-    state: str
+    state: State
+    waiting_for: list[Pending]
     subject: str
     key: str | None
     time: float
@@ -40,7 +41,7 @@ class Found(Struct, frozen=True):
     """Time ran out before the page was full."""
 
 
-def search(tx: Transaction, text: str, before: int | None = None) -> Found:
+def search(tx: Transaction, text: str, before: int | None, subscribers: Subscribers) -> Found:
     """If an id or a whole key matches, those sessions are the first page.
 
     Otherwise messages are scanned newest first, for a limited time, since subjects have no index.
@@ -48,7 +49,7 @@ def search(tx: Transaction, text: str, before: int | None = None) -> Found:
     ends = [number for number in tx.run("message_numbers")[0] if number is not None] or [0]
     lowest, top = min(ends), max(ends) + 1
     if before is None and text and (exact := [*_by_key(tx, text), *_by_id(tx, text)]):
-        return Found(summaries(tx, dict.fromkeys(exact[:PAGE])), top)
+        return Found(summaries(tx, dict.fromkeys(exact[:PAGE]), subscribers), top)
     high = top if before is None else min(top, before)
     sessions: dict[str, None] = {}
     wanted = _Wanted(text)
@@ -66,7 +67,8 @@ def search(tx: Transaction, text: str, before: int | None = None) -> Found:
         if time.monotonic() > deadline:
             break
     more = high > lowest
-    return Found(summaries(tx, sessions), high if more else None, more and len(sessions) < PAGE)
+    found = summaries(tx, sessions, subscribers)
+    return Found(found, high if more else None, more and len(sessions) < PAGE)
 
 
 class _Wanted:
@@ -98,41 +100,26 @@ def _by_id(tx: Transaction, text: str) -> list[str]:
     return sorted(session for (session,) in rows)
 
 
-def summaries(tx: Transaction, sessions: Collection[str]) -> list[Summary]:
-    batch = [(session,) for session in sessions]
-    firsts = {row[0]: row for row in tx.batch("first_messages", batch)}
-    finished: dict[str, int] = dict(tx.batch("finished_counts", batch))
-    unfinished: dict[str, Counter[str]] = defaultdict(Counter)
-    for session, state, count in tx.batch("unfinished_counts", batch):
-        unfinished[session][state] = count
-    verdicts = verdicts_on(tx, sessions)
+def summaries(
+    tx: Transaction, sessions: Collection[str], subscribers: Subscribers
+) -> list[Summary]:
+    firsts = {row[0]: row for row in tx.batch("first_messages", [(id,) for id in sessions])}
     found = []
-    for session in sessions:
+    for session, state in session_states(tx, sessions, subscribers).items():
         rows = (
             [firsts[session]] if session in firsts else tx.run("some_message_of", session=session)
         )
-        for _, subject, key, began, body, outcome in rows[:1]:
-            verdict = verdicts.get(session)
-            in_force = verdict if verdict and began <= verdict.time else None
+        for _, subject, key, began, body in rows[:1]:
             found.append(
                 Summary(
                     session=session,
-                    state=_state(unfinished[session], in_force, outcome),
+                    state=state.state,
+                    waiting_for=state.waiting_for,
                     subject=printable(subject),
                     key=key and printable(key, 200),
                     time=began,
                     preview=incidents.preview(body),
-                    messages=finished[session] + unfinished[session].total(),
+                    messages=state.messages,
                 )
             )
     return found
-
-
-def _state(unfinished: Counter[str], verdict: Verdict | None, first_outcome: str) -> str:
-    if unfinished["held"]:
-        return "held"
-    if verdict and verdict.state != "resumed":
-        return verdict.state
-    if unfinished.total():
-        return "running" if unfinished["claimed"] else "waiting"
-    return first_outcome

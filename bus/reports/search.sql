@@ -39,26 +39,17 @@ LIMIT :limit;
 
 -- name: first_messages
 -- batch: session text
-SELECT i.session, i.subject, i.key, i.time, i.preview, i.outcome
+SELECT i.session, i.subject, i.key, i.time, i.preview
 FROM batch CROSS JOIN fiamme.inbox i WHERE i.id = batch.session
 UNION ALL
-SELECT w.session, w.subject, w.key, w.time, coalesce(substr(w.body, 1, 160), w.body), w.state
+SELECT w.session, w.subject, w.key, w.time, coalesce(substr(w.body, 1, 160), w.body)
 FROM batch CROSS JOIN fiamme.work w WHERE w.id = batch.session;
 
 -- For a session whose first message was pruned, or went to another ledger.
 -- name: some_message_of
 SELECT * FROM (
-    SELECT session, subject, key, time, preview, outcome FROM fiamme.inbox
+    SELECT session, subject, key, time, preview FROM fiamme.inbox
     WHERE session = :session LIMIT 1) AS finished
 UNION ALL SELECT * FROM (
-    SELECT session, subject, key, time, coalesce(substr(body, 1, 160), body), state FROM fiamme.work
+    SELECT session, subject, key, time, coalesce(substr(body, 1, 160), body) FROM fiamme.work
     WHERE session = :session LIMIT 1) AS unfinished;
-
--- name: finished_counts
--- batch: session text
-SELECT session, (SELECT count(*) FROM fiamme.inbox i WHERE i.session = batch.session) FROM batch;
-
--- name: unfinished_counts
--- batch: session text
-SELECT w.session, w.state, count(*) FROM batch CROSS JOIN fiamme.work w
-WHERE w.session = batch.session GROUP BY w.session, w.state;

@@ -5,15 +5,16 @@ from typing import Literal
 import msgspec
 
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.store import decisions, incidents, verdicts
+from fiamme.bus.store import decisions, incidents
 from fiamme.bus.store.incidents import Incident
+from fiamme.bus.store.waits import Wait, open_waits
 from fiamme.protocols.loops.limits import LoopLimits
 from fiamme.protocols.settings.model import Settings
 from fiamme.protocols.wire import headers
 
 from .messages import TracedMessage, read_messages
-
-State = Literal["waiting", "running", "held", "done", "ended", "cancelled"]
+from .state import Pending, State, session_states
+from .subscribers import Subscribers, recorded_subscribers
 
 
 class Duplicates(msgspec.Struct):
@@ -24,8 +25,6 @@ class Duplicates(msgspec.Struct):
 
 
 class Budget(msgspec.Struct):
-    """What the session has used in all. After a resume, its limits count afresh."""
-
     messages: int = 0
     reentries: int = 0
     hops: int = 0
@@ -43,6 +42,8 @@ class VerdictReport(msgspec.Struct):
 class SessionReport(msgspec.Struct, kw_only=True):
     session: str
     state: State
+    waiting_for: list[Pending] = []
+    waits: list[Wait] = []
     subject: str | None
     key: str | None
     started: float | None
@@ -53,8 +54,11 @@ class SessionReport(msgspec.Struct, kw_only=True):
     corrected_intent: str | None = None
     verdict: VerdictReport | None = None
     budget: Budget
+    """What the session has used in all."""
+    since_resume: Budget | None = None
+    """After a resume, only this counts against the limits. Its `hops` is not known."""
     limits: LoopLimits
-    """The limits for its first message, according to this process's settings."""
+    """The lowest of its handlers' limits, or of the held ones', in this process's settings."""
     drift: float | None
     """The latest score. None: not measured."""
     duplicates: Duplicates
@@ -63,26 +67,28 @@ class SessionReport(msgspec.Struct, kw_only=True):
     """A flat list in depth-first order, so that a long chain does not become deeply nested JSON."""
 
 
-def session_report(tx: Transaction, session: str, settings: Settings) -> SessionReport:
+def session_report(
+    tx: Transaction, session: str, settings: Settings, subscribers: Subscribers | None = None
+) -> SessionReport:
     """`session` is a whole id. A session that this ledger does not know has no messages."""
     messages, trace_id = read_messages(tx, session)
-    report = summary(session, messages, trace_id, settings)
+    subscribers = subscribers or recorded_subscribers(tx, settings.rules)
+    state = session_states(tx, [session], subscribers).get(session)
+    report = summary(session, messages, trace_id, settings, state.waiting_for if state else [])
     report.intent, used = usage(tx, session)
     report.budget = msgspec.structs.replace(used, hops=report.budget.hops)
     for subject, block in tx.run("report_first_headers", session=session):
         report.intent = report.intent or headers.read(subject, block).intent
+    for count, reentries, tokens, cost in tx.run("report_since_resume", session=session):
+        report.since_resume = Budget(count, max(reentries, 0), 0, tokens, cost)
     report.incidents = session_incidents(tx, session)
-    verdict = verdicts.current(tx, session)
-    # A reused key restarts the session, and an older verdict then no longer applies.
-    if verdict and (tx.value("session_start", session=session) or 0.0) <= verdict.time:
-        state = verdict.state
-        reason = verdict.reason or None
-        report.verdict = VerdictReport(state, reason, verdict.incident, verdict.time)
-        report.corrected_intent = verdict.intent
-        if state != "resumed":
-            report.state = state
-        if state == "held":
-            report.finished = None
+    report.waits = open_waits(tx, session)
+    if state:
+        report.state, report.finished = state.state, state.finished
+        if verdict := state.verdict:
+            reason = verdict.reason or None
+            report.verdict = VerdictReport(verdict.state, reason, verdict.incident, verdict.time)
+            report.corrected_intent = verdict.intent
     return report
 
 
@@ -110,11 +116,16 @@ def named_incidents(tx: Transaction, prefix: str) -> list[Incident]:
 
 
 def summary(
-    session: str, messages: list[TracedMessage], trace_id: str | None, settings: Settings
+    session: str,
+    messages: list[TracedMessage],
+    trace_id: str | None,
+    settings: Settings,
+    waiting_for: list[Pending],
 ) -> SessionReport:
-    """The part of a report that follows from the messages alone."""
+    """The part of a report that needs no ledger. Such a session still waits in the broker."""
+    _name_subscribers(messages, waiting_for)
     first = messages[0] if messages else None
-    state, trace_id, address = _state(messages), trace_id or session, settings.telemetry.trace_url
+    trace_id, address = trace_id or session, settings.telemetry.trace_url
     scores = [
         (event.time, event.detail["score"])
         for message in messages
@@ -124,16 +135,17 @@ def summary(
     copies = [copies for message in messages for copies in message.duplicates]
     return SessionReport(
         session=session,
-        state=state,
+        state="waiting",
+        waiting_for=waiting_for,
         subject=first.subject if first else None,
         key=first.key if first else None,
         started=min((m.time for m in messages), default=None),
-        finished=max(m.finished or 0.0 for m in messages) if state == "done" else None,
+        finished=None,
         trace_id=trace_id,
         trace_url=address.replace("{trace_id}", trace_id) if address else None,
         intent=None,
         budget=Budget(hops=max((m.hop for m in messages if m.agent), default=0)),
-        limits=settings.loop_limits(first.agent or "", first.subject) if first else settings.loops,
+        limits=_limits(messages, settings),
         drift=max(scores)[1] if scores else None,
         duplicates=Duplicates(
             broker=sum(each.count for each in copies if each.layer == "broker"),
@@ -143,12 +155,24 @@ def summary(
     )
 
 
-def _state(messages: list[TracedMessage]) -> State:
-    states = {message.state for message in messages}
-    if "running" in states:
-        return "running"
-    if "held" in states:
-        return "held"
-    if states & {"waiting", "delayed", "unsent"} or not states & {"done", "skipped"}:
-        return "waiting"
-    return "done"
+def _name_subscribers(messages: list[TracedMessage], waiting_for: list[Pending]) -> None:
+    agents: dict[str, list[str]] = {}
+    for pending in waiting_for:
+        if pending.cause == "broker" and pending.agent:
+            agents.setdefault(pending.subject, []).append(pending.agent)
+    for message in messages:
+        if message.state == "sent" and message.subject in agents:
+            message.reason = f"waits in the broker for {', '.join(agents[message.subject])}"
+
+
+def _limits(messages: list[TracedMessage], settings: Settings) -> LoopLimits:
+    """Each handler has its own limits, and checks them against the whole session's usage."""
+    counted = [m for m in messages if m.state == "held"] or [m for m in messages if m.agent]
+    handlers = dict.fromkeys((m.agent or "", m.subject) for m in counted or messages)
+    every = [settings.loop_limits(*handler) for handler in handlers] or [settings.loops]
+    lowest = {
+        name: min((v for limits in every if (v := getattr(limits, name)) is not None), default=None)
+        for name in LoopLimits.__struct_fields__
+        if name.startswith("max_")
+    }
+    return msgspec.structs.replace(every[0], **lowest)

@@ -8,3 +8,9 @@ FROM fiamme.sessions WHERE session = :session ORDER BY begun DESC LIMIT 1;
 -- name: report_session_incidents
 SELECT id FROM fiamme.incidents WHERE session = :session
 UNION SELECT incident FROM fiamme.work WHERE session = :session AND incident IS NOT NULL;
+
+-- name: report_since_resume
+SELECT messages - base_messages, reentries - depth - base_reentries, tokens - base_tokens,
+    cost - base_cost
+FROM (SELECT * FROM fiamme.sessions WHERE session = :session ORDER BY begun DESC LIMIT 1) AS latest
+WHERE base_messages > 0 OR base_tokens > 0 OR base_cost > 0;

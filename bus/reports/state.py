@@ -65,6 +65,7 @@ class _Unsent(NamedTuple):
 
 @dataclass
 class _Session:
+    id: str
     rows: list[_Row] = field(default_factory=list)
     published: dict[str, tuple[str, float]] = field(default_factory=dict)
     """The subject and time of each message that went, or will go, through the broker."""
@@ -84,7 +85,7 @@ def session_states(
 
 
 def _read(tx: Transaction, ids: Collection[str]) -> dict[str, _Session]:
-    sessions, batch = {id: _Session() for id in ids}, [(id,) for id in ids]
+    sessions, batch = {id: _Session(id) for id in ids}, [(id,) for id in ids]
     for id, *columns in tx.batch("state_unfinished", batch) + tx.batch("state_finished", batch):
         session, row = sessions[id], _Row(*columns)
         session.rows.append(row)
@@ -154,7 +155,7 @@ def _state(session: _Session, pending: list[Pending]) -> SessionState:
         state = "parked"
     elif decided == "ended":
         state = "ended"
-    elif any(map(_was_cancelled, rows)):
+    elif _has_cancelled(session):
         state = "cancelled"
     else:
         state = "done" if rows else "waiting"
@@ -180,6 +181,12 @@ def _parked(rows: list[_Row]) -> set[tuple[str, str]]:
     return found
 
 
-def _was_cancelled(row: _Row) -> bool:
-    """A sub-task that its caller gave up, or that ended itself, leaves the session to go on."""
-    return row.state == "skipped" and not (row.reason or "").startswith("sub-task ")
+def _has_cancelled(session: _Session) -> bool:
+    """A sub-task that ended or was given up does not count, nor does a reused key's earlier run."""
+    begun = max((row.time for row in session.rows if row.id == session.id), default=0.0)
+    return any(
+        row.state == "skipped"
+        and not (row.reason or "").startswith("sub-task ")
+        and (row.id == session.id or (row.finished or 0.0) >= begun)
+        for row in session.rows
+    )

@@ -12,6 +12,8 @@ from fiamme.protocols.wire.notices import DuplicateNotice
 
 from .messages import Copies, from_envelope
 from .session import SessionReport, summary
+from .state import Pending
+from .subscribers import Subscribers
 
 
 async def waiting_session(broker: Broker, prefix: str, settings: Settings) -> SessionReport | None:
@@ -21,7 +23,10 @@ async def waiting_session(broker: Broker, prefix: str, settings: Settings) -> Se
     envelope, stored = found
     message = from_envelope(envelope, stored.body, "sent")
     message.duplicates = await _copies(broker, envelope.id, stored.time)
-    report = summary(envelope.session, [message], envelope.trace_id, settings)
+    known = Subscribers(await broker.streams.registry.agents(), broker.streams.rules)
+    agents = known.of(envelope.subject, stored.time, stored.time)
+    pending = [Pending("broker", envelope.subject, agent, 1) for agent in agents]
+    report = summary(envelope.session, [message], envelope.trace_id, settings, pending)
     report.intent = envelope.intent
     return report
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.wire.fingerprints import fingerprint
@@ -67,6 +69,7 @@ def resume(
     for incident in doubts:
         effect = EffectId(**incident.evidence["effect"])
         effects.end(tx, effect, None, "done" if happened else "not_done")
+        _record_settlement(tx, incident, effect, bool(happened))
     for incident in still_open:
         if question := incident.evidence.get("question"):
             waits.discard_answer(tx, incident.id, question)
@@ -81,6 +84,15 @@ def resume(
     if target.kind == "session":
         _resume_session(tx, target.id, intent)
     return concerned
+
+
+def _record_settlement(
+    tx: Transaction, incident: Incident, effect: EffectId, happened: bool
+) -> None:
+    held = [seq for (seq,) in tx.run("held_work", id=incident.id)]
+    journal.add_event(tx, held, "settled", name=effect.name, happened=happened)
+    evidence = msgspec.json.encode(incident.evidence | {"happened": happened}).decode()
+    tx.run("set_evidence", id=incident.id, evidence=evidence)
 
 
 def _resume_session(tx: Transaction, session: str, intent: str | None) -> None:

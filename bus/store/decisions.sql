@@ -20,3 +20,6 @@ SELECT seq FROM fiamme.work WHERE incident = :id ORDER BY seq;
 
 -- name: session_held_by
 SELECT session FROM fiamme.incidents WHERE id = :id AND whole_session = 1 AND session IS NOT NULL;
+
+-- name: set_evidence
+UPDATE fiamme.incidents SET evidence = :evidence WHERE id = :id;

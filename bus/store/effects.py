@@ -12,6 +12,9 @@ from .incidents import Problem
 from .journal import Entries
 from .work import Claim
 
+SKIPPED_EVENT = "effect_skipped"
+"""A keyed effect was found done. It is for the trace; spans have `fiamme.replayed`."""
+
 EffectState = Literal["done", "not_done", "unknown", "running"]
 """An effect that is still running when it is recorded as ended has a thread that hangs."""
 

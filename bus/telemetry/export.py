@@ -104,11 +104,14 @@ class Export:
         from opentelemetry.sdk.metrics import MeterProvider, export
 
         logging.getLogger(OTLPMetricExporter.__module__).addFilter(_RateLimit())
+        # People scale on the backlog's gauge, and the SDK's default is a minute.
+        interval = None if os.environ.get("OTEL_METRIC_EXPORT_INTERVAL") else 5000
         readers = [
             export.PeriodicExportingMetricReader(
                 OTLPMetricExporter()
                 if name == "otlp"
-                else export.ConsoleMetricExporter(out=sys.stderr)
+                else export.ConsoleMetricExporter(out=sys.stderr),
+                export_interval_millis=interval if name == "otlp" else None,
             )
             for name in wanted
         ]

@@ -59,7 +59,9 @@ def application(bus: Bus, admin: Admin, poller: StatusPoller, token: str) -> ASG
 
     @route("/api/overview")
     async def overview(_: Request) -> object:
-        return await ledger.read(lambda tx: pages.overview(tx, poller.add_broker_status))
+        return await ledger.read(
+            lambda tx: pages.overview(tx, poller.add_broker_status, poller.subscribers(tx))
+        )
 
     @route("/api/incidents")
     async def incidents(request: Request) -> object:
@@ -76,7 +78,7 @@ def application(bus: Bus, admin: Admin, poller: StatusPoller, token: str) -> ASG
         text, before = request.query_params.get("q", "").strip(), _number(request, "before")
         if len(text) > LONGEST_SEARCH or "\0" in text:
             raise UsageError(f"search for text of up to {LONGEST_SEARCH} characters")
-        return await ledger.read(lambda tx: search(tx, text, before))
+        return await ledger.read(lambda tx: search(tx, text, before, poller.subscribers(tx)))
 
     @route("/api/sessions/{id}")
     async def session(request: Request) -> object:
@@ -84,7 +86,9 @@ def application(bus: Bus, admin: Admin, poller: StatusPoller, token: str) -> ASG
         page, unfolded = _number(request, "page") or 0, query.get("unfolded", "").split(",")
         view = page, unfolded, query.get("only_trouble") == "true"
         settings = core_of(bus).project.settings
-        return await ledger.read(lambda tx: pages.session(tx, prefix, settings, *view))
+        return await ledger.read(
+            lambda tx: pages.session(tx, prefix, settings, poller.subscribers(tx), *view)
+        )
 
     @route("/api/rules")
     async def rules(_: Request) -> object:

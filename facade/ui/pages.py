@@ -10,6 +10,7 @@ from fiamme.bus.reports.messages import TracedMessage
 from fiamme.bus.reports.search import Summary, summaries
 from fiamme.bus.reports.session import SessionReport, session_report
 from fiamme.bus.reports.status import Status, ledger_status
+from fiamme.bus.reports.subscribers import Subscribers
 from fiamme.bus.reports.traffic import Traffic, traffic
 from fiamme.bus.store import incidents
 from fiamme.bus.store.incidents import Incident
@@ -52,20 +53,20 @@ class Session(Struct):
     report: SessionReport
     """The report without its messages. The waterfall has one page of them."""
     messages: int
-    since_resume: dict[str, float] | None
-    """The usage since the last verdict. Only this counts against the limits."""
     drift: list[DriftPoint]
     waterfall: Waterfall
 
 
-def overview(tx: Transaction, add_broker_status: Callable[[Status], None]) -> Overview:
+def overview(
+    tx: Transaction, add_broker_status: Callable[[Status], None], subscribers: Subscribers
+) -> Overview:
     status = ledger_status(tx)
     add_broker_status(status)
     running = [session for (session,) in tx.run("running_sessions", limit=RUNNING_SESSIONS)]
     return Overview(
         status,
         _incidents(tx, "page_of_open_incidents", limit=FIRST_INCIDENTS, offset=0),
-        summaries(tx, running),
+        summaries(tx, running, subscribers),
         traffic(tx, {agent.name: agent.patterns for agent in status.agents}),
     )
 
@@ -82,19 +83,20 @@ def incident(tx: Transaction, prefix: str) -> Incident:
 
 
 def session(
-    tx: Transaction, prefix: str, settings: Settings, page: int, unfolded: list[str], trouble: bool
+    tx: Transaction,
+    prefix: str,
+    settings: Settings,
+    subscribers: Subscribers,
+    page: int,
+    unfolded: list[str],
+    trouble: bool,
 ) -> Session:
     """The last three arguments choose what the waterfall shows."""
     id = _whole_id(tx, "session", prefix)
-    report = session_report(tx, id, settings)
-    since_resume = None
-    if report.verdict:
-        for _, _, *used in sorted(tx.batch("session_usage", [(id,)]))[-1:]:
-            since_resume = dict(zip(("messages", "reentries", "tokens", "cost"), used, strict=True))
+    report = session_report(tx, id, settings, subscribers)
     return Session(
         structs.replace(report, messages=[], key=report.key and printable(report.key)),
         len(report.messages),
-        since_resume,
         _drift(report.messages)[-DRIFT_POINTS:],
         waterfall(report.messages, tx.now, page, unfolded, trouble),
     )

@@ -3,7 +3,9 @@
 import asyncio
 
 from fiamme.bus.admin import Admin
+from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.reports.status import Status, status_report, wrong_ledger
+from fiamme.bus.reports.subscribers import Subscribers, recorded_subscribers, subscribers
 from fiamme.protocols.errors import FiammeError
 from fiamme.protocols.text import describe_error
 
@@ -15,6 +17,7 @@ class StatusPoller:
     def __init__(self, admin: Admin) -> None:
         self._admin = admin
         self._latest = Status(time=0.0)
+        self._subscribers: Subscribers | None = None
         self._error: str | None = None
 
     async def run(self) -> None:
@@ -28,6 +31,7 @@ class StatusPoller:
                 # While no agent runs, nobody else records the duplicates that the broker drops.
                 await self._admin.catch_up()
                 self._latest = await status_report(self._admin.broker, self._admin.ledger)
+                self._subscribers = await subscribers(self._admin.broker, self._admin.ledger.id)
             self._error = None
         except FiammeError as error:
             self._error = str(error)
@@ -35,6 +39,9 @@ class StatusPoller:
             self._error = "the broker is slow to answer; check that it is healthy"
         except Exception as error:  # the page must say that its backlog is out of date
             self._error = describe_error(error)
+
+    def subscribers(self, tx: Transaction) -> Subscribers:
+        return self._subscribers or recorded_subscribers(tx, self._admin.broker.streams.rules)
 
     def add_broker_status(self, status: Status) -> None:
         """Add the latest poll to a status that was read from the ledger."""

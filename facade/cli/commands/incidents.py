@@ -13,7 +13,7 @@ from fiamme.bus.store.incidents import Incident
 from fiamme.cli.actions.project import check_other_ledgers, newest, read_ledgers
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
 from fiamme.cli.render.terminal import Line, print_json, say, table
-from fiamme.cli.render.words import count, moment, repeated_options, short, span
+from fiamme.cli.render.words import count, moment, repeated_options, settlement, short, span
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.text import one_line
 
@@ -129,6 +129,7 @@ def _facts(incident: Incident) -> Iterator[tuple[str, str]]:
         "Session": incident.session,
         "Opened": moment(incident.opened),
         "Closed": incident.closed and moment(incident.closed),
+        "Settled": settlement(evidence.get("happened")),
         "Idempotency key": evidence.get("idempotency_key"),
         "Cycle": evidence.get("cycle"),
         "Messages per lap": ", ".join(map(str, evidence.get("growth", ()))),

@@ -8,6 +8,7 @@ import typer
 from fiamme.bus.config import Project, load_project
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.reports.session import SessionReport, session_report
+from fiamme.bus.reports.subscribers import Subscribers, subscribers
 from fiamme.bus.reports.waiting import waiting_session
 from fiamme.bus.store import decisions, incidents
 from fiamme.cli.actions.project import open_connections
@@ -41,16 +42,19 @@ def command(
 
 
 async def _read(project: Project, prefix: str) -> SessionReport:
-    def in_ledger(tx: Transaction) -> SessionReport | None:
+    def in_ledger(tx: Transaction, known: Subscribers | None) -> SessionReport | None:
         if not (target := decisions.find(tx, prefix)):
             return None
         session = target.id if target.kind == "session" else incidents.load(tx, target.id).session
         if not session:
             raise UsageError(f"this incident has no session; see `fiamme incidents {prefix}`")
-        return session_report(tx, session, project.settings)
+        return session_report(tx, session, project.settings, known)
 
     async with open_connections(project) as opened:
-        report = await opened.ledger.read(in_ledger) if opened.ledger else None
+        report = None
+        if opened.ledger:
+            known = await subscribers(opened.broker, opened.ledger.id) if opened.broker else None
+            report = await opened.ledger.read(lambda tx: in_ledger(tx, known))
         if not report and opened.broker:
             report = await waiting_session(opened.broker, prefix, project.settings)
     if not report:

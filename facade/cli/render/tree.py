@@ -10,7 +10,7 @@ from fiamme.bus.reports.session import SessionReport
 from fiamme.protocols.text import one_line
 
 from .terminal import Line, Style
-from .words import count, moment, short, span
+from .words import count, moment, settlement, short, span
 
 STYLES: dict[str, Style] = {
     "done": "green",
@@ -108,7 +108,7 @@ def _outcome(message: TracedMessage) -> str:
     elif message.duplicate_of:
         return f" of a message in session {short(message.duplicate_of)}"
     elif message.state == "sent":
-        return ", not handled here"
+        return f", and {message.reason}" if message.reason else ", not handled here"
     if message.reason and message.state == "done":
         return f"{text}, and ended the session: {message.reason}"
     if message.reason and message.state != "delayed":
@@ -168,6 +168,10 @@ def _event(event: Event) -> Line:
             return Line(f"wait {detail['name']}: {detail['ending']}")
         case "answer_discarded":
             return Line("its invalid answer was discarded", "yellow")
+        case "effect_skipped":
+            return Line(f"effect {detail['name']} (key {detail['key']}): skipped, done earlier")
+        case "settled":
+            return Line(f"effect {detail['name']}: a person said {settlement(detail['happened'])}")
         case "pinned":
             return Line(f"intent pinned ({detail['reason']})")
         case "drift":

@@ -1,5 +1,6 @@
 """Counts, times and ids as people read them."""
 
+import math
 import shlex
 from datetime import datetime
 
@@ -11,6 +12,17 @@ ID_DIGITS = 12
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def amount(cost: float) -> str:
+    """To four decimals, or to two figures if that would hide it."""
+    decimals = max(4, 1 - math.floor(math.log10(cost))) if cost > 0 else 4
+    return f"{cost:,.{decimals}f}".rstrip("0").rstrip(".")
+
+
+def settlement(happened: bool | None) -> str:
+    """What a person said of an effect in doubt, if anything."""
+    return "" if happened is None else "it happened" if happened else "it did not happen"
 
 
 def short(id: str) -> str:

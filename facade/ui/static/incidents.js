@@ -3,7 +3,7 @@
 import { incidentButtons, intentField } from "./decisions.js";
 import { h } from "./dom.js";
 import { ask, refresh } from "./live.js";
-import { ago, badge, count, empty, facts, number, section, sessionLink, short, tone } from "./parts.js";
+import { ago, badge, count, empty, facts, number, section, sessionLink, settlement, short, tone } from "./parts.js";
 
 export function incidentsView(id) {
   let page = 0;
@@ -38,6 +38,7 @@ export function incidentCard(incident, now, unfolded = false) {
       h("h3", cycle ?? [incident.agent, incident.subject && [h("span.note", " on "), incident.subject]]),
       h("span.note", ago(incident.closed ?? incident.opened, now))),
     h("p.reason", reason),
+    "happened" in evidence && h("p", `A person said ${settlement(evidence.happened)}.`),
     h("details", { open: unfolded },
       h("summary", incident.held ? `Evidence, and ${count(incident.held, "held message")}` : "Evidence"),
       evidenceOf(incident),

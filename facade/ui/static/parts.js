@@ -2,7 +2,8 @@
 
 import { h } from "./dom.js";
 
-export const number = (value) => value.toLocaleString("en", { maximumFractionDigits: 4 });
+export const number = (value) =>
+  value.toLocaleString("en", Math.abs(value) < 0.001 ? { maximumSignificantDigits: 2 } : { maximumFractionDigits: 4 });
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
 export const short = (id) => id.slice(0, 12);
@@ -11,6 +12,11 @@ export const clock = (time) => new Date(time * 1000).toLocaleString();
 const UNITS = [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"], [0.001, "ms"]];
 
 export function duration(seconds) {
+  if (seconds >= 59.5) {
+    const [[size, unit], [small, smallUnit]] = UNITS.filter(([size]) => size <= Math.round(seconds));
+    const total = Math.round(seconds / small) * small;
+    return `${Math.floor(total / size)} ${unit}${total % size ? ` ${(total % size) / small} ${smallUnit}` : ""}`;
+  }
   const [size, unit] = UNITS.find(([size]) => seconds >= size) ?? UNITS.at(-1);
   const amount = Math.max(0, seconds) / size;
   return `${Number(amount.toFixed(amount < 10 ? 1 : 0))} ${unit}`;
@@ -19,10 +25,21 @@ export function duration(seconds) {
 export const since = (time, now) => duration(Math.max(1, Math.round(now - time)));
 export const ago = (time, now) => h("time", { title: clock(time) }, `${since(time, now)} ago`);
 
+const CAUSES = {
+  broker: "in the broker for", outbox: "in the outbox", delay: "delayed",
+  retry: "to be tried again by", serial: "behind a serial key of", queue: "queued for",
+};
+
+// What some of a session's messages wait for.
+export const pending = ({ cause, subject, agent, count: messages, due }) =>
+  [count(messages, "message"), "on", subject, CAUSES[cause], agent, due && `until ${clock(due)}`].filter(Boolean).join(" ");
+
+export const settlement = (happened) => happened !== undefined && (happened ? "it happened" : "it did not happen");
+
 const TONES = {
   good: ["live", "done", "resumed"],
   busy: ["running"],
-  warn: ["waiting", "delayed", "unsent", "stalled", "observed", "unknown", "in_doubt", "diverged", "stale", "budget", "drift"],
+  warn: ["waiting", "parked", "delayed", "unsent", "stalled", "observed", "unknown", "in_doubt", "diverged", "stale", "budget", "drift"],
   bad: ["held", "silent", "stuck", "loop", "failed", "invalid"],
 };
 

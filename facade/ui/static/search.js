@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { ask, refresh } from "./live.js";
-import { ago, badge, empty, number, section, sessionLink, table } from "./parts.js";
+import { ago, badge, empty, number, pending, section, sessionLink, table } from "./parts.js";
 
 const TYPING_MS = 250;
 
@@ -69,7 +69,7 @@ const row = (each, now) => ({
   key: each.session,
   cells: [
     sessionLink(each.session),
-    badge(each.state),
+    [badge(each.state), each.state === "waiting" && each.waiting_for.slice(0, 1).map((first) => h("div.note", pending(first)))],
     [h("code", each.subject), h("div.note.clip", each.preview)],
     each.key && h("code", each.key),
     number(each.messages),

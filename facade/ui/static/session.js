@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 import { driftChart } from "./drift.js";
 import { incidentCard } from "./incidents.js";
 import { ask, refresh } from "./live.js";
-import { ago, badge, clock, count, duration, facts, number, section } from "./parts.js";
+import { ago, badge, clock, count, duration, facts, number, pending, section, settlement } from "./parts.js";
 import { waterfall } from "./waterfall.js";
 
 export function sessionView(id) {
@@ -32,8 +32,7 @@ export function sessionView(id) {
         open.length > 0 && section("Stopped", null, open.map((each) => incidentCard(each, now))),
         h("div.columns",
           section("About", null, about(report, now)),
-          section("Budget", data.since_resume && report.verdict.state === "resumed" && "Since it was resumed.",
-            budget(report, data.since_resume, now))),
+          section("Budget", report.since_resume && "The limits count from when it was resumed.", budget(report, now))),
         drift.length > 0 && section("Drift", "Distance from the intent, from 0 to 1.", driftChart(drift)),
         section("Waterfall", `${count(data.messages, "message")}. Choose one to see more.`,
           controls(data.waterfall), waterfall(data.waterfall, view)),
@@ -45,12 +44,14 @@ export function sessionView(id) {
 function about(report, now) {
   const { session, state, key, intent, started, finished, verdict, duplicates, incidents } = report;
   const copies = duplicates.broker + duplicates.inbox;
+  const waiting = [...report.waits.map(({ name, key }) => `a signal for ${name} ${key}`), ...report.waiting_for.map(pending)];
   const closed = incidents.filter((incident) => incident.closed !== null);
   const trace = report.trace_url
     ? h("a.id", { href: report.trace_url, target: "_blank", rel: "noreferrer" }, report.trace_id)
     : h("code", { title: "Set [telemetry] trace_url to make this a link" }, report.trace_id);
   return h("div.card.budget",
     facts([
+      ["Waits for", waiting.length > 0 && waiting.slice(0, 10).map((text) => h("div", text))],
       ["Session", h("code", session)],
       ["Trace", trace],
       ["Key", key && h("code", key)],
@@ -60,29 +61,32 @@ function about(report, now) {
       ["Took", finished && duration(finished - started)],
       ["Duplicates", copies > 0 && `${number(duplicates.broker)} stopped by the broker, ${number(duplicates.inbox)} by the inbox`],
       ["Verdict", verdict && state !== "held" && [`${verdict.state} `, ago(verdict.time, now), verdict.reason && `: ${verdict.reason}`]],
-      ["Closed", closed.length > 0 && closed.map(({ id, kind, state }) =>
-        h("div", h("a", { href: `#/incidents/${id}` }, `${kind.replace("_", " ")} incident`), `, ${state}`))],
+      ["Closed", closed.length > 0 && closed.map(({ id, kind, state, evidence }) =>
+        h("div", h("a", { href: `#/incidents/${id}` }, `${kind.replace("_", " ")} incident`), `, ${settlement(evidence.happened) || state}`))],
     ]),
-    ["running", "waiting"].includes(state) && sessionButtons(session));
+    ["running", "waiting", "parked"].includes(state) && sessionButtons(session));
 }
 
-function budget({ budget: whole, limits, started, finished, verdict }, sinceResume, now) {
-  const used = { ...whole, ...sinceResume };
+function budget({ budget: whole, since_resume, limits, started, finished, verdict }, now) {
+  const used = since_resume ?? whole;
+  const spent = (label, name, limit) => meter(label, used[name], limit, number, since_resume && whole[name]);
   const resumed = verdict?.state === "resumed";
   return h("div.card.budget",
-    meter("Messages", used.messages, limits.max_messages),
+    spent("Messages", "messages", limits.max_messages),
     // The ledger does not know at which hop each branch was resumed.
-    resumed ? h("div.title", h("span.label", "Hops in all"), number(used.hops)) : meter("Hops", used.hops, limits.max_hops),
-    meter("Re-entries", Math.max(used.reentries, 0), limits.max_reentries),
-    meter("Tokens", used.tokens, limits.max_tokens),
-    meter("Cost", used.cost, limits.max_cost),
+    resumed ? h("div.title", h("span.label", "Hops in all"), number(whole.hops)) : meter("Hops", whole.hops, limits.max_hops),
+    spent("Re-entries", "reentries", limits.max_reentries),
+    spent("Tokens", "tokens", limits.max_tokens),
+    spent("Cost", "cost", limits.max_cost),
     limits.max_age && started && meter("Age", (finished ?? now) - (resumed ? verdict.time : started), limits.max_age, duration));
 }
 
-function meter(label, used, limit, format = number) {
+// After a resume, `total` is all that was used, and `used` is what counts against the limit.
+function meter(label, used, limit, format = number, total = null) {
+  const counted = total === null || limit === null ? "" : `, and since the resume ${format(used)}`;
   const share = Math.min(1, used / limit || 0);
   return h("div", { key: label, class: share >= 1 ? "bad" : share >= 0.75 ? "warn" : "busy" },
     h("div.title", h("span.label", label),
-      h("span", format(used), h("span.note", limit === null ? ", no limit" : ` of ${format(limit)}`))),
+      h("span", format(total ?? used), h("span.note", limit === null ? ", no limit" : `${counted} of ${format(limit)}`))),
     limit !== null && h("div.meter", h("div", { style: `width: ${share * 100}%` })));
 }

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { redraw, refresh } from "./live.js";
-import { badge, clock, count, duration, empty, facts, number, sessionLink, short, sum, tone } from "./parts.js";
+import { badge, clock, count, duration, empty, facts, number, sessionLink, settlement, short, sum, tone } from "./parts.js";
 
 const PARTS_IN_SIGHT = 5;
 
@@ -81,6 +81,9 @@ function eventPart({ kind, time, detail }) {
   if (kind === "failed") {
     return { kind: `attempt ${detail.attempt}`, name: detail.reason, state: kind, from: detail.started, to: time };
   }
+  const effect = (name, state) => ({ kind: "effect", name, state, from: time, to: time });
+  if (kind === "effect_skipped") return effect(`${detail.name} (key ${detail.key}), done earlier`, "skipped");
+  if (kind === "settled") return effect(`${detail.name}: a person said ${settlement(detail.happened)}`, kind);
   const names = { takeover: "its process was lost", postponed: `for ${duration(detail.seconds ?? 0)}` };
   const asked = { pin: "pin asked for", replan: "new plan asked for" };
   const name = names[kind] ?? detail.reason ?? detail.cycle ?? asked[detail.action] ?? detail.action;

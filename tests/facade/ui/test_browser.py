@@ -201,3 +201,27 @@ async def test_drift_and_a_session_of_5000_messages(open_site):
 
             await page.get_by_role("link", name="Dedup rules").click()
             await expect(page.locator(".rule")).to_contain_text("Dedup window2 min")
+
+
+async def test_a_session_says_what_it_waits_for_and_all_that_it_cost(open_site):
+    buyer = Agent("buyer")
+
+    @buyer.on("buy")
+    async def buy(_, ctx: Context):
+        await ctx.step("dear", lambda: ctx.spend(cost=8.01))
+        await ctx.step("cheap", lambda: ctx.spend(cost=0.00003))
+        ctx.publish("deliver", delay="1h")
+
+    limits = {"buyer": {"max_cost": 5, "max_age": "1h20m"}}
+    async with open_site(buyer, agents=limits) as site:
+        session = (await site.bus.publish("buy")).session
+        await site.until(session, "held")
+        await site.bus.resume(session)
+        await site.until(session, "waiting")
+        async with browse(site, f"#/sessions/{session}") as page:
+            main = page.locator("main")
+            await expect(main).to_contain_text("8.01, and since the resume 0.00003 of 5")
+            await expect(main).to_contain_text(" of 1 h 20 min")
+            await expect(main).to_contain_text("1 message on deliver delayed until")
+            await page.evaluate("location.hash = '#/sessions'")
+            await expect(page.locator("td", has_text="waiting")).to_contain_text("deliver delayed")

@@ -1,0 +1,3 @@
+from tests.agents.conftest import lite, rig
+
+__all__ = ["lite", "rig"]
