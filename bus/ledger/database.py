@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from fiamme.protocols.errors import LedgerError
@@ -18,6 +19,10 @@ LOCK_WAIT_SECONDS = 3.0
 
 class Unavailable(LedgerError):
     """Locked, full, read-only or out of reach. Nothing was committed, and it may clear."""
+
+
+class Crowded(Unavailable):
+    """The server allows no further connection. Those that are open still work."""
 
 
 class Locked(Unavailable):
@@ -116,6 +121,13 @@ class Database(ABC):
     @abstractmethod
     def prepare_to_write(self, *, verify: bool) -> None:
         """Called outside a transaction, once the schema's version has been accepted."""
+
+    def upgrading(self) -> AbstractContextManager[None]:
+        """Surrounds the scripts that change an existing ledger, inside their transaction."""
+        return nullcontext()
+
+    def mend(self) -> None:  # noqa: B027
+        """Called outside a transaction, when a worker starts on the current schema."""
 
     @abstractmethod
     def close(self) -> None: ...

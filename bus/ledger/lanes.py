@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import Context
 
-from .database import Unavailable
+from .database import Crowded, Unavailable
 from .writer import Outcome, Request, Writer
 
 MOST_CONNECTIONS = 8
@@ -83,10 +83,11 @@ class Lanes:
         stuck = asyncio.get_running_loop().call_later(STUCK_SECONDS + 0.005, self._advance)
         try:
             outcome = await writer.call(writer.commit, group)
-            if isinstance(outcome.results, Unavailable):
+            error = outcome.results
+            if isinstance(error, Unavailable) and not isinstance(error, Crowded):
                 await asyncio.gather(self._await_ledger(), return_exceptions=True)
                 outcome = await writer.call(writer.commit, group)
-            if isinstance(outcome.results, Unavailable):  # the server may allow no more connections
+            if isinstance(outcome.results, Unavailable):  # the main connection waits, and says why
                 self._fall_back(group)
             elif parts := outcome.parts():
                 lane.parts += parts

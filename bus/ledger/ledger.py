@@ -12,11 +12,11 @@ from fiamme.protocols.errors import LedgerError
 from fiamme.protocols.secrets import redact
 from fiamme.protocols.settings.addresses import is_postgres
 
-from .database import Damaged, Unavailable
+from .database import Crowded, Damaged, Unavailable
 from .lanes import Lanes
 from .migrations import connect, migrate
 from .readers import Readers
-from .transaction import Event, Transaction, touch
+from .transaction import Event, Transaction, read, touch
 from .writer import Outcome, Owner, Request, Writer
 
 log = logging.getLogger("fiamme")
@@ -155,7 +155,10 @@ class Ledger:
 
     async def read(self, logic: Callable[[Transaction], R]) -> R:
         """Run `logic` on one snapshot, beside the writer."""
-        return await self._readers.read(logic)
+        try:
+            return await self._readers.read(logic)
+        except Crowded:
+            return await self._writer.call(read, self._database, logic)
 
     def _new_writer(self, silence: float | None = None) -> Writer:
         database = connect(self.location, self.namespace, silence=silence)

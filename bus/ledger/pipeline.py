@@ -19,6 +19,10 @@ from psycopg.pq.abc import PGresult
 from .database import Params, Row
 from .user_sql import to_numbered
 
+WAKE_SECONDS = 15
+"""A server that has scaled to zero needs a while to accept a connection."""
+NEXT_HOST_SECONDS = 3
+
 _COPYING = (ExecStatus.COPY_IN, ExecStatus.COPY_OUT, ExecStatus.COPY_BOTH)
 
 
@@ -52,7 +56,7 @@ class Command:
 
 
 class Pipeline:
-    def __init__(self, url: str, connect_timeout: int) -> None:
+    def __init__(self, url: str, connect_timeout: int | None) -> None:
         """`connect_timeout` holds only if the user has set none."""
         self.connection = _connect(url, connect_timeout)
         self._transformer = Transformer(self.connection)
@@ -106,11 +110,12 @@ class Pipeline:
         return link.get_result()
 
 
-def _connect(url: str, timeout: int) -> psycopg.Connection[Row]:
+def _connect(url: str, timeout: int | None) -> psycopg.Connection[Row]:
     given = conninfo_to_dict(url)
     options: dict[str, Any] = {"fallback_application_name": "fiamme", "client_encoding": "utf8"}
     if "connect_timeout" not in given and "PGCONNECT_TIMEOUT" not in os.environ:
-        options["connect_timeout"] = timeout
+        several = "," in str(given.get("host") or os.environ.get("PGHOST", ""))
+        options["connect_timeout"] = timeout or (NEXT_HOST_SECONDS if several else WAKE_SECONDS)
     # Plans are not kept: one made for a small table would outlive its growth.
     options |= {"autocommit": True, "prepare_threshold": None}
     if "target_session_attrs" not in given and "PGTARGETSESSIONATTRS" not in os.environ:

@@ -6,7 +6,8 @@ needed, and then share one round trip.
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
@@ -19,7 +20,16 @@ from fiamme.protocols.text import describe_error
 from fiamme.protocols.wire.fingerprints import fingerprint
 
 from .charsets import Charset, charset_of, unescape_rows
-from .database import LOCK_WAIT_SECONDS, Conflict, Database, Later, Params, Row, Unavailable
+from .database import (
+    LOCK_WAIT_SECONDS,
+    Conflict,
+    Crowded,
+    Database,
+    Later,
+    Params,
+    Row,
+    Unavailable,
+)
 from .pipeline import Command, Pipeline
 from .queries import INDEX, TABLE, queries
 from .user_sql import Statement, StatementFailed, check_row_count
@@ -28,7 +38,6 @@ STATEMENT_SECONDS = 10.0
 SHARED_STATEMENT_SECONDS = 0.25
 """For a user's statement, while other messages wait in the same transaction."""
 SILENCE_SECONDS = 12.0
-CONNECT_SECONDS = 10
 CLOCK_ERROR_SECONDS = 1.0
 IDLE_SECONDS = 5.0
 """After so long, a connection and its reading of the server's clock are checked before use."""
@@ -60,6 +69,7 @@ _CURES = {
     "42P01": "its tables are gone: restore them, or see `fiamme ledger recover --help`",
 }
 _REFUSALS = ("authentication failed", "does not exist", "no password supplied", "pg_hba.conf")
+_CROWDS = ("too many", "connection slots", "no more connections")
 
 
 class _Queued(NamedTuple):
@@ -78,7 +88,7 @@ class Postgres(Database):
         super().__init__(schema)
         self._url = url
         self._silence = silence or SILENCE_SECONDS
-        self._connect_timeout = int(silence or CONNECT_SECONDS)
+        self._connect_timeout = int(silence) if silence else None
         self._pipeline: Pipeline | None = None
         self._charset: Charset | None = None
         self._was_connected = False
@@ -89,6 +99,8 @@ class Postgres(Database):
         self._mark = {"connection": os.urandom(8).hex(), "number": 0}
         self._commits = 0
         self._start: Command | None = None
+        self._users: Statement | None = None
+        """The transaction's latest statement of a user's."""
         self._used = 0.0
         self._offset = self._offset_at_start = time.time() - time.monotonic()
 
@@ -97,7 +109,7 @@ class Postgres(Database):
     ) -> float:
         if self._pipeline and self._pipeline.was_closed:
             self.close()
-        reused = self._pipeline is not None
+        reused, self._users = self._pipeline is not None, None
         self._writing, self._limits = write, _limits(lock_wait, STATEMENT_SECONDS)
         level = "READ COMMITTED" if write else "REPEATABLE READ READ ONLY"
         self._add(f"BEGIN ISOLATION LEVEL {level}", {})
@@ -195,7 +207,8 @@ class Postgres(Database):
         self._add_query("set_limits", patient if alone else brief)
         # A deferred constraint would otherwise wait, or fail, while Fiamme's own locks are held.
         constraints = Statement("SET CONSTRAINTS ALL IMMEDIATE", {})
-        blamed = [*statements, statements[-1]._replace(expect_rows=None)]
+        self._users = statements[-1]._replace(expect_rows=None)
+        blamed = [*statements, self._users]
         for statement, users in zip([*statements, constraints], blamed, strict=True):
             try:
                 command = self._connected().command(statement.sql, statement.params)
@@ -240,6 +253,25 @@ class Postgres(Database):
             self.begin(write=True)
             self._add(f"CREATE SCHEMA IF NOT EXISTS {self.schema}", {})
             self.commit()
+
+    @contextmanager
+    def upgrading(self) -> Iterator[None]:
+        """Whoever could use the ledger before can use its new tables."""
+        self.run("become_owner", {})
+        yield
+        for (grant,) in self.run("missing_grants", {}):
+            self._add(grant, {})
+
+    def mend(self) -> None:
+        if lagging := self.run("lagging_sequences", {}):
+            self.begin(write=True)
+            self.exclude_writers()
+            for name, newest in lagging:
+                self._add_query("advance_sequence", {"name": name, "newest": newest})
+            self.commit()
+
+    def info(self) -> psycopg.ConnectionInfo:
+        return self._connected().connection.info
 
     def close(self) -> None:
         pipeline, self._pipeline = self._pipeline, None
@@ -291,6 +323,10 @@ class Postgres(Database):
                     raise _blame(users, failure, lost=bool(broken)) from None
                 if command is own_errors and not broken:
                     raise failure
+                # A foreign table can fail the commit, and a function can make it read-only.
+                caused = command.sql == b"COMMIT" or failure.sqlstate == "25006"
+                if self._users and caused and not broken:
+                    raise _blame(self._users, failure, lost=False) from None
                 self._fail(failure, lost=bool(broken))
             if result is not None and users:
                 changed = result.command_tuples
@@ -329,6 +365,8 @@ class Postgres(Database):
             ) from None
         except psycopg.Error as error:
             text = self._explain("cannot be reached", error) + "; check the server and the URL"
+            if any(word in str(error) for word in _CROWDS):
+                raise Crowded(self._explain("allows no more connections", error)) from None
             refused = not self._was_connected and any(word in str(error) for word in _REFUSALS)
             raise (LedgerError if refused else Unavailable)(text) from None
         self._was_connected, self._used = True, 0.0

@@ -46,3 +46,36 @@ SET number = CASE WHEN c.number >= 0 THEN excluded.number END, time = excluded.t
 INSERT INTO fiamme.commits AS c VALUES (:connection, -1, $NOW)
 ON CONFLICT (connection) DO UPDATE SET number = CASE WHEN c.number = :number THEN c.number ELSE -1 END
 RETURNING number;
+
+-- Logical replication copies rows, but not the sequences that numbered them.
+-- name: lagging_sequences
+SELECT name, newest FROM (VALUES
+    ('fiamme.numbers', greatest(
+        (SELECT max(seq) FROM fiamme.work),
+        (SELECT max(seq) FROM fiamme.inbox),
+        (SELECT max(seq) FROM fiamme.outbox))),
+    (pg_get_serial_sequence('fiamme.events', 'seq'), (SELECT max(seq) FROM fiamme.events)),
+    (pg_get_serial_sequence('fiamme.staged', 'seq'), (SELECT max(seq) FROM fiamme.staged)),
+    (pg_get_serial_sequence('fiamme.admissions', 'seq'), (SELECT max(seq) FROM fiamme.admissions))
+) AS sequences (name, newest)
+WHERE CASE WHEN has_sequence_privilege(name, 'SELECT') AND has_sequence_privilege(name, 'UPDATE')
+    THEN newest > coalesce(pg_sequence_last_value(name::regclass), 0) END;
+
+-- name: advance_sequence
+SELECT setval(CAST(:name AS regclass), greatest(nextval(CAST(:name AS regclass)), :newest));
+
+-- An administrator may be the first to open the ledger with a new version.
+-- name: become_owner
+SELECT set_config('role', pg_get_userbyid(relowner), true) FROM pg_class
+WHERE oid = 'fiamme.work'::regclass AND pg_has_role(relowner, 'MEMBER')
+    AND has_schema_privilege(relowner, relnamespace, 'CREATE');
+
+-- Statements that give each role the rights on this transaction's new tables that it has on `work`.
+-- name: missing_grants
+SELECT format('GRANT %s ON %s TO %s', rights.privilege_type, added.oid::regclass,
+    CASE WHEN rights.grantee = 0 THEN 'PUBLIC' ELSE rights.grantee::regrole::text END)
+FROM pg_class model, aclexplode(model.relacl) rights, pg_class added
+WHERE model.oid = 'fiamme.work'::regclass AND added.relnamespace = model.relnamespace
+    AND added.relacl IS NULL AND age(added.xmin) <= 0
+    AND (added.relkind = 'r'
+        OR added.relkind = 'S' AND rights.privilege_type IN ('SELECT', 'UPDATE'));

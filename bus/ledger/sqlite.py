@@ -186,7 +186,10 @@ class Sqlite(Database):
             self._connection = self._connection or self._connect()
             return self._connection.execute(sql, values).fetchall()
         except sqlite3.Error as error:
-            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            code = getattr(error, "sqlite_errorcode", 0)
+            if code == sqlite3.SQLITE_CORRUPT_VTAB:  # only users have virtual tables
+                raise
+            code &= 0xFF
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 raise self._damaged(str(error)) from None
             if code not in _CURES:

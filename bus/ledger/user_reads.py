@@ -9,9 +9,10 @@ import aiosqlite
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.settings.addresses import is_postgres
 
-from .database import Unavailable
+from .database import Crowded, Unavailable
 from .ledger import Ledger
 from .readers import Readers
+from .transaction import Transaction
 from .user_sql import Statement, for_sqlite
 
 if TYPE_CHECKING:
@@ -47,11 +48,16 @@ class _PostgresPool:
 
     async def fetch(self, query: Statement) -> Rows:
         """Waits for an outage to end, as writes do, so that the outage costs no attempt."""
+
+        def run(tx: Transaction) -> Rows:
+            return cast("Postgres", tx.database).fetch(query.sql, query.params)
+
         while True:
             try:
-                return await self._readers.read(
-                    lambda tx: cast("Postgres", tx.database).fetch(query.sql, query.params)
-                )
+                try:
+                    return await self._readers.read(run)
+                except Crowded:
+                    return await self._ledger.read(run)
             except Unavailable:
                 if not self._ledger.retry_on_outage:
                     raise

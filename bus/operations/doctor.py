@@ -14,6 +14,7 @@ from fiamme.bus.broker.registry import AgentRecord
 from fiamme.bus.config import Project
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.migrations import connect
+from fiamme.bus.ledger.transaction import touch
 from fiamme.bus.reports.backlog import DAY, backlogs, outbox_age
 from fiamme.protocols.calendar.durations import format_duration
 from fiamme.protocols.errors import FiammeError, LedgerError
@@ -24,9 +25,9 @@ from fiamme.protocols.subjects import matches
 from fiamme.protocols.wire.headers import parse_time
 from fiamme.protocols.wire.notices import INCIDENT_SUBJECT
 
-from . import broker_checks
+from . import broker_checks, postgres_checks
 from .dry_run import dry_run
-from .findings import Finding, Level, from_sentence, skew
+from .findings import Finding, Level, from_sentence
 from .moving import MOVING
 from .replicas import consumers, live_replicas
 
@@ -93,15 +94,18 @@ class _Doctor:
     async def open_ledger(self, stack: AsyncExitStack) -> list[Finding]:
         settings = self._project.settings
         location = settings.ledger or str(self._project.state / "ledger.db")
+        if is_postgres(location):
+            examine = postgres_checks.examine
+            self.findings += await asyncio.to_thread(examine, location, settings.namespace)
         if not await asyncio.to_thread(_is_set_up, location, settings.namespace):
             return [Finding("ledger", "ok", f"none yet; the first agent makes {redact(location)}")]
         ledger = Ledger(location, settings.namespace)
         stack.push_async_callback(ledger.close)
         await ledger.open(verify=True)
         self.ledger = ledger
-        await ledger.write(lambda tx: tx.allocate(1))
+        await ledger.write(touch)
         found = [Finding("ledger", "ok", f"{redact(location)} can be read and written")]
-        found += await _postgres(ledger) if is_postgres(location) else _sqlite(location)
+        found += () if is_postgres(location) else _sqlite(location)
         if (age := await ledger.read(outbox_age)) > UNSENT_SECONDS:
             text = f"a committed message has been unsent for {format_duration(round(age))}"
             cure = "run any agent on this ledger; if one runs, its log says what the broker refuses"
@@ -145,23 +149,6 @@ def _sqlite(path: str) -> Iterator[Finding]:
     if (free := shutil.disk_usage(path).free) < LOW_DISK_BYTES:
         text = f"the ledger's disk has {free // 2**20} MiB free"
         yield Finding("ledger", "warning", text, "free some space, or shorten retention")
-
-
-async def _postgres(ledger: Ledger) -> list[Finding]:
-    before = time.time()
-    now, [(version, fsync, most, used)] = await ledger.read(
-        lambda tx: (tx.now, tx.run("postgres_durability"))
-    )
-    found = []
-    if fsync != "on":
-        text = "PostgreSQL runs with fsync off, so a power cut can corrupt the ledger"
-        found.append(Finding("postgres", "warning", text, "set fsync = on"))
-    if used >= int(most) * broker_checks.NEARLY_FULL:
-        text = f"{used} of PostgreSQL's {most} connections are in use"
-        cure = "raise max_connections, or run more agents in each process"
-        found.append(Finding("postgres", "warning", text, cure))
-    fine = Finding("postgres", "ok", f"PostgreSQL {version}")
-    return [*(found or [fine]), skew("PostgreSQL", now, before, time.time())]
 
 
 async def _agents(broker: Broker, ledger: Ledger | None) -> list[Finding]:

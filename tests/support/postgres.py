@@ -73,9 +73,9 @@ class PostgresServer:
             shutil.rmtree(self._borrowed)
             self._borrowed = self.data = None
 
-    def new_database(self):
+    def new_database(self, options=""):
         name = f"test_{secrets.token_hex(6)}"
-        self._execute(f"CREATE DATABASE {name}")
+        self._execute(f"CREATE DATABASE {name} {options}")
         return self._url(name)
 
     def drop_database(self, url):
@@ -114,6 +114,7 @@ class PostgresServer:
         (data / "postgresql.auto.conf").write_text(
             f"listen_addresses = '127.0.0.1'\nport = {self.port}\nunix_socket_directories = ''\n"
             f"max_connections = 200\nfsync = {'on' if self.fsync else 'off'}\n"
+            "wal_level = logical\n"
         )
 
     def _run(self, program, *arguments):

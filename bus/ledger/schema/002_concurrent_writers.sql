@@ -7,30 +7,16 @@ ALTER TABLE fiamme.admissions ADD COLUMN seq $AUTO_KEY;
 
 -- Row numbers come from a sequence, because writers would take turns at the counter's row.
 CREATE SEQUENCE fiamme.numbers OWNED BY fiamme.counter.next;
-SELECT setval('fiamme.numbers', next, false) FROM fiamme.counter;
+SELECT setval('fiamme.numbers', next) FROM fiamme.counter;
 
 -- Raising the counter still gives consecutive numbers, to a writer that excludes all others.
 -- Fiamme 0.1.0 writes that way, so its running replicas work on.
 CREATE FUNCTION fiamme.count_from_numbers() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
-    NEW.next := setval('fiamme.numbers', nextval('fiamme.numbers') + NEW.next - OLD.next, false);
+    NEW.next := setval('fiamme.numbers', nextval('fiamme.numbers') + NEW.next - OLD.next);
     RETURN NEW;
 END $$;
 CREATE TRIGGER count_from_numbers BEFORE UPDATE ON fiamme.counter
 FOR EACH ROW EXECUTE FUNCTION fiamme.count_from_numbers();
-
--- Roles that could take numbers from the counter can take them from the sequence.
-DO $$
-DECLARE
-    writer text;
-BEGIN
-    FOR writer IN
-        SELECT CASE WHEN grantee = 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
-        FROM pg_class, aclexplode(relacl)
-        WHERE oid = 'fiamme.counter'::regclass AND privilege_type = 'UPDATE'
-    LOOP
-        EXECUTE 'GRANT ALL ON SEQUENCE fiamme.numbers TO ' || writer;
-    END LOOP;
-END $$;
 
 $END
