@@ -13,7 +13,7 @@ from fiamme.protocols.calendar.periods import time_zone
 from fiamme.protocols.codec.payloads import Decoder
 from fiamme.protocols.codec.signatures import argument_count
 from fiamme.protocols.errors import UsageError
-from fiamme.protocols.wire.fingerprints import fingerprint
+from fiamme.protocols.wire.fingerprints import fingerprint, for_tenant
 
 from .errors import Duration
 
@@ -66,9 +66,9 @@ class Handler:
             raise UsageError(f"{name} must take (payload, ctx)")
         self.takes_context = count == 2
 
-    def serial_key(self, agent: str, payload: Any) -> str | None:
+    def serial_key(self, agent: str, payload: Any, tenant: str | None) -> str | None:
         key = self.serial(payload) if self.serial else None
-        return None if key is None else fingerprint(agent, ascii(str(key)))[:16]
+        return None if key is None else for_tenant(tenant, fingerprint(agent, ascii(str(key))))[:16]
 
 
 def is_async(function: object) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
+from datetime import timedelta
 from typing import Any
 
 from msgspec import Struct
@@ -14,6 +15,7 @@ from fiamme.bus.broker.broker import Broker
 from fiamme.bus.relay.outbox import ROUND_BYTES
 from fiamme.bus.telemetry.logs import current_claim
 from fiamme.bus.telemetry.tracing import Tracing, end_send
+from fiamme.protocols.calendar.durations import parse_duration
 from fiamme.protocols.calendar.periods import period_at
 from fiamme.protocols.errors import FiammeError, NoAnswer, UsageError
 from fiamme.protocols.settings.model import Settings
@@ -21,6 +23,7 @@ from fiamme.protocols.wire import identity
 from fiamme.protocols.wire.envelope import MAX_INTENT_BYTES, Envelope, check_key, check_text
 from fiamme.protocols.wire.notices import Answer
 from fiamme.protocols.wire.outgoing import Outgoing, Receipt
+from fiamme.protocols.wire.terms import Terms
 
 BATCH_MESSAGES = 256
 
@@ -54,10 +57,20 @@ class TaskPublisher:
         cause: str | None = None,
         dedup: bool = True,
         reply: bool = False,
+        tenant: object = None,
+        meta: object = None,
+        budget: object = None,
+        delay: str | float | timedelta | None = None,
     ) -> Maker:
         """Validate, once, the options that many tasks share."""
         settings, broker, tracing = self._settings, self._broker, self._tracing
         broker.streams.route(subject)
+        seconds = 0.0 if delay is None else parse_duration(delay, "delay")
+        if seconds and broker.streams.rules.plain_for(subject):
+            raise UsageError(
+                f"{subject} is a plain subject, whose other subscribers would ignore delay=; "
+                "delay a task whose handler publishes it"
+            )
         tracing.refresh()
         if intent is not None:
             check_text(intent, "intent", MAX_INTENT_BYTES)
@@ -66,6 +79,7 @@ class TaskPublisher:
         if period is not None:
             within = period_at(period, time.time(), settings.timezone, settings.day_starts)
         parent = None if cause is None else identity.from_token(cause)
+        terms = Terms.of(tenant, meta, budget, parent)
         handled = current_claim.get()
         after_notice = handled is not None and handled.envelope.chain.notice
 
@@ -84,7 +98,12 @@ class TaskPublisher:
                 intent=intent,
                 cause=parent,
                 by_content=dedup and not reply,
+                terms=terms,
             )
+            if seconds:
+                envelope.due = round(now + seconds, 6)
+                waited = round(envelope.chain.waited + seconds, 3)
+                envelope.chain = replace(envelope.chain, paced=seconds >= 1, waited=waited)
             if reply:
                 envelope.reply = envelope.id
             if after_notice:
@@ -152,8 +171,9 @@ class TaskPublisher:
             [receipt] = await self.send([task])
             if on_receipt:
                 on_receipt(receipt)
+            delay = envelope.due - envelope.time if envelope.due else 0.0
             try:
-                async with asyncio.timeout(timeout):
+                async with asyncio.timeout(None if timeout is None else timeout + delay):
                     answer = answer or await listener.next()
             except TimeoutError:
                 raise NoAnswer(

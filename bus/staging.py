@@ -4,6 +4,7 @@ import inspect
 import os
 import sqlite3
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 from fiamme.bus.ledger.migrations import connect, location_of
@@ -12,6 +13,7 @@ from fiamme.bus.ledger.user_sql import to_pyformat
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.secrets import redact
 from fiamme.protocols.settings.addresses import is_postgres
+from fiamme.protocols.wire.headers import needs_v2
 from fiamme.protocols.wire.outgoing import Outgoing
 
 from .admin import Admin
@@ -35,7 +37,12 @@ async def write(
 ) -> None:
     """The row is written only if the connection's database is the ledger's own."""
     location, theirs = location_of(project), _Theirs(connection)
-    translate = connect(location, project.settings.namespace).translate
+    database = connect(location, project.settings.namespace)
+    table = "fiamme.staged_v2" if needs_v2(message.headers) else "fiamme.staged"
+
+    def translate(sql: str) -> str:
+        return database.translate(sql.replace("fiamme.staged", table))
+
     row = {name: getattr(message, name) for name in ("session", "subject", "headers", "body")}
     if theirs.dialect != ("postgresql" if is_postgres(location) else "sqlite"):
         written = False
@@ -49,6 +56,21 @@ async def write(
             "bus.stage needs a connection to the ledger's own database, "
             f"{redact(location)}; connect to that, or set the ledger to your database"
         )
+
+
+def write_blocking(
+    connection: object,
+    project: Project,
+    message: Outgoing,
+    open_admin: Callable[[], Awaitable[Admin]],
+) -> None:
+    """`write` with no event loop, since Django refuses to work under one. Nothing in it waits."""
+    execute = getattr(connection, "execute", None)
+    if _library(connection) == "aiosqlite" or inspect.iscoroutinefunction(execute):
+        raise UsageError("SyncBus.stage cannot use an async connection; use `await Bus.stage`")
+    with suppress(StopIteration):
+        write(connection, project, message, open_admin).send(None)
+        raise UsageError("SyncBus.stage needs a connection whose calls block; use `Bus.stage`")
 
 
 async def _in_sqlite(
@@ -70,7 +92,9 @@ class _Theirs:
 
     def __init__(self, connection: Any) -> None:
         self._connection, self._library = connection, _library(connection)
-        if self._library == "sqlalchemy":
+        if self._library == "django":
+            self.dialect = connection.vendor
+        elif self._library == "sqlalchemy":
             bind = connection.get_bind() if hasattr(connection, "get_bind") else connection
             self.dialect = bind.dialect.name
         else:
@@ -81,14 +105,15 @@ class _Theirs:
         try:
             return await self.change(sql, params)
         except Exception as error:
-            cause = getattr(error, "orig", None) or error
+            wrapped = error.__cause__ if self._library == "django" else getattr(error, "orig", None)
+            cause = wrapped or error
             code = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
             if code == "42P01" or "no such table" in str(cause):
                 return None
             if code == "42501":
                 raise UsageError(
                     "bus.stage was denied; grant this role USAGE on the ledger's schema, "
-                    "SELECT on its table meta and INSERT on staged"
+                    "SELECT on its table meta and INSERT on staged and staged_v2"
                 ) from error
             raise
 
@@ -110,6 +135,10 @@ class _Theirs:
         return bool(rows)
 
     async def _execute(self, sql: str, params: dict[str, Any]) -> Any:
+        if self._library == "django":
+            cursor = self._connection.cursor()
+            cursor.execute(PARAMETER.sub("%s", sql), [params[n] for n in PARAMETER.findall(sql)])
+            return cursor
         statement: Any = to_pyformat(sql) if self._library == "psycopg" else sql
         if self._library == "sqlalchemy":
             from sqlalchemy import text
@@ -129,6 +158,8 @@ async def _result(value: Any) -> Any:
 def _library(connection: object) -> str:
     for kind in type(connection).__mro__:
         library = kind.__module__.partition(".")[0]
+        if library == "django" and hasattr(connection, "vendor"):
+            return library
         if library in (*_DIALECTS, "sqlalchemy"):
             if "Pool" in kind.__name__.removesuffix("PoolConnectionProxy"):
                 break
@@ -136,5 +167,5 @@ def _library(connection: object) -> str:
                 return library
     raise UsageError(
         f"bus.stage cannot use a {type(connection).__name__}; pass the connection or session of "
-        "your open transaction, from sqlite3, aiosqlite, asyncpg, psycopg or SQLAlchemy"
+        "your open transaction, from sqlite3, aiosqlite, asyncpg, psycopg, SQLAlchemy or Django"
     )

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from fiamme.protocols.wire.outgoing import Receipt as Receipt
 
     from .client import Bus as Bus
+    from .sync_client import SyncBus as SyncBus
 
     __version__: str
 else:
@@ -52,6 +53,7 @@ else:
         "Retry": "agents.errors",
         "SessionInfo": "bus.reports.following",
         "SettingsError": "protocols.errors",
+        "SyncBus": "sync_client",
         "TaskFailed": "protocols.errors",
         "UsageError": "protocols.errors",
         "Wait": "bus.store.waits",

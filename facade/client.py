@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
+from copy import copy
 from os import PathLike
 from typing import Any, Literal, Self, TypeVar, overload
 
@@ -71,15 +72,29 @@ class Bus:
         intent: str | None = None,
         cause: str | None = None,
         dedup: bool = True,
+        tenant: str | int | None = None,
+        meta: Mapping[str, str] | None = None,
+        budget: Mapping[str, float] | None = None,
+        delay: Duration | None = None,
     ) -> Receipt:
         """Publish a task, and return once the broker has stored it.
 
         A task is a duplicate if it repeats content within the subject's dedup window, a `key`
         within retention, or either within one `period`. `intent` is the session's objective.
         `cause` is a handler's `ctx.token`; the task then continues that handler's chain.
+        Every descendant has the `tenant`, `meta` and `budget`, and tenants share no duplicates.
+        No agent starts the task until `delay` has passed.
         """
         make = self._core.tasks.maker(
-            subject, period=period, intent=intent, cause=cause, dedup=dedup
+            subject,
+            period=period,
+            intent=intent,
+            cause=cause,
+            dedup=dedup,
+            tenant=tenant,
+            meta=meta,
+            budget=budget,
+            delay=delay,
         )
         return (await self._core.tasks.send([make(*encode_payload(payload), key)]))[0]
 
@@ -93,6 +108,10 @@ class Bus:
         intent: str | None = None,
         cause: str | None = None,
         dedup: bool = True,
+        tenant: str | int | None = None,
+        meta: Mapping[str, str] | None = None,
+        budget: Mapping[str, float] | None = None,
+        delay: Duration | None = None,
     ) -> list[Receipt]:
         """`publish` for each payload, in order and pipelined. `key` is a function of a payload."""
         if isinstance(payloads, str | bytes | dict):
@@ -100,7 +119,15 @@ class Bus:
         if key is not None and not callable(key):
             raise UsageError("publish_many takes key= as a function, such as lambda task: task.id")
         make = self._core.tasks.maker(
-            subject, period=period, intent=intent, cause=cause, dedup=dedup
+            subject,
+            period=period,
+            intent=intent,
+            cause=cause,
+            dedup=dedup,
+            tenant=tenant,
+            meta=meta,
+            budget=budget,
+            delay=delay,
         )
         tasks = (make(*encode_payload(each), key(each) if key else None) for each in payloads)
         async with aclosing(self._core.tasks.stream(tasks)) as rounds:
@@ -118,6 +145,10 @@ class Bus:
         period: Period | None = None,
         intent: str | None = None,
         cause: str | None = None,
+        tenant: str | int | None = None,
+        meta: Mapping[str, str] | None = None,
+        budget: Mapping[str, float] | None = None,
+        delay: Duration | None = None,
     ) -> T: ...
     @overload
     async def request(
@@ -131,6 +162,10 @@ class Bus:
         period: Period | None = None,
         intent: str | None = None,
         cause: str | None = None,
+        tenant: str | int | None = None,
+        meta: Mapping[str, str] | None = None,
+        budget: Mapping[str, float] | None = None,
+        delay: Duration | None = None,
     ) -> Any: ...
     async def request(
         self,
@@ -143,6 +178,10 @@ class Bus:
         period: Period | None = None,
         intent: str | None = None,
         cause: str | None = None,
+        tenant: str | int | None = None,
+        meta: Mapping[str, str] | None = None,
+        budget: Mapping[str, float] | None = None,
+        delay: Duration | None = None,
     ) -> Any:
         """Publish a task, and return what its handler returned, decoded as `returns`.
 
@@ -152,7 +191,15 @@ class Bus:
         decode = decoder_for(Any if returns is None else returns)
         seconds = None if timeout is None else parse_duration(timeout, "timeout")
         make = self._core.tasks.maker(
-            subject, period=period, intent=intent, cause=cause, reply=True
+            subject,
+            period=period,
+            intent=intent,
+            cause=cause,
+            reply=True,
+            tenant=tenant,
+            meta=meta,
+            budget=budget,
+            delay=delay,
         )
         answer = await self._core.tasks.ask(make(*encode_payload(payload), key), seconds)
         return result_of(subject, answer, decode)
@@ -167,13 +214,26 @@ class Bus:
         period: Period | None = None,
         intent: str | None = None,
         cause: str | None = None,
+        tenant: str | int | None = None,
+        meta: Mapping[str, str] | None = None,
+        budget: Mapping[str, float] | None = None,
+        delay: Duration | None = None,
     ) -> Receipt:
         """Publish if, and only if, your open transaction on the ledger's database commits.
 
         Any process that serves agents on that ledger then sends the task. The broker has not seen
         it yet, so the receipt's `duplicate` is always False.
         """
-        make = self._core.tasks.maker(subject, period=period, intent=intent, cause=cause)
+        make = self._core.tasks.maker(
+            subject,
+            period=period,
+            intent=intent,
+            cause=cause,
+            tenant=tenant,
+            meta=meta,
+            budget=budget,
+            delay=delay,
+        )
         task = make(*encode_payload(payload), key)
         await staging.write(connection, self._core.project, task.message, self._core.admin)
         return task.receipt()
@@ -280,6 +340,13 @@ class Bus:
         admin = await self._core.admin(caught_up=True)
         target = await admin.find(id)
         return await admin.decide(lambda tx: decisions.cancel(tx, target))
+
+
+def unopened_copy(bus: Bus) -> Bus:
+    """Another `Bus` with the same settings. It is not public."""
+    other = copy(bus)
+    other._core = Core(bus._core.project)
+    return other
 
 
 def core_of(bus: Bus) -> Core:

@@ -103,5 +103,5 @@ class Core:
         if self._parts and asyncio.get_running_loop() is not self._loop:
             raise UsageError(
                 "this Bus was opened in another event loop, and works only there; "
-                "open a Bus in each loop"
+                "open a Bus in each loop, or use SyncBus in code that has no loop of its own"
             )

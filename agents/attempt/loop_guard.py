@@ -13,6 +13,7 @@ from fiamme.protocols.loops.cycles import examine
 from fiamme.protocols.loops.trail import UNKNOWN_BRANCH
 from fiamme.protocols.settings.model import Settings
 from fiamme.protocols.subjects import matches
+from fiamme.protocols.wire import terms
 from fiamme.protocols.wire.envelope import Chain, Envelope, Spared
 from fiamme.protocols.wire.headers import CHAIN_VERSION
 from fiamme.protocols.wire.verdicts import Verdict, blocking_verdict
@@ -38,6 +39,8 @@ class LoopGuard:
         )
         self.envelope = envelope = claim.envelope
         self.limits = settings.loop_limits(claim.agent, envelope.subject)
+        if envelope.budget:
+            self.limits = terms.within(self.limits, envelope.budget)
         self.chain, self.intent, self.drift = envelope.chain, envelope.intent, envelope.drift
         self.since = self.chain.started
         self.waited = claim.waited
@@ -143,6 +146,8 @@ class LoopGuard:
         if breach is None:
             return None
         setting = self._settings.placed(breach.setting, self._agent, self.envelope.subject)
+        if self.envelope.budget and terms.is_cause_of(breach, self.limits, self.envelope.budget):
+            breach, setting = replace(breach, reason=f"{breach.reason}, by its own budget"), ""
         cycle, lap = self.examination.cycle, self.examination.lap
         found = Stop(replace(breach, setting=setting), cycle, lap, generation)
         return self.stop(found, enforce=self.limits.mode == "enforce")

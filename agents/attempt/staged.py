@@ -87,7 +87,9 @@ class Staged:
         self, parent: Envelope, staged: StagedMessage, position: int, now: float
     ) -> Envelope:
         if staged.key:
-            id = fingerprints.of_key(staged.subject, staged.key)
+            id = fingerprints.for_tenant(
+                parent.tenant, fingerprints.of_key(staged.subject, staged.key)
+            )
         else:
             place = "publish", self._agent, str(position)
             id = fingerprints.of_descendant(parent.id, parent.time, *place)

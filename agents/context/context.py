@@ -1,7 +1,8 @@
 """What a handler holds: where its message stands, and all that it can do exactly once."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, TypeVar, overload
 
 from fiamme.agents.attempt.attempt import Attempt
@@ -9,7 +10,7 @@ from fiamme.agents.attempt.staged import StagedMessage
 from fiamme.agents.errors import Duration
 from fiamme.agents.handler import check_timeout
 from fiamme.agents.invoking import ErrorTypes, check_callable, check_not_done_on
-from fiamme.bus.store.effects import state_of
+from fiamme.bus.store.effects import is_done
 from fiamme.protocols.calendar.durations import parse_duration
 from fiamme.protocols.codec.canonical import canonical
 from fiamme.protocols.codec.payloads import encode_payload
@@ -23,6 +24,7 @@ from fiamme.protocols.wire import identity
 from fiamme.protocols.wire.envelope import check_key
 from fiamme.protocols.wire.fingerprints import fingerprint
 from fiamme.protocols.wire.signals import Question, signal_message
+from fiamme.protocols.wire.terms import read_meta
 
 from . import effects, steps
 from .calls import CallGroup
@@ -65,6 +67,11 @@ class Context:
     def tenant(self) -> str | None:
         """Whose work this is, as the session's first publisher said."""
         return self._attempt.claim.envelope.tenant
+
+    @property
+    def meta(self) -> Mapping[str, str]:
+        """The publisher's text pairs, which no report shows. They cannot be changed."""
+        return MappingProxyType(read_meta(self._attempt.claim.envelope.meta))
 
     @property
     def hop(self) -> int:
@@ -201,9 +208,7 @@ class Context:
     async def already(self, name: str, key: str | int | None = None) -> bool:
         """Whether this agent's effect of that name and key is known to have happened."""
         effect = effects.identify(self._attempt, name, check_key(key))
-        done = await self._attempt.services.ledger.write(
-            lambda tx: state_of(tx, effect)[0] == "done"
-        )
+        done = await self._attempt.services.ledger.write(lambda tx: is_done(tx, effect))
         if done:  # one whose outcome is unknown must not run under a new name
             self._attempt.replay.reach(effects.record_key(effect))
         return done

@@ -17,7 +17,7 @@ from fiamme.agents.attempt.operations import Operation, inside
 from fiamme.agents.invoking import invoke, store_effect_result
 from fiamme.bus.background import unawaited
 from fiamme.bus.failpoints import Failpoint
-from fiamme.bus.store import effects
+from fiamme.bus.store import effects, tenants
 from fiamme.bus.store.effects import EffectId, EffectState, EffectTurn, Policy
 from fiamme.bus.store.incidents import Problem
 from fiamme.protocols.codec.results import decode_effect_result
@@ -36,7 +36,9 @@ Errors = tuple[type[BaseException], ...]
 def identify(attempt: Attempt, name: str, key: str | None) -> EffectId:
     claim = attempt.claim
     if key is not None:
-        return EffectId(claim.agent, name, 1, printable(key, 10_000))
+        return EffectId(
+            claim.agent, name, 1, tenants.effect_key(printable(key, 10_000), claim.envelope.tenant)
+        )
     return EffectId(claim.agent, name, 0, f"{claim.envelope.id} {claim.envelope.time:.6f}")
 
 
@@ -94,6 +96,7 @@ class Effect:
     async def _follow(self, turn: EffectTurn) -> Any:
         if turn.action == "doubt":
             cause = "its process stopped, its call was cut short, or its thread hangs"
+            self._id = turn.shared or self._id
             self.attempt.interrupt(self._doubt(cause))
         if turn.action == "done":
             if self.key is not None:
@@ -220,7 +223,7 @@ class Effect:
         return store_effect_result(f"effect {self.name!r}", result, self.annotation)
 
     def _doubt(self, cause: str) -> Problem:
-        keyed = f" (key {self._id.key})" if self._id.keyed else ""
+        keyed = f" (key {tenants.split_effect_key(self._id.key)[0]})" if self._id.keyed else ""
         reason = f"effect {self.name!r}{keyed} may or may not have happened: {cause}"
         key = _outside_key(self.attempt, self._id)
         return effects.doubt(self._id, reason, idempotency_key=key)

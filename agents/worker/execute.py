@@ -27,6 +27,7 @@ from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.store import attempts, retries, verdicts, waits, work
 from fiamme.bus.store.incidents import Problem
 from fiamme.bus.store.work import Claim, Completion, Work
+from fiamme.bus.telemetry import baggage
 from fiamme.bus.telemetry.logs import current_claim
 from fiamme.protocols.codec.payloads import encode_payload
 from fiamme.protocols.errors import UsageError
@@ -79,6 +80,8 @@ def _set_context(attempt: Attempt) -> None:
     """Nothing is reset, because the context ends with this task."""
     current_attempt.set(attempt)
     current_claim.set(attempt.claim)
+    if header := attempt.claim.envelope.baggage:
+        baggage.attach(header)
     if attempt.span:
         context.attach(trace.set_span_in_context(attempt.span))
 
@@ -92,7 +95,8 @@ async def _isolate(attempt: Attempt) -> None:
 def _decode(attempt: Attempt) -> Any:
     claim, handler = attempt.claim, attempt.handler
     payload = handler.decode(claim.body, claim.envelope.content_type)
-    if handler.serial and not claim.serial and (key := handler.serial_key(claim.agent, payload)):
+    unkeyed = handler.serial and not claim.serial
+    if unkeyed and (key := handler.serial_key(claim.agent, payload, claim.envelope.tenant)):
         if key in claim.envelope.chain.holds:
             raise Reject(
                 "its serial key is held by a caller that waits for it, which would never end; "

@@ -23,7 +23,7 @@ class Idleness:
         scheduler: Scheduler,
         outbox: Outbox,
         ledger: Ledger,
-        consumers: Callable[[], list[PullConsumer]],
+        consumers: Callable[[], list[PullConsumer] | None],
     ) -> None:
         self._scheduler, self._outbox, self._ledger = scheduler, outbox, ledger
         self._consumers = consumers
@@ -57,4 +57,6 @@ class Idleness:
         return queued or self._outbox.busy or not self._scheduler.only_waiting
 
     async def _deliveries(self) -> list[int | None]:
-        return await asyncio.gather(*(consumer.progress() for consumer in self._consumers()))
+        if (consumers := self._consumers()) is None:
+            return [None]
+        return await asyncio.gather(*(consumer.progress() for consumer in consumers))

@@ -27,7 +27,9 @@ class Intake:
         self._pulled: list[Delivery] = []
         self.follow(binding)
         broker = services.broker
-        self._prefix = 0 if binding.plain else len(broker.names.subject(binding.rule.name, ""))
+        self._prefix = (
+            0 if binding.plain else len(broker.names.subject(binding.rule.name, "", v2=binding.v2))
+        )
         self.consumer = PullConsumer(
             broker.jetstream,
             broker.streams,
@@ -94,7 +96,8 @@ class Intake:
         )
         if handler.serial:
             try:
-                key = handler.serial_key(agent.name, handler.decode(body, envelope.content_type))
+                payload = handler.decode(body, envelope.content_type)
+                key = handler.serial_key(agent.name, payload, envelope.tenant)
             except Exception:
                 key = None  # the attempt meets the same error, and reports it
             inbound.serial = None if key in envelope.chain.holds else key

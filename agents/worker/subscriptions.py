@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 
 import anyio
 
@@ -9,12 +10,16 @@ from fiamme.agents.attempt.services import Services
 from fiamme.bus.background import Background
 from fiamme.bus.broker.bindings import Binding, bindings
 from fiamme.bus.broker.consumer import PullConsumer
+from fiamme.bus.store.tenants import shut_out_first_release
 from fiamme.protocols.errors import FiammeError
+from fiamme.protocols.settings.rules import Rules
 
 from .intake import Intake
 from .queue import HandlerQueue
 from .registration import Registration
 from .scheduler import Scheduler
+
+log = logging.getLogger("fiamme")
 
 DRAIN_CHECK_SECONDS = 3.0
 
@@ -30,6 +35,13 @@ class Subscriptions:
         }
         self._changed = asyncio.Event()
         self._follower: anyio.CancelScope | None = None
+        self._followed: Rules | None = None
+        self._takes_v2 = self._warned = False
+
+    @property
+    def is_behind(self) -> bool:
+        """The v2 subjects are new, and their consumers have yet to start."""
+        return self._broker.streams.rules.v2 and not (self._followed and self._followed.v2)
 
     def consumers(self) -> list[PullConsumer]:
         return [intake.consumer for each in self._intakes.values() for intake in each.values()]
@@ -62,8 +74,9 @@ class Subscriptions:
         while True:
             # Our consumers leave a user's stream soon after its rule is turned off.
             draining = any(rule.until and rule.stream for rule in streams.rules.plain)
+            polling = draining or (streams.rules.v2 and not self._takes_v2)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(DRAIN_CHECK_SECONDS if draining else None):
+                async with asyncio.timeout(DRAIN_CHECK_SECONDS if polling else None):
                     await self._changed.wait()
             self._changed.clear()
             try:
@@ -79,9 +92,12 @@ class Subscriptions:
     async def _update(self) -> None:
         """One consumer that cannot start does not keep the others from starting."""
         names, rules, errors = self._broker.names, self._broker.streams.rules, []
+        if rules.v2 and not self._takes_v2:
+            await self._check_replicas()
         for queue, intakes in self._intakes.items():
             record = self._registration.records[queue.agent.spec.name]
             needed = bindings(names, rules, record, queue.handler.pattern)
+            needed = [binding for binding in needed if self._takes_v2 or not binding.v2]
             wanted = {(binding.stream, binding.consumer): binding for binding in needed}
             for key in intakes.keys() - wanted.keys():
                 await self._remove(intakes.pop(key))
@@ -93,8 +109,19 @@ class Subscriptions:
                     errors.append(error)
                     if not self._broker.connection.up.is_set():
                         raise
+        self._followed = rules
         if errors:
             raise errors[0]
+
+    async def _check_replicas(self) -> None:
+        """A replica of 0.1.0 could claim any message that this worker puts in their ledger."""
+        self._takes_v2 = await self._services.ledger.write(shut_out_first_release)
+        if not (self._takes_v2 or self._warned):
+            self._warned = True
+            log.warning(
+                "messages with a tenant or a delay wait in the broker while a worker of Fiamme "
+                "0.1.0 uses this ledger; upgrade it"
+            )
 
     async def _add(self, queue: HandlerQueue, binding: Binding) -> Intake:
         intake = Intake(self._services, self._scheduler, queue, binding)

@@ -237,7 +237,9 @@ class Worker:
             except FiammeError as error:
                 log.warning("%s. This worker's messages pass on when its lease lapses", error)
 
-    def _consumers(self) -> list[PullConsumer]:
+    def _consumers(self) -> list[PullConsumer] | None:
+        if self._subscriptions.is_behind:
+            return None
         notices = [self._notices.consumer] if self._notices else []
         return self._subscriptions.consumers() + self.services.signals.consumers() + notices
 

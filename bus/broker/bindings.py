@@ -21,18 +21,21 @@ class Binding(NamedTuple):
     """For plain subjects this is only a typical rule: each subject has its own."""
     plain: PlainRule | None = None
     description: str | None = None
+    v2: bool = False
 
 
 def bindings(names: Names, rules: Rules, agent: AgentRecord, pattern: str) -> list[Binding]:
     found = [
         Binding(
             names.stream(rule.name),
-            names.consumer(agent.name, pattern),
-            names.subject(rule.name, pattern),
+            names.consumer(agent.name, pattern, v2=v2),
+            names.subject(rule.name, pattern, v2=v2),
             agent.since,
             rule,
+            v2=v2,
         )
         for rule in rules.holding(pattern)
+        for v2 in rules.variants()
     ]
     for plain in rules.plain:
         if overlaps(plain.pattern, pattern):

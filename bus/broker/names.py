@@ -21,8 +21,13 @@ class Names:
     def stream(self, rule: str) -> str:
         return f"{self.namespace}_{rule}"
 
-    def subject(self, rule: str, subject: str) -> str:
-        return f"{self.namespace}.{rule}.{subject}"
+    def subject(self, rule: str, subject: str, *, v2: bool = False) -> str:
+        """No consumer of 0.1.0 matches a `v2` subject, which is in the same stream."""
+        return f"{self.namespace}.{rule}{'_v2' if v2 else ''}.{subject}"
+
+    def unprefixed(self, stored: str) -> str:
+        """The subject of a message in a rule's stream, as its publisher wrote it."""
+        return stored.removeprefix(f"{self.namespace}.").partition(".")[2]
 
     def chunks(self, session: str) -> str:
         return f"{self.internal}chunks.{session}"
@@ -43,9 +48,9 @@ class Names:
         return f"fiamme {self.namespace} {plain_pattern}"
 
     @staticmethod
-    def consumer(agent: str, pattern: str) -> str:
+    def consumer(agent: str, pattern: str, *, v2: bool = False) -> str:
         """A changed pattern gets a new consumer: editing a filter skips waiting messages."""
-        return f"{slug(agent)}_{fingerprint(pattern)[:12]}"
+        return f"{slug(agent)}{'_v2' if v2 else ''}_{fingerprint(pattern)[:12]}"
 
     @staticmethod
     def notice_consumer(ledger_id: str) -> str:

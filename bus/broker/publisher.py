@@ -43,17 +43,39 @@ class Publisher:
         self._names = names
         self._streams = streams
         self._last_stored = 0.0
+        self._adding_v2 = asyncio.Lock()
         self.metrics: Metrics | None = None
 
     async def send(self, batch: Sequence[Outgoing]) -> list[Result]:
         """Publish in order, retrying through a short outage."""
         started = time.monotonic()
-        results = await self._send(batch)
+        refused = {} if self._streams.rules.v2 else await self._add_v2(batch)
+        results = await self._send(
+            [m for n, m in enumerate(batch) if n not in refused] if refused else batch
+        )
+        for index, error in refused.items():
+            results.insert(index, error)
         if self._streams.rules.plain:
             await self._send_copies(batch, results)
         if self.metrics:
             self._measure(self.metrics, batch, results, time.monotonic() - started)
         return results
+
+    async def _add_v2(self, batch: Sequence[Outgoing]) -> dict[int, FiammeError]:
+        """Set up the v2 subjects if a message needs them. On failure, gives an error for each."""
+        needy = [index for index, message in enumerate(batch) if headers.needs_v2(message.headers)]
+        try:
+            if needy:
+                async with self._adding_v2:
+                    if not self._streams.rules.v2:
+                        await self._streams.add_v2()
+        except FiammeError as error:
+            advice = (
+                "a namespace's first message with a tenant or a delay updates its streams, so "
+                "publish one with an agent's credentials"
+            )
+            return dict.fromkeys(needy, BrokerError(f"{error}; {advice}"))
+        return {}
 
     @staticmethod
     def _measure(
@@ -172,7 +194,10 @@ class Publisher:
     def _address(self, message: Outgoing) -> str:
         if message.internal:
             return self._names.internal + message.subject
-        return self._streams.route(message.subject).address
+        rule, address, _ = self._streams.route(message.subject)
+        if address != message.subject and headers.needs_v2(message.headers):
+            return self._names.subject(rule.name, message.subject, v2=True)
+        return address
 
     async def _resolve_duplicates(self, batch: list[Outgoing], acks: list[_Ack]) -> list[Result]:
         """Report each true duplicate. Our own retry is not one, nor is the reuse of a freed key."""

@@ -19,7 +19,7 @@ async def find_session(broker: Broker, prefix: str) -> tuple[Envelope, Stored] |
     streams |= {rule.stream: "" for rule in rules.plain if rule.stream and rule.acknowledged}
     for stream, wire_prefix in streams.items():
         async for stored in newest(broker, stream):
-            subject = stored.subject.removeprefix(wire_prefix)
+            subject = names.unprefixed(stored.subject) if wire_prefix else stored.subject
             envelope = headers.parse_block(subject, stored.headers)
             if envelope and envelope.session.startswith(prefix):
                 return envelope, stored

@@ -75,12 +75,23 @@ class Streams:
         rules = await self.registry.get(self._names.rules, Rules)
         if rules is None or await self._lost_rules():
             await self._update(None)
+        elif self.known and not rules.v2 and await self._has_v2():
+            await self.add_v2()  # 0.1.0 drops the flag when it changes the rules
         else:
             self._follow(rules)
 
     async def apply(self, *, shorten: bool = False) -> None:
         """Put this process's rules in force."""
         await self._update(self._settings.rules, force=shorten)
+
+    async def add_v2(self) -> None:
+        """Give every stream its v2 subjects, and have workers consume them."""
+        await self._update(None, v2=True)
+
+    async def _has_v2(self) -> bool:
+        rule = self.rules.default.name
+        info = await self._jetstream.stream_info(self._names.stream(rule))
+        return bool(info and self._names.subject(rule, ">", v2=True) in info["config"]["subjects"])
 
     async def repair(self) -> None:
         """Recreate any stream that was deleted."""
@@ -100,10 +111,10 @@ class Streams:
         if await self.plain.drained(self.rules):
             await self._update(None)
 
-    def config(self, rule: Rule) -> Json:
+    def config(self, rule: Rule, variants: tuple[bool, ...] = (False,)) -> Json:
         """File storage that never evicts: a restarted broker knows only stored messages' ids."""
         window = min(rule.dedup_window, rule.retention) or BROKERS_WINDOW
-        subjects = [self._names.subject(rule.name, ">")]
+        subjects = [self._names.subject(rule.name, ">", v2=v2) for v2 in variants]
         return self._config(self._names.stream(rule.name), subjects, rule.retention, window)
 
     def configs(self, rules: Rules) -> list[Json]:
@@ -111,7 +122,11 @@ class Streams:
         names = self._names
         longest = max(SHORTEST_CONTROL_RETENTION, *(rule.retention for rule in rules.all()))
         control = self._config(names.control_stream, names.control_subjects, longest)
-        configs = [self._registry_config(), control, *map(self.config, rules.all())]
+        configs = [
+            self._registry_config(),
+            control,
+        ]
+        configs += [self.config(rule, rules.variants()) for rule in rules.all()]
         if own := [plain.pattern for plain in rules.plain if plain.stream is None]:
             retention = max(rule.retention for pattern in own for rule in rules.holding(pattern))
             subjects = own_subjects(rules) or [f"{names.internal}plain"]
@@ -144,7 +159,7 @@ class Streams:
         lost = known and known.registry_created != await self.registry.created()
         return known.rules if known and lost else None
 
-    async def _update(self, wanted: Rules | None, *, force: bool = False) -> None:
+    async def _update(self, wanted: Rules | None, *, force: bool = False, v2: bool = False) -> None:
         await self._ensure(self._registry_config(), edit=False)
         lost, created = await self._lost_rules(), await self.registry.created()
         before = self.rules
@@ -160,12 +175,14 @@ class Streams:
                 rules, warnings = next_rules(rules, wanted, not_plain, force=force)
                 retired = [rule for rule in rules.retired if await self._may_hold(rule, before)]
                 rules = replace(rules, retired=tuple(retired))
+            if not rules.v2 and (v2 or (wanted and await self._has_v2())):
+                rules = replace(rules, v2=True)
             finished = await self.plain.drained(rules)
             rules = replace(rules, plain=tuple(r for r in rules.plain if r not in finished))
             rules = await self.plain.completed(rules, wanted.plain if wanted else ())
             # Streams come first, so that no process follows a rule that the broker refused.
             if wanted or rules != current:
-                edit = bool(wanted or lost or not current)
+                edit = bool(wanted or lost or not current or rules.v2 != current.v2)
                 for config in self.configs(rules):
                     # A first start that failed may have left streams that reserve too much.
                     await self._ensure(config, edit=edit, force=force, shrink=force or not current)
@@ -220,6 +237,8 @@ class Streams:
             config["duplicate_window"] = wanted["duplicate_window"]
         if wanted["name"] == names.plain_stream:
             config["subjects"] = wanted["subjects"]
+        else:
+            config["subjects"] = list(dict.fromkeys(actual["subjects"] + wanted["subjects"]))
         if size := wanted.get("max_bytes"):
             # The broker deletes what no longer fits. Leave room for what is arriving meanwhile.
             limited, fits = actual["max_bytes"] > 0, info["state"]["bytes"] <= size * 0.9

@@ -193,16 +193,16 @@ def _placement(record: AgentRecord, ledger: Ledger | None) -> Iterator[Finding]:
 
 async def _unconsumed(broker: Broker) -> list[Finding]:
     """This is only a warning, since a pipeline's last subject may be meant for other clients."""
-    names, unconsumed = broker.names, {}
+    names = broker.names
+    unconsumed: dict[str, int] = {}
     patterns = [p for record in await broker.streams.registry.agents() for p in record.patterns]
     patterns.append(f"{INCIDENT_SUBJECT}.>")
     for rule in broker.streams.rules.all():
-        prefix = names.subject(rule.name, "")
-        counts = await broker.jetstream.count_by_subject(names.stream(rule.name), f"{prefix}>")
+        counts = await broker.jetstream.count_by_subject(names.stream(rule.name), ">")
         for wire, count in counts.items():
-            subject = wire.removeprefix(prefix)
+            subject = names.unprefixed(wire)
             if not any(matches(pattern, subject) for pattern in patterns):
-                unconsumed[subject] = count
+                unconsumed[subject] = unconsumed.get(subject, 0) + count
     if not unconsumed:
         return [Finding("subjects", "ok", "every stored message has an agent")]
     text = f"no agent takes the messages on {_some(unconsumed)}"

@@ -116,7 +116,7 @@ class Copier:
         """Delete each row once the target has it. A message sent twice is deduplicated by id."""
         tables = [_Table("outbox", "seq")]
         if everything:
-            tables = [_Table("outbox", "seq", "true"), _Table("staged", "seq", "true")]
+            tables = [_Table(name, "seq", "true") for name in ("outbox", "staged", "staged_v2")]
         count = 0
         for table in tables:
             async for rows in self._chunks(table):

@@ -108,8 +108,9 @@ async def consumers(broker: Broker) -> list[Consumer]:
     found = []
     for info in listed:
         stream, name, config = info["stream_name"], info["name"], info["config"]
-        pattern = config.get("filter_subject", "").removeprefix(streams[stream])
+        pattern = config.get("filter_subject", "")
         if streams[stream]:
+            pattern = names.unprefixed(pattern)
             ours = bool(re.fullmatch(f".+_{fingerprint(pattern)[:12]}", name))
         else:
             ours = config.get("description", "").startswith(names.owner())

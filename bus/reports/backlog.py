@@ -129,7 +129,7 @@ async def _plain_copies(broker: Broker, samples: dict[Binding, _Sample]) -> int:
     for prefixed in (binding for binding in waiting if waiting[binding] and not binding.plain):
         stored = 0
         for binding in plain:
-            wanted = broker.names.subject(prefixed.rule.name, binding.filter)
+            wanted = broker.names.subject(prefixed.rule.name, binding.filter, v2=prefixed.v2)
             counts = await broker.jetstream.count_by_subject(prefixed.stream, wanted)
             stored += sum(counts.values())
         originals += min(stored, waiting[prefixed])

@@ -6,6 +6,7 @@ import msgspec
 
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.store.processes import is_dead
+from fiamme.bus.store.tenants import TENANT_MARK, split_effect_key
 from fiamme.protocols.codec.results import plain_result
 
 _SELECT = """
@@ -17,7 +18,8 @@ _CONDITIONS = {
     "session": "e.session >= :session AND e.session < :beyond",
     "agent": "e.agent = :agent",
     "name": "e.name = :name",
-    "key": "e.keyed = 1 AND e.key = :key",
+    "key": f"e.keyed = 1 AND substr(e.key || '{TENANT_MARK}', 1, length(:key) + 1) "
+    f"= :key || '{TENANT_MARK}'",
     "since": "e.started >= :since",
     "until": "e.started < :until",
 }
@@ -34,6 +36,8 @@ class Output(msgspec.Struct, kw_only=True):
     started: float
     finished: float | None
     result: Any
+    tenant: str | None = None
+    """Set for a keyed effect."""
 
 
 def outputs(tx: Transaction, *, limit: int, **filters: str | float | None) -> list[Output]:
@@ -63,10 +67,12 @@ def _read(tx: Transaction, sql: str, params: dict[str, Any]) -> list[tuple[int, 
             owner not in ("running", "once") or expires < tx.now or is_dead(machine, pid)
         ):
             state = "unknown"
+        key, tenant = split_effect_key(key)
         output = Output(
             agent=agent,
             name=name,
             key=key if keyed and key else None,
+            tenant=tenant,
             state=state,
             session=session,
             started=started,

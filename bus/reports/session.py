@@ -10,7 +10,7 @@ from fiamme.bus.store.incidents import Incident
 from fiamme.bus.store.waits import Wait, open_waits
 from fiamme.protocols.loops.limits import LoopLimits
 from fiamme.protocols.settings.model import Settings
-from fiamme.protocols.wire import headers
+from fiamme.protocols.wire import headers, terms
 
 from .messages import TracedMessage, read_messages
 from .state import Pending, State, session_states
@@ -46,6 +46,7 @@ class SessionReport(msgspec.Struct, kw_only=True):
     waits: list[Wait] = []
     subject: str | None
     key: str | None
+    tenant: str | None = None
     started: float | None
     finished: float | None
     trace_id: str
@@ -78,7 +79,11 @@ def session_report(
     report.intent, used = usage(tx, session)
     report.budget = msgspec.structs.replace(used, hops=report.budget.hops)
     for subject, block in tx.run("report_first_headers", session=session):
-        report.intent = report.intent or headers.read(subject, block).intent
+        envelope = headers.read(subject, block)
+        report.intent = report.intent or envelope.intent
+        if envelope.budget:
+            report.limits = terms.within(report.limits, envelope.budget)
+    report.tenant = tx.value("tenant_of_session", session=session)
     for count, reentries, tokens, cost in tx.run("report_since_resume", session=session):
         report.since_resume = Budget(count, max(reentries, 0), 0, tokens, cost)
     report.incidents = session_incidents(tx, session)

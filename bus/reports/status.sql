@@ -8,7 +8,7 @@ GROUP BY agent, state, later;
 
 -- name: report_outbox
 SELECT count(*), count(CASE WHEN due > :now THEN 1 END), min(due),
-    (SELECT count(*) FROM fiamme.staged)
+    (SELECT count(*) FROM fiamme.staged) + (SELECT count(*) FROM fiamme.staged_v2)
 FROM fiamme.outbox;
 
 -- name: report_open_incidents

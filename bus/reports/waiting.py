@@ -27,7 +27,7 @@ async def waiting_session(broker: Broker, prefix: str, settings: Settings) -> Se
     agents = known.of(envelope.subject, stored.time, stored.time)
     pending = [Pending("broker", envelope.subject, agent, 1) for agent in agents]
     report = summary(envelope.session, [message], envelope.trace_id, settings, pending)
-    report.intent = envelope.intent
+    report.intent, report.tenant = envelope.intent, envelope.tenant
     return report
 
 

@@ -166,6 +166,9 @@ def _admit(
     rows, stopped = [], []
     for seq, (mine, inbound) in zip(tx.allocate(len(entries)), entries, strict=True):
         e, subscription, serial = inbound.envelope, inbound.subscription, inbound.serial
+        due = e.due if e.due and e.due > tx.now else None
+        if due:  # it joins its key's queue when it is due
+            serial, inbound.wanted = None, False
         verdict = blocking_verdict(in_force, e)
         problem = _stale(inbound) if e.time <= horizons[subscription] else None
         if inbound.rate and not (verdict or problem):
@@ -194,7 +197,7 @@ def _admit(
             printable(e.key) if e.key else None,
             int(e.named or e.reply is not None), None if trace == e.session else trace, e.time,
             max(e.time, e.period_ends or 0.0), inbound.position, str(state), serial, reply,
-            inbound.headers, inbound.body, e.tenant,
+            inbound.headers, inbound.body, e.tenant, due,
         ))  # fmt: skip
     work.admit(tx, rows)
     for seq, inbound, cause in stopped:

@@ -10,6 +10,7 @@ from fiamme.protocols.wire.fingerprints import fingerprint
 from . import attempts, incidents
 from .incidents import Problem
 from .journal import Entries
+from .tenants import TENANT_MARK, split_effect_key
 from .work import Claim
 
 SKIPPED_EVENT = "effect_skipped"
@@ -32,6 +33,8 @@ class EffectTurn(NamedTuple):
     result: bytes | None = None
     granted: float = 0.0
     """When the turn was granted, by this process's monotonic clock."""
+    shared: EffectId | None = None
+    """The same effect with no tenant, if that is the one in doubt."""
 
 
 class Policy(NamedTuple):
@@ -63,7 +66,8 @@ def begin(tx: Transaction, requests: list[Request]) -> list[EffectTurn | None]:
     With `run` or `check` the effect is now the caller's.
     """
     granted = time.monotonic()
-    states = _lock_and_read(tx, [request.effect for request in requests])
+    shared = {r.effect: other for r in requests if (other := _without_tenant(r.effect))}
+    states = _lock_and_read(tx, [*(request.effect for request in requests), *shared.values()])
     works = attempts.save(tx, [(request.claim, request.entries) for request in requests])
     known = {row[:4]: row[4:] for row in states()}
     taken: dict[EffectId, Row] = {}
@@ -72,6 +76,11 @@ def begin(tx: Transaction, requests: list[Request]) -> list[EffectTurn | None]:
         turn = (
             EffectTurn("wait") if effect in taken else _next_turn(known.get(effect), policy, tx.now)
         )
+        if turn.action == "run" and (other := shared.get(effect)):
+            # The other side knew that effect by another idempotency key, so a repeat is not safe.
+            first = _next_turn(known.get(other), policy._replace(idempotent=False), tx.now)
+            turn = first._replace(number=turn.number, shared=other)
+            turn = EffectTurn("wait") if other in taken else turn
         if work and turn.action in ("run", "check"):
             taken[effect] = (*effect, turn.number, work.seq, work.session)
         turns.append(turn._replace(granted=granted) if work else None)
@@ -87,6 +96,17 @@ def _lock_and_read(tx: Transaction, effects: list[EffectId]) -> Later:
 def _lock(tx: Transaction, effects: list[EffectId]) -> None:
     if tx.concurrent:
         tx.lock("effect", *(fingerprint(*signature(effect)) for effect in effects))
+
+
+def _without_tenant(effect: EffectId) -> EffectId | None:
+    """A keyed effect that was done with no tenant counts for every tenant."""
+    if TENANT_MARK not in effect.key:
+        return None
+    return effect._replace(key=split_effect_key(effect.key)[0])
+
+
+def is_done(tx: Transaction, effect: EffectId) -> bool:
+    return any(state_of(tx, e)[0] == "done" for e in (effect, _without_tenant(effect)) if e)
 
 
 def _next_turn(record: Row | None, policy: Policy, now: float) -> EffectTurn:

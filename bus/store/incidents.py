@@ -38,6 +38,7 @@ class HeldMessage(msgspec.Struct, frozen=True):
     """All of it, up to 8 MiB, if the incident was asked for by an id."""
     payload_base64: str | None = None
     """In place of `payload`, if that is not UTF-8."""
+    tenant: str | None = None
 
 
 class Incident(msgspec.Struct, frozen=True, kw_only=True):
@@ -59,6 +60,8 @@ class Incident(msgspec.Struct, frozen=True, kw_only=True):
     held: int = 0
     messages: tuple[HeldMessage, ...] = ()
     """The first of the held messages."""
+    tenant: str | None = None
+    """That of the message which opened it. Later messages may have others."""
 
 
 class IncidentOpened(Event, frozen=True):
@@ -104,6 +107,7 @@ def open_incident(
         session=envelope.session if envelope else None,
         agent=agent,
         subject=envelope.subject if envelope else None,
+        tenant=envelope.tenant if envelope else None,
         reason=printable(problem.reason),
         evidence=msgspec.json.encode(problem.evidence).decode(),
         now=tx.now,
@@ -162,7 +166,9 @@ def release(tx: Transaction, incident: str) -> None:
 
 def load(tx: Transaction, id: str, *, payloads: bool = False) -> Incident:
     [row] = tx.run("incident", id=id)
-    _, kind, state, whole_session, session, agent, subject, reason, evidence, opened, closed = row
+    _, kind, state, whole_session, session, agent, subject, reason, evidence, opened, closed = row[
+        :-1
+    ]
     shown = tx.run("held_messages", id=id, limit=SHOWN_MESSAGES)
     return Incident(
         id=id,
@@ -176,13 +182,14 @@ def load(tx: Transaction, id: str, *, payloads: bool = False) -> Incident:
         evidence=msgspec.json.decode(evidence),
         opened=opened,
         closed=closed,
+        tenant=row[-1],
         held=tx.value("held_count", id=id),
         messages=tuple(_held_message(tx, row, payloads) for row in shown),
     )
 
 
 def _held_message(tx: Transaction, row: Row, whole: bool) -> HeldMessage:
-    seq, id, session, agent, subject, reason, start, size = row
+    seq, id, session, agent, subject, reason, start, size, tenant = row
     text = encoded = None
     if whole and size <= LARGEST_PAYLOAD:
         body: bytes = tx.value("held_body", seq=seq)
@@ -190,7 +197,9 @@ def _held_message(tx: Transaction, row: Row, whole: bool) -> HeldMessage:
             text = body.decode()
         except UnicodeDecodeError:
             encoded = b64encode(body).decode()
-    return HeldMessage(id, session, agent, subject, reason, preview(start), size, text, encoded)
+    return HeldMessage(
+        id, session, agent, subject, reason, preview(start), size, text, encoded, tenant
+    )
 
 
 def listing(tx: Transaction, *, closed: bool, limit: int) -> list[Incident]:

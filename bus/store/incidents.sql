@@ -6,13 +6,15 @@ SELECT 1 FROM fiamme.incidents WHERE id = :id $LOCK;
 
 -- name: insert_incident
 INSERT INTO fiamme.incidents (
-    id, signature, kind, state, whole_session, session, agent, subject, reason, evidence, opened)
+    id, signature, kind, state, whole_session, session, agent, subject, reason, evidence, opened,
+    tenant)
 VALUES (:id, :signature, :kind, :state, :whole_session, :session, :agent, :subject, :reason,
-    :evidence, :now)
+    :evidence, :now, :tenant)
 ON CONFLICT (id) DO UPDATE SET state = excluded.state, closed = NULL;
 
 -- name: incident
-SELECT id, kind, state, whole_session, session, agent, subject, reason, evidence, opened, closed
+SELECT id, kind, state, whole_session, session, agent, subject, reason, evidence, opened, closed,
+    tenant
 FROM fiamme.incidents WHERE id = :id;
 
 -- name: incidents
@@ -28,7 +30,8 @@ WHERE w.session = :session AND i.id = w.incident;
 SELECT count(*) FROM fiamme.work WHERE incident = :id;
 
 -- name: held_messages
-SELECT seq, id, session, agent, subject, reason, coalesce(substr(body, 1, 1000), body), length(body)
+SELECT seq, id, session, agent, subject, reason, coalesce(substr(body, 1, 1000), body), length(body),
+    tenant
 FROM fiamme.work WHERE incident = :id ORDER BY seq LIMIT :limit;
 
 -- name: held_body

@@ -1,6 +1,6 @@
 -- name: renew_lease
-INSERT INTO fiamme.workers (id, host, machine, pid, state, started, seen, expires, agents)
-VALUES (:id, :host, :machine, :pid, 'running', $NOW, $NOW, $NOW + :length, :agents)
+INSERT INTO fiamme.workers (id, host, machine, pid, state, started, seen, expires, agents, protocol)
+VALUES (:id, :host, :machine, :pid, 'running', $NOW, $NOW, $NOW + :length, :agents, 2)
 ON CONFLICT (id) DO UPDATE
 SET state = 'running', seen = excluded.seen, expires = excluded.expires, agents = excluded.agents;
 

@@ -5,6 +5,7 @@ from fiamme.protocols.wire.notices import Answer
 from fiamme.protocols.wire.outgoing import Outgoing, answer_to
 
 from .events import RowsToSend, wake
+from .tenants import shut_out_first_release
 
 
 def add(tx: Transaction, *messages: Outgoing) -> None:
@@ -48,7 +49,11 @@ def take_due(tx: Transaction, count: int, size: int) -> list[Outgoing]:
     }
     tx.events.append(RowsToSend([(seq, taken[seq]) for (seq,) in due]))
     tx.reserve(len(staged))
-    for _, session, subject, block, body in sorted(tx.batch("take_staged", staged)):
+    rows = sorted(tx.batch("take_staged", staged))
+    staged = within_budget(tx.run("staged_v2_sizes", limit=count), size)
+    if staged and shut_out_first_release(tx):
+        rows += sorted(tx.batch("take_staged_v2", staged))
+    for _, session, subject, block, body in rows:
         add(tx, Outgoing(subject, block, body, session=session))
     return list(taken.values())
 

@@ -9,7 +9,8 @@ WHERE due IS NOT NULL;
 
 -- name: next_outbox
 SELECT (SELECT min(due) FROM fiamme.outbox WHERE owner IS NULL),
-       (SELECT min(seq) FROM fiamme.staged);
+    EXISTS (SELECT 1 FROM fiamme.staged) OR (EXISTS (SELECT 1 FROM fiamme.staged_v2)
+        AND NOT EXISTS (SELECT 1 FROM fiamme.workers WHERE protocol = 1 AND state = 'running'));
 
 -- name: next_due
 -- batch: agent text, handler text
@@ -17,7 +18,7 @@ SELECT
     EXISTS (
         SELECT 1 FROM fiamme.work w
         WHERE w.state = 'claimed' AND (w.agent, w.handler) IN (SELECT agent, handler FROM batch)),
-    EXISTS (SELECT 1 FROM fiamme.staged) OR EXISTS (
+    EXISTS (SELECT 1 FROM fiamme.staged) OR EXISTS (SELECT 1 FROM fiamme.staged_v2) OR EXISTS (
         SELECT 1 FROM fiamme.outbox o
         WHERE o.owner IS NOT NULL AND (o.agent IS NULL OR o.agent IN (SELECT agent FROM batch))),
     (SELECT o.due FROM fiamme.outbox o

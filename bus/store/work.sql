@@ -3,14 +3,14 @@
 
 -- The guard is the unique index on (id, agent), and then `admitted_elsewhere`.
 -- name: admit_work
--- batch: seq int, agent text, id text, session text, begun real, parent text, subject text, source text, handler text, rule text, hop int, key text, named int, trace text, time real, kept_from real, position int, state text, serial text, reply text, headers bytes, body bytes, tenant text
+-- batch: seq int, agent text, id text, session text, begun real, parent text, subject text, source text, handler text, rule text, hop int, key text, named int, trace text, time real, kept_from real, position int, state text, serial text, reply text, headers bytes, body bytes, tenant text, due real
 INSERT INTO fiamme.work (
     seq, agent, id, session, begun, parent, subject, source, handler, rule, hop, key, named, trace,
     time, latest, kept_from, position, state, owner, fence, due, serial, reply, headers, body,
     tenant)
 SELECT seq, agent, id, session, begun, parent, subject, source, handler, rule, hop, key, named, trace,
     time, time, kept_from, position, state, CASE WHEN state = 'claimed' THEN :owner END,
-    CASE WHEN state = 'claimed' THEN 1 ELSE 0 END, :now, serial, reply, headers, body, tenant
+    CASE WHEN state = 'claimed' THEN 1 ELSE 0 END, coalesce(due, :now), serial, reply, headers, body, tenant
 FROM batch WHERE true
 ON CONFLICT (id, agent) DO NOTHING;
 
@@ -97,7 +97,8 @@ RETURNING seq;
 -- name: resume_work
 UPDATE fiamme.work
 SET state = CASE WHEN serial IS NULL THEN 'ready' ELSE 'blocked' END,
-    incident = NULL, reason = NULL, failures = 0, crashes = 0, retries_in_a_row = 0, due = :now
+    incident = NULL, reason = NULL, failures = 0, crashes = 0, retries_in_a_row = 0,
+    due = CASE WHEN fence = 0 THEN greatest(due, :now) ELSE :now END -- a task keeps its delay
 WHERE incident = :incident AND state = 'held'
 RETURNING seq, serial;
 

@@ -15,6 +15,8 @@ from fiamme.protocols.wire.headers import TRACEPARENT, stand_in
 from fiamme.protocols.wire.notices import DuplicateNotice
 from fiamme.protocols.wire.outgoing import Receipt
 
+from . import baggage
+
 PAYLOAD_BYTES = 4096
 
 
@@ -53,6 +55,7 @@ class Tracing:
     @staticmethod
     def carry(envelope: Envelope, span: Span | None) -> None:
         """Make `span` the parent of whatever handles this envelope."""
+        baggage.inject(envelope)
         if span and (own := span.get_span_context()).is_valid:
             envelope.traceparent = (
                 f"00-{own.trace_id:032x}-{own.span_id:016x}-{own.trace_flags:02x}"
@@ -132,6 +135,8 @@ class Tracing:
             "messaging.message.conversation_id": envelope.session,
             "fiamme.hop": envelope.chain.hop,
         }
+        if envelope.tenant:
+            attributes["fiamme.tenant"] = envelope.tenant
         if self._payloads:
             text = body[:PAYLOAD_BYTES].decode(errors="replace")
             attributes["fiamme.payload"] = printable(text, PAYLOAD_BYTES)

@@ -25,7 +25,7 @@ class Messages:
 
     async def collect(self, broker: Broker) -> None:
         for rule in broker.streams.rules.all():
-            stream, prefix = broker.names.stream(rule.name), broker.names.subject(rule.name, "")
+            stream = broker.names.stream(rule.name)
             info = await broker.jetstream.stream_info(stream)
             last = info["state"]["last_seq"] if info else 0
             unread = range(self._read_up_to.get(stream, 0) + 1, last + 1)
@@ -33,7 +33,7 @@ class Messages:
                 queries = [(stream, {"seq": seq}) for seq in unread[start : start + _AT_ONCE]]
                 for stored in filter(None, await broker.jetstream.messages(queries)):
                     fields = headers.split(stored.headers)
-                    subject = stored.subject.removeprefix(prefix)
+                    subject = broker.names.unprefixed(stored.subject)
                     envelope = headers.parse(subject, fields)
                     kind = envelope.content_type if envelope else fields.get("content-type")
                     message = _Message(stored.time, subject, kind, stored.body)

@@ -45,7 +45,9 @@ def next_rules(
                 "plain = false, or run `fiamme subjects --apply`"
             )
     ordered = sorted(plain.values(), key=lambda rule: (rule.pattern, rule.stream or ""))
-    return replace(rules, retired=retired, plain=tuple(ordered)), warnings
+    return replace(
+        rules, retired=retired, plain=tuple(ordered), v2=current.v2 or wanted.v2
+    ), warnings
 
 
 def _is_replaced(old: PlainRule, wanted: Rules) -> bool:

@@ -61,6 +61,12 @@ class Rules(Struct, frozen=True, kw_only=True):
     subjects: tuple[Rule, ...] = ()
     retired: tuple[Rule, ...] = ()
     plain: tuple[PlainRule, ...] = ()
+    v2: bool = False
+    """Streams also have v2 subjects. The first message with a tenant or a delay turns this on."""
+
+    def variants(self) -> tuple[bool, ...]:
+        """The values of `v2` for which each stream has subjects."""
+        return (False, True) if self.v2 else (False,)
 
     def all(self) -> tuple[Rule, ...]:
         return (self.default, *self.subjects, *self.retired)

@@ -2,9 +2,10 @@
 
 from datetime import date
 from enum import IntEnum
+from typing import Annotated
 from uuid import UUID
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.hints import quoted
@@ -59,6 +60,13 @@ class Chain(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Which of its parent's messages this is, from 1 to 255, or 0 if that is unknown."""
 
 
+class Budget(Struct, frozen=True, omit_defaults=True, gc=False):
+    """The `Fiamme-Budget` header: a session's own limits."""
+
+    cost: Annotated[float, Meta(gt=0)] | None = None
+    tokens: Annotated[int, Meta(gt=0, le=2**62)] | None = None
+
+
 class Envelope(Struct, kw_only=True, gc=False):
     id: str
     session: str
@@ -83,6 +91,12 @@ class Envelope(Struct, kw_only=True, gc=False):
     reply: str | None = None
     """The last token of the subject on which the answer is published."""
     tenant: str | None = None
+    meta: str | None = None
+    """Form-encoded pairs. They may be secret, so no report, log or span shows them."""
+    budget: Budget | None = None
+    baggage: str | None = None
+    due: float | None = None
+    """No agent starts it before then. A handler's delayed message waits in the outbox instead."""
 
     @property
     def sender(self) -> str:

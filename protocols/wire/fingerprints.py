@@ -37,6 +37,11 @@ def of_period(
     return fingerprint("period-key", subject, period.label, key)
 
 
+def for_tenant(tenant: str | None, id: str) -> str:
+    """Keep a tenant's fingerprint apart from the same one of any other tenant, or of none."""
+    return fingerprint("tenant", tenant, id) if tenant else id
+
+
 def of_descendant(parent_id: str, parent_time: float, *place: str | bytes) -> str:
     """Make a child's id. It includes the parent's time, so a reused key gets new descendants."""
     return dated(parent_time, fingerprint("child", parent_id, f"{parent_time:.6f}", *place))

@@ -12,7 +12,7 @@ from fiamme.protocols.text import printable
 
 from . import headers, identity
 from .envelope import MAX_INTENT_BYTES, MAX_KEY_BYTES, Chain, Envelope
-from .fingerprints import dated, fingerprint, of_descendant, of_key
+from .fingerprints import dated, fingerprint, for_tenant, of_descendant, of_key
 
 _STRUCTURED = "application/cloudevents"
 
@@ -50,7 +50,7 @@ def stamp(
         envelope.id = fingerprint("cloudevent", subject, unquote(fields["ce-source"]), name)
     else:
         envelope.id = dated(stored, fingerprint("stored", stream, str(stored_ns), str(sequence)))
-    envelope.session = envelope.dedup_key = envelope.id
+    envelope.session = envelope.dedup_key = envelope.id = for_tenant(envelope.tenant, envelope.id)
     envelope.key = _within_bytes(name, MAX_KEY_BYTES)
     envelope.intent = _within_bytes(envelope.intent, MAX_INTENT_BYTES)
     envelope.goal = envelope.plan = envelope.drift = envelope.period = envelope.period_ends = None

@@ -12,6 +12,7 @@ from fiamme.protocols.codec.notes import MAX_HEADER_CHARS
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.text import printable
 
+from . import terms
 from .envelope import MAX_CALL_DEPTH, Chain, Envelope
 from .fingerprints import FINGERPRINT, fingerprint
 
@@ -64,8 +65,8 @@ def render(envelope: Envelope) -> bytes:
             text += f"Fiamme-Types: {notes}\r\n"
     if e.traceparent:
         text += f"traceparent: {e.traceparent}\r\n"
-    if e.tracestate:
-        text += f"tracestate: {printable(e.tracestate, 512)}\r\n"
+    if e.tracestate and (state := terms.whole_members(e.tracestate, terms.MAX_TRACESTATE_CHARS)):
+        text += f"tracestate: {state}\r\n"
     if e.key:
         text += f"Fiamme-Key: {quote(e.key, _UNESCAPED)}\r\n"
     if e.period:
@@ -84,7 +85,20 @@ def render(envelope: Envelope) -> bytes:
         text += f"Fiamme-Reply: {e.reply}\r\n"
     if e.tenant:
         text += f"Fiamme-Tenant: {_escape(e.tenant)}\r\n"
+    if e.meta:
+        text += f"Fiamme-Meta: {e.meta}\r\n"
+    if e.budget:
+        text += f"Fiamme-Budget: {msgspec.json.encode(e.budget).decode()}\r\n"
+    if e.baggage:
+        text += f"baggage: {e.baggage}\r\n"
+    if e.due:
+        text += f"Fiamme-Due: {format_time(e.due)}\r\n"
     return (text + "\r\n").encode()
+
+
+def needs_v2(block: bytes) -> bool:
+    """Whether a worker of 0.1.0 would mishandle a rendered message, by ignoring a header."""
+    return b"\r\nFiamme-Tenant:" in block or b"\r\nFiamme-Due:" in block
 
 
 def plain(dedup_key: str) -> bytes:
@@ -196,8 +210,9 @@ def read_optional(fields: dict[str, str], envelope: Envelope) -> None:
         envelope.drift = unquote(value)
     if (value := get("fiamme-reply")) and REPLY_TOKEN.fullmatch(value):
         envelope.reply = value
-    if value := get("fiamme-tenant"):
-        envelope.tenant = unquote(value)
+    if value := get("fiamme-due"):
+        envelope.due = parse_time(value)
+    terms.read_headers(fields, envelope)
 
 
 def with_notes(content_type: str, notes: str | None) -> str:

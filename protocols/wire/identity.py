@@ -9,8 +9,11 @@ from fiamme.protocols.errors import UsageError
 
 from . import fingerprints, headers
 from .envelope import Chain, Envelope
+from .fingerprints import for_tenant
+from .terms import Terms
 
 _TOKEN_PREFIX = "f1."
+_TENANT_TOKEN_PREFIX = "f2."  # 0.1.0 refuses it, where it would drop the tenant
 
 
 def task(
@@ -24,20 +27,23 @@ def task(
     intent: str | None = None,
     cause: Envelope | None = None,
     by_content: bool = True,
+    terms: Terms | None = None,
 ) -> Envelope:
     """Build the envelope of a message published outside a handler. `cause` is from `from_token`."""
-    dedup_key = None
+    dedup_key, tenant = None, terms.tenant if terms else None
     if period:
-        id = fingerprints.of_period(subject, period, key, body, content_type)
+        id = for_tenant(tenant, fingerprints.of_period(subject, period, key, body, content_type))
     elif key:
-        id = fingerprints.of_key(subject, key)
+        id = for_tenant(tenant, fingerprints.of_key(subject, key))
     elif cause and by_content:
         content = canonical(body, content_type)
         id = fingerprints.of_descendant(cause.id, cause.time, "cause", subject, content)
+        id = for_tenant(tenant, id)
     else:
         id = fingerprints.unique(time)
         if by_content:
             dedup_key = fingerprints.of_content(subject, body, content_type, intent)
+            dedup_key = for_tenant(tenant, dedup_key)
     if cause:
         if intent and cause.intent and intent != cause.intent:
             raise UsageError("a session's intent cannot change; leave out intent=, or cause=")
@@ -49,6 +55,8 @@ def task(
         )
     envelope.dedup_key, envelope.key = dedup_key or id, key
     envelope.intent = envelope.intent or intent
+    if terms:
+        envelope.tenant, envelope.meta, envelope.budget = tenant, terms.meta, terms.budget
     if period:
         envelope.period, envelope.period_ends = period.label, period.ends
     return envelope
@@ -75,6 +83,9 @@ def descendant(
         plan=parent.plan,
         drift=parent.drift,
         tenant=parent.tenant,
+        meta=parent.meta,
+        budget=parent.budget,
+        baggage=parent.baggage,
     )
 
 
@@ -85,12 +96,14 @@ def past_the_window(envelope: Envelope) -> str:
 
 def to_token(parent: Envelope) -> str:
     packed = zlib.compress(parent.subject.encode() + b"\n" + headers.render(parent))
-    return _TOKEN_PREFIX + urlsafe_b64encode(packed).decode().rstrip("=")
+    prefix = _TENANT_TOKEN_PREFIX if parent.tenant else _TOKEN_PREFIX
+    return prefix + urlsafe_b64encode(packed).decode().rstrip("=")
 
 
 def from_token(token: str) -> Envelope:
     try:
-        packed = urlsafe_b64decode(token.strip().removeprefix(_TOKEN_PREFIX) + "==")
+        text = token.strip().removeprefix(_TOKEN_PREFIX).removeprefix(_TENANT_TOKEN_PREFIX)
+        packed = urlsafe_b64decode(text + "==")
         unpacker = zlib.decompressobj()
         subject, _, block = unpacker.decompress(packed, 2**17).partition(b"\n")
         if unpacker.eof:

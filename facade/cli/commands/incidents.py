@@ -99,7 +99,12 @@ def describe(incident: Incident, options: str = "") -> Iterator[Line | str]:
     held = table(
         (),
         [
-            (short(m.session), m.agent, m.subject, one_line(m.preview, 100))
+            (
+                short(m.session),
+                m.agent,
+                m.subject + (f" for {m.tenant}" if m.tenant else ""),
+                one_line(m.preview, 100),
+            )
             for m in incident.messages
         ],
     )
@@ -126,6 +131,7 @@ def _facts(incident: Incident) -> Iterator[tuple[str, str]]:
         "Reason": incident.reason,
         "Agent": incident.agent,
         "Subject": incident.subject,
+        "Tenant": incident.tenant,
         "Session": incident.session,
         "Opened": moment(incident.opened),
         "Closed": incident.closed and moment(incident.closed),

@@ -85,7 +85,7 @@ def _row(output: Output) -> list[Line | str]:
         moment(output.started),
         output.agent,
         output.name,
-        one_line(output.key or "-", 60),
+        one_line(output.key or "-", 60) + (f" of {output.tenant}" if output.tenant else ""),
         short(output.session or "-"),
         Line(output.state, "red" if output.state == "unknown" else "plain"),
         one_line(result, 100),

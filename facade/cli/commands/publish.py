@@ -31,6 +31,7 @@ from fiamme.protocols.text import decode_text, printable
 from fiamme.protocols.wire.envelope import check_key
 from fiamme.protocols.wire.notices import Answer
 from fiamme.protocols.wire.outgoing import Receipt
+from fiamme.protocols.wire.terms import Terms
 
 LONGEST_INPUT = 64 << 20  # the largest message that any broker accepts
 
@@ -53,6 +54,18 @@ def command(
     cause: Annotated[
         str | None,
         typer.Option(metavar="TOKEN", help="A handler's ctx.token, whose chain this continues."),
+    ] = None,
+    tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Whose work it is.")] = None,
+    meta: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=TEXT", help="A pair for ctx.meta. Repeat it for more."),
+    ] = None,
+    budget: Annotated[
+        list[str] | None,
+        typer.Option(metavar="cost=N,tokens=N", help="This session's limits: either, or both."),
+    ] = None,
+    delay: Annotated[
+        str | None, typer.Option(metavar="TIME", help="No agent starts it before this has passed.")
     ] = None,
     no_dedup: Annotated[
         bool, typer.Option("--no-dedup", help="Count it as new work, even if it repeats.")
@@ -94,13 +107,25 @@ def command(
     core = Core(load_project(url, ledger, config))
     # Check the options before a broker is started.
     check_key(key)
+    pairs, limits = _pairs(meta or [], "--meta", "NAME=TEXT"), _budget(budget or [])
+    Terms.of(tenant, pairs, limits)
+    delay_seconds = None if delay is None else seconds(delay, "--delay")
     if period is not None:
         period_at(period, time.time(), "UTC", core.project.settings.day_starts)
 
     async def publish(work: Callable[[Maker], Awaitable[None]]) -> None:
         async with core:
             make = core.tasks.maker(
-                subject, period=period, intent=intent, cause=cause, dedup=not no_dedup, reply=wait
+                subject,
+                period=period,
+                intent=intent,
+                cause=cause,
+                dedup=not no_dedup,
+                reply=wait,
+                tenant=tenant,
+                meta=pairs,
+                budget=limits,
+                delay=delay_seconds,
             )
             if file is not None:
                 await _warn_if_no_subscriber(core, subject)
@@ -122,6 +147,21 @@ def command(
         raise typer.Exit(128 + signal.SIGTERM) from None
     finally:
         export.finish()
+
+
+def _pairs(given: list[str], option: str, form: str) -> dict[str, str]:
+    if not all("=" in pair for pair in given):
+        raise UsageError(f"{option} takes {form}; add the =")
+    return dict(pair.split("=", 1) for pair in given)
+
+
+def _budget(given: list[str]) -> dict[str, float]:
+    form = "cost=0.5, tokens=20000, or both"
+    pairs = _pairs([pair.strip() for each in given for pair in each.split(",")], "--budget", form)
+    try:
+        return {name: (int if name == "tokens" else float)(text) for name, text in pairs.items()}
+    except ValueError:
+        raise UsageError(f"--budget takes numbers, as in {form}") from None
 
 
 def _content(payload: str | None, text: bool) -> tuple[bytes, str]:

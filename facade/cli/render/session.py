@@ -59,6 +59,7 @@ def _facts(report: SessionReport) -> Iterator[tuple[str, str | None]]:
     for place, text in enumerate(waiting):
         yield "" if place else "Waits for", text
     yield "Started", moment(report.started) if report.started else None
+    yield "Tenant", report.tenant
     yield "Key", report.key
     yield "Intent", report.intent
     yield "Corrected to", report.corrected_intent

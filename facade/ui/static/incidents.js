@@ -46,14 +46,15 @@ export function incidentCard(incident, now, unfolded = false) {
     pending && incidentButtons(incident));
 }
 
-function evidenceOf({ id, session, evidence, messages, held }) {
+function evidenceOf({ id, session, tenant, evidence, messages, held }) {
   const { setting, growth, repeated, traceback, effect, idempotency_key, intent, score, latest } = evidence;
   const path = (steps) => steps && h("ol", steps.map((step) => h("li", step)));
   const heldMessage = (each) =>
-    h("li", h("span.note", `${each.subject} → ${each.agent}, in `, sessionLink(each.session)), h("pre", each.preview));
+    h("li", h("span.note", `${each.subject} → ${each.agent}${each.tenant ? ` for ${each.tenant}` : ""}, in `, sessionLink(each.session)), h("pre", each.preview));
   return facts([
     ["Incident", h("a.id", { href: `#/incidents/${id}` }, short(id))],
     ["Session", session && sessionLink(session)],
+    ["Tenant", tenant && h("code", tenant)],
     ["To allow it", setting && h("code", setting)],
     ["Effect", effect && [h("code", effect.name), effect.keyed > 0 && [" with key ", h("code", effect.key)]]],
     ["Idempotency key", idempotency_key && h("code", idempotency_key)],

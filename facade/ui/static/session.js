@@ -54,6 +54,7 @@ function about(report, now) {
       ["Waits for", waiting.length > 0 && waiting.slice(0, 10).map((text) => h("div", text))],
       ["Session", h("code", session)],
       ["Trace", trace],
+      ["Tenant", report.tenant && h("code", report.tenant)],
       ["Key", key && h("code", key)],
       ["Intent", intent],
       ["Corrected to", report.corrected_intent],
