@@ -52,7 +52,8 @@ class Call(msgspec.Struct):
 class Event(msgspec.Struct):
     """The keys of `detail` depend on `kind`.
 
-    failed: attempt, started, reason. postponed: seconds. held and observed: incident, reason.
+    failed: attempt, started, reason. postponed: seconds. timed_out: call, cancelled.
+    held, observed, unattended and overdue: incident, reason.
     stalled: cycle. drift: score, action. pinned: reason, turn. takeover and resumed: none.
     effect_skipped: name, key. settled: name, happened.
     """

@@ -151,3 +151,13 @@ def next_due(tx: Transaction) -> float | None:
 
 def exist(tx: Transaction) -> bool:
     return bool(tx.run("any_stall"))
+
+
+def problems(tx: Transaction) -> list[str]:
+    """The open incidents of stalls, and the overdue ticks that no worker has announced."""
+    found = [
+        f"{agent}: {reason} ({kind} incident {id[:12]})"
+        for id, kind, agent, reason in tx.run("open_stall_incidents", limit=BATCH)
+    ]
+    ticks = tx.run("unannounced_overdue", now=tx.now)
+    return found + [f"{agent}: {reason} (overdue)" for agent, reason in ticks]

@@ -65,3 +65,13 @@ WHERE incident IS NULL AND cause IN ('unheard_call', 'overdue') AND handling IS 
 
 -- name: any_stall
 SELECT 1 FROM fiamme.stalls LIMIT 1;
+
+-- name: open_stall_incidents
+SELECT id, kind, agent, reason FROM fiamme.incidents
+WHERE closed IS NULL AND kind IN ('unattended', 'overdue') ORDER BY opened LIMIT :limit;
+
+-- name: unannounced_overdue
+SELECT agent, min(reason) FROM fiamme.stalls s
+WHERE cause = 'overdue' AND incident IS NULL AND due <= :now
+    AND (handling IS NULL OR EXISTS (SELECT 1 FROM fiamme.work w WHERE w.seq = s.handling))
+GROUP BY agent, topic ORDER BY agent;

@@ -152,6 +152,11 @@ def _next(incident: Incident) -> Iterator[tuple[str, str]]:
         yield f"trace {short(incident.session)}", "see what led to this"
     if incident.closed is not None:
         return
+    if incident.kind in ("unattended", "overdue"):
+        yield f"resume {id}", "dismiss it; it also closes by itself when the work moves"
+        if incident.session and incident.evidence.get("cause") != "overrun":
+            yield f"cancel {short(incident.session)}", "end the session that waits"
+        return
     if incident.state == "observed":
         yield f"resume {id}", "dismiss it: nothing was stopped"
         return

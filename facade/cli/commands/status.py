@@ -8,6 +8,7 @@ import typer
 
 from fiamme.bus.config import Project, load_project
 from fiamme.bus.reports.status import AgentStatus, Status, other_ledgers, status_report
+from fiamme.bus.store import stalls
 from fiamme.cli.actions.project import open_connections
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
 from fiamme.cli.render.terminal import Line, Style, complain, print_json, say, table
@@ -20,6 +21,9 @@ def command(
     check: Annotated[
         bool, typer.Option("--check", help="Exit with 1 if there is a problem.")
     ] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Count unattended and overdue work as problems.")
+    ] = False,
     as_json: JsonOption = False,
     url: UrlOption = None,
     ledger: LedgerOption = None,
@@ -31,9 +35,11 @@ def command(
     passed its retention; an outbox that running agents have not sent for a minute; no ledger to
     check, or one that none of the agents uses. A broker that cannot be reached fails even without
     --check. Open incidents do not count, nor does an agent that was stopped on purpose.
+
+    --strict adds unattended and overdue work. It sees an overdue tick even if no agent runs.
     """
     project = load_project(url, ledger, config)
-    status, unreachable = asyncio.run(_read(project))
+    status, unreachable = asyncio.run(_read(project, strict))
     if check and not status.ledger:
         status.problems.append("there is no ledger here to check; run an agent, or give --ledger")
     if as_json:
@@ -49,9 +55,11 @@ def command(
         raise typer.Exit(1)
 
 
-async def _read(project: Project) -> tuple[Status, str | None]:
+async def _read(project: Project, strict: bool) -> tuple[Status, str | None]:
     async with open_connections(project) as opened:
         status = await status_report(opened.broker, opened.ledger)
+        if strict and opened.ledger:
+            status.problems += await opened.ledger.read(stalls.problems)
         return status, str(opened.unreachable) if opened.unreachable else None
 
 

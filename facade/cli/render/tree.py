@@ -157,6 +157,11 @@ def _event(event: Event) -> Line:
             return Line("held: ", "red") + str(detail["reason"])
         case "observed":
             return Line("would have been held: ", "yellow") + str(detail["reason"])
+        case "unattended" | "overdue":
+            return Line(f"{event.kind}: ", "yellow") + str(detail["reason"])
+        case "timed_out":
+            cancelled = count(detail["cancelled"], "sub-task")
+            return Line(f"call {detail['call']} timed out: ", "yellow") + f"{cancelled} cancelled"
         case "stalled":
             return Line("stalled: ", "yellow") + f"nothing new in {detail['cycle']}"
         case "other_arguments":

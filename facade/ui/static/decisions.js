@@ -68,7 +68,9 @@ export function incidentButtons(incident) {
   if (incident.state === "observed") {
     const dismiss = { verb: "resume", label: "Dismiss", done: "Dismissed" };
     return buttons(id, [dismiss, incident.whole_session && cancelSession].filter(Boolean),
-      "Only observed: nothing was stopped.");
+      ["unattended", "overdue"].includes(kind)
+        ? "Nothing is held. It closes by itself when the work moves."
+        : "Only observed: nothing was stopped.");
   }
   const drop = incident.whole_session
     ? cancelSession

@@ -39,7 +39,7 @@ export const settlement = (happened) => happened !== undefined && (happened ? "i
 const TONES = {
   good: ["live", "done", "resumed"],
   busy: ["running"],
-  warn: ["waiting", "parked", "delayed", "unsent", "stalled", "observed", "unknown", "in_doubt", "diverged", "stale", "budget", "drift"],
+  warn: ["waiting", "parked", "delayed", "unsent", "stalled", "observed", "unattended", "overdue", "timed_out", "unknown", "in_doubt", "diverged", "stale", "budget", "drift"],
   bad: ["held", "silent", "stuck", "loop", "failed", "invalid"],
 };
 

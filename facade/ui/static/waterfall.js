@@ -86,7 +86,7 @@ function eventPart({ kind, time, detail }) {
   if (kind === "settled") return effect(`${detail.name}: a person said ${settlement(detail.happened)}`, kind);
   const names = { takeover: "its process was lost", postponed: `for ${duration(detail.seconds ?? 0)}` };
   const asked = { pin: "pin asked for", replan: "new plan asked for" };
-  const name = names[kind] ?? detail.reason ?? detail.cycle ?? asked[detail.action] ?? detail.action;
+  const name = names[kind] ?? detail.reason ?? detail.call ?? detail.cycle ?? asked[detail.action] ?? detail.action;
   return { kind, name, state: kind, from: time, to: time };
 }
 
