@@ -1,17 +1,20 @@
 """Measure Fiamme and its peers in turn, and print the results as Markdown.
 
 Ledgers and the broker's store go in the temporary folder, so TMPDIR must be on a real disk.
+Ctrl-C prints what has been measured so far.
 """
 
 import argparse
 import asyncio
+import contextlib
 import os
 import shlex
 import sys
-
-from fiamme import FiammeError
+import time
+import traceback
 
 from . import report
+from .caps import Caps
 from .measures import MEASURES
 from .processes import Failed
 from .rig import Rig
@@ -48,18 +51,20 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-async def run(rig: Rig, trials: list[str], repeats: int) -> report.Runs:
+async def run(rig: Rig, caps: Caps, runs: report.Runs, repeats: int) -> None:
     """Round by round, so that a slow spell of the machine falls on every contender."""
-    runs: report.Runs = {trial: [] for trial in trials}
     for _ in range(repeats):
         for trial in [name for name, done in runs.items() if TRIALS[name].repeated or not done]:
+            began = time.monotonic()
             try:
-                runs[trial].append(await TRIALS[trial].run(rig))
-                print(report.progress(trial, runs[trial][-1]), file=sys.stderr)
-            except (Failed, FiammeError, RuntimeError, OSError) as error:
-                print(f"{trial}: FAILED: {str(error) or repr(error)}", file=sys.stderr)
+                figures = await caps.run(TRIALS[trial].run(rig))
+            except Exception as error:
+                why = error if isinstance(error, Failed) else traceback.format_exc()
+                print(f"{trial}: FAILED: {why}", file=sys.stderr)
                 del runs[trial]
-    return runs
+            else:
+                runs[trial].append(figures)
+                print(report.progress(trial, figures, time.monotonic() - began), file=sys.stderr)
 
 
 def main() -> int:
@@ -70,16 +75,24 @@ def main() -> int:
     rows = [row for name in options.only for row in MEASURES.get(name, [])]
     wanted = {*options.only, *(trial for row in rows for trial in row.trials)}
     trials = [trial for trial in TRIALS if trial in wanted]
-    heading = report.hardware()
+    runs: report.Runs = {trial: [] for trial in trials}
+    heading, began = report.hardware(), time.monotonic()
     with Rig(quick=options.quick, py_spy=options.py_spy) as rig:
-        runs = asyncio.run(run(rig, trials, options.repeats))
+        caps = Caps(rig)
+        with contextlib.suppress(KeyboardInterrupt):
+            asyncio.run(run(rig, caps, runs, options.repeats))
+    heading += (
+        f" The run took {(time.monotonic() - began) / 60:.1f} minutes, and at most"
+        f" {caps.peak_memory / 1e9:.1f} GB of memory and {caps.peak_disk / 1e9:.1f} GB of disk."
+    )
     if options.quick:
         heading += " **A quick run, at a tenth of the stated sizes.**"
-    print(f"\n{heading}\n")
     if rows:
-        print(*report.measures_table(rows, runs), "", sep="\n")
-    print(*report.trials_table(runs), sep="\n")
-    return 0 if len(runs) == len(trials) else 1
+        print("", heading, "", *report.measures_table(rows, runs), sep="\n")
+    return 0 if all(runs.get(trial) for trial in trials) else 1
 
 
-sys.exit(main())
+try:
+    sys.exit(main())
+except Failed as error:
+    sys.exit(f"bench: {error}")

@@ -3,113 +3,118 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .trials import Figures
+from .rig import Figures
+from .workload import QUICK_STEPS, SLOTS, STEP_SECONDS
 
 
 class Row(NamedTuple):
     title: str
-    peer: str
     trials: tuple[str, ...]
     describe: Callable[..., str]
     """Takes the figures of each trial."""
 
 
-def ratio(title: str, ours: str, theirs: str, peer: str) -> Row:
+def row(title: str, trial: str, template: str) -> Row:
+    return Row(title, (trial,), lambda figures: template.format(**figures))
+
+
+def rates(title: str, ours: str, theirs: str, peer: str) -> Row:
     def describe(a: Figures, b: Figures) -> str:
-        text = f"{a['rate']:,.0f}/s against {b['rate']:,.0f}/s: {a['rate'] / b['rate']:.2f}x"
-        if a.get("pruned"):
-            text += f"; {a['pruned']:,.0f} rows pruned meanwhile"
-        if "spans" in a:
-            text += f"; {a['spans']:,.0f} spans arrived, {a['spans_lost']:,.0f} lost"
-        return text
+        return f"{a['rate']:,.0f}/s; {peer} {b['rate']:,.0f}/s ({a['rate'] / b['rate']:.2f}x)"
 
-    return Row(title, peer, (ours, theirs), describe)
+    return Row(title, (ours, theirs), describe)
 
 
-def against_faststream(title: str, ours: str, variant: str = "") -> list[Row]:
-    """In both its forms: a handler call for each message, as in Fiamme, and one for a batch."""
-    return [
-        ratio(title, ours, f"faststream-each{variant}", "FastStream"),
-        ratio(title, ours, f"faststream{variant}", "FastStream's batch handler"),
-    ]
+def one_replica(ours: Figures, dbos: Figures) -> str:
+    ceiling = SLOTS / STEP_SECONDS
+    share = f"{ours['rate'] / ceiling:.0%} of a possible {ceiling:.0f}"
+    return f"{ours['rate']:.1f}/s, {share}; DBOS {dbos['rate']:.1f}/s"
 
 
-def single(title: str, trial: str, figure: str, unit: str) -> Row:
-    return Row(title, "", (trial,), lambda figures: f"{figures[figure]:.3g}{unit}")
+def four_replicas(four: Figures, one: Figures, dbos: Figures) -> str:
+    times = four["rate"] / one["rate"]
+    return f"{four['rate']:.0f}/s, {times:.2f}x one replica; DBOS {dbos['rate']:.0f}/s"
 
 
-def memory(title: str, trial: str) -> Row:
-    return single(title, trial, "peak_mb", " MB")
+def per_step(ours: Figures, dbos: Figures) -> str:
+    a, b = (1000 / QUICK_STEPS / each["rate"] for each in (ours, dbos))
+    return f"{a:.2f} ms a step; DBOS {b:.2f} ms"
 
 
 def cpu(today: Figures, release: Figures) -> str:
-    times = today["cpu_us"] / release["cpu_us"]
-    return f"{today['cpu_us']:,.0f} µs against {release['cpu_us']:,.0f} µs: {times:.2f}x"
-
-
-def hops(ours: Figures, textbook: Figures) -> str:
-    times = ours["hop_ms"] / textbook["hop_ms"]
-    text = f"{ours['hop_ms']:.2f} ms against {textbook['hop_ms']:.2f} ms: {times:.2f}x"
-    return f"{text}; slowest {ours['slowest_hop_ms']:.1f} ms"
-
-
-def backlog(long: Figures, short: Figures) -> str:
-    return f"{long['peak_mb']:.0f} MB against {short['peak_mb']:.0f} MB"
+    a, b = today["cpu_us"], release["cpu_us"]
+    return f"{a:,.0f} µs; Fiamme 0.1.0 {b:,.0f} µs ({a / b:.2f}x)"
 
 
 def ledger_bytes(unkeyed: Figures, keyed: Figures) -> str:
     return f"{unkeyed['ledger_bytes']:,.0f}; {keyed['ledger_bytes']:,.0f} with a UUID key"
 
 
-RELAY, EMPTY = "Relay at `concurrency=256`", "An empty ledger"
-ROWS, PRUNING = "With 1,000,000 rows in the inbox", "While pruning them"
+LONGEST = "Longest wait {longest_ms:,.0f} ms"
+CANCELLED = LONGEST + "; the cancel took {seconds:.1f} s"
+PEAK = "{peak_mb:.0f} MB at the peak"
 
 MEASURES = {
+    "agents": [
+        Row("Agent, PostgreSQL at 5 ms, one replica", ("fiamme-agent", "dbos-agent"), one_replica),
+        Row(
+            "The same, four replicas",
+            ("fiamme-agent-four", "fiamme-agent", "dbos-agent-four"),
+            four_replicas,
+        ),
+    ],
+    "steps": [
+        Row(
+            "20 quick steps, PostgreSQL at 5 ms",
+            ("fiamme-steps-distant", "dbos-steps-distant"),
+            per_step,
+        ),
+        Row("20 quick steps, SQLite", ("fiamme-steps", "dbos-steps"), per_step),
+    ],
+    "blocked": [
+        row(
+            "Bystander of a statement that blocks for 10 s, PostgreSQL at 5 ms",
+            "fiamme-blocked",
+            "Median wait {blocked_ms:.0f} ms; {quiet_ms:.0f} ms before",
+        )
+    ],
+    "delayed": [
+        row("Bystander of 1,000,000 delayed messages, SQLite", "fiamme-delayed", LONGEST),
+        row("The same, PostgreSQL on loopback", "fiamme-delayed-postgres", LONGEST),
+    ],
+    "cancel": [
+        row("Bystander of 50,000 messages held and cancelled, SQLite", "fiamme-cancel", CANCELLED),
+        row("The same, PostgreSQL on loopback", "fiamme-cancel-postgres", CANCELLED),
+    ],
+    "parked": [
+        row(
+            "100,000 parked handlers",
+            "fiamme-parked",
+            "{grown_mb:.1f} MB more memory, {percent:.2f}% of a core",
+        ),
+        row("A signal to one of them", "fiamme-parked", "Median {signal_ms:.1f} ms"),
+    ],
+    "idle": [row("50 idle agents", "fiamme-idle", "{percent:.2f}% of a core")],
+    "chain": [row("A chain of 100 hops", "fiamme-chain", "Median {hop_ms:.1f} ms a hop")],
     "relay": [
-        *against_faststream(RELAY, "fiamme"),
-        ratio(RELAY, "fiamme", "dbos", "DBOS"),
-        ratio(RELAY, "fiamme", "textbook", "The textbook inbox and outbox"),
-        ratio(RELAY, "fiamme", "nats-fetch", "nats-py's `fetch` and `publish_async`"),
-        ratio(RELAY, "fiamme", "nats-raw", "nats-py's raw pulls"),
+        rates("Relay", "fiamme", "faststream", "FastStream"),
+        rates("Relay", "fiamme", "faststream-batch", "FastStream's batch handler"),
+        rates("Relay", "fiamme", "dbos", "DBOS"),
+        row("Relay, PostgreSQL at 5 ms", "fiamme-distant", "{rate:,.0f}/s"),
     ],
-    "cpu": [Row("CPU time of a relayed message", "Fiamme 0.1.0", ("fiamme", "release"), cpu)],
-    "sync": against_faststream("With `sync_interval: always`", "fiamme-sync", "-sync"),
-    "default": against_faststream("At the default concurrency", "fiamme-default"),
-    "traced": against_faststream("Every span sent over OTLP", "fiamme-traced"),
-    "chain": [Row("Median hop of 100", "The textbook", ("fiamme-chain", "textbook-chain"), hops)],
-    "publish": [ratio("`publish_many`", "fiamme-publish", "nats-publish", "`js.publish`")],
-    "waiting": [single("1,000 handlers that wait 1 s", "fiamme-waiting", "rate", "/s")],
+    "traced": [
+        rates("Relay, every span exported", "fiamme-traced", "faststream-traced", "FastStream")
+    ],
     "history": [
-        ratio(ROWS, "fiamme-history", "fiamme", EMPTY),
-        ratio(PRUNING, "fiamme-pruning", "fiamme", EMPTY),
+        rates(
+            "Relay, keyed, 1,000,000 rows in the inbox", "fiamme-history", "fiamme-keyed", "empty"
+        )
     ],
-    "sustained": [
-        ratio(f"{PRUNING}, over 200,000 tasks", "fiamme-sustained", "fiamme-backlog", EMPTY)
+    "cpu": [Row("CPU time of a relayed message", ("fiamme", "release"), cpu)],
+    "bytes": [Row("Ledger bytes of a relayed message", ("fiamme", "fiamme-keyed"), ledger_bytes)],
+    "memory": [
+        row("Relay's memory", "fiamme", PEAK),
+        row("The same, with messages of 1 MB", "fiamme-large", PEAK),
+        row("The same, with the broker down for 10 s", "fiamme-outage", PEAK),
     ],
-    "keyed": [
-        ratio(f"{ROWS}, keyed", "fiamme-keyed-history", "fiamme-keyed", EMPTY),
-        ratio(f"{PRUNING}, keyed", "fiamme-keyed-pruning", "fiamme-keyed", EMPTY),
-    ],
-    "backlog": [Row("A backlog of 200,000", "20,000", ("fiamme-backlog", "fiamme"), backlog)],
-    "large": [
-        memory("A backlog of 1 MB messages", "fiamme-large"),
-        memory("The same, with handlers that wait 1 s", "fiamme-large-slow"),
-    ],
-    "outage": [
-        memory("The broker down for a minute", "fiamme-outage"),
-        memory("The same, with 1 MB messages", "fiamme-large-outage"),
-    ],
-    "idle": [single("50 idle agents", "fiamme-idle", "percent", "% of a core")],
-    "commands": [
-        single("`fiamme trace` on 1,000,000 rows", "fiamme-reports", "trace", " s"),
-        single("`fiamme status` on 1,000,000 rows", "fiamme-reports", "status", " s"),
-        single("`fiamme --help`", "fiamme-help", "seconds", " s"),
-    ],
-    "postgres": [
-        ratio("Relay on PostgreSQL", "fiamme-postgres", "dbos-postgres", "DBOS on PostgreSQL")
-    ],
-    "replicas": [
-        ratio("Four replicas, 100 ms handlers", "fiamme-four-replicas", "fiamme-one-replica", "One")
-    ],
-    "bytes": [Row("SQLite ledger bytes per message", "", ("fiamme", "fiamme-keyed"), ledger_bytes)],
 }

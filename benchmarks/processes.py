@@ -9,6 +9,8 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import NamedTuple
 
+import psutil
+
 from tests.release.versions import Version
 
 from .workload import Job, encode
@@ -36,6 +38,9 @@ class Contender:
     async def usage(self) -> Usage:
         self._process.stdin.write(b"usage\n")
         return Usage(*json.loads(await self.next_line()))
+
+    def resident_bytes(self) -> int:
+        return psutil.Process(self._process.pid).memory_info().rss
 
     async def next_line(self) -> bytes:
         line = await asyncio.wait_for(self._process.stdout.readline(), PATIENCE_SECONDS)

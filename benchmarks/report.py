@@ -4,15 +4,17 @@ import os
 import platform
 import re
 import sqlite3
+import subprocess
 from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 from statistics import median
 
 from fiamme.bus.local.binary import find_server, server_version
+from tests.support.postgres import find_postgres
 
 from .measures import Row
-from .trials import Figures
+from .rig import Figures
 
 Runs = dict[str, list[Figures]]
 """Each trial's runs. One that failed is absent."""
@@ -26,6 +28,7 @@ def hardware() -> str:
         f"Python {platform.python_version()}",
         f"nats-server {'.'.join(map(str, server_version(find_server())))}",
         f"SQLite {sqlite3.sqlite_version}",
+        *postgres_version(),
         *(
             f"{name} {found.version}"
             for name in ("nats-py", "FastStream", "DBOS")
@@ -39,37 +42,28 @@ def hardware() -> str:
     )
 
 
+def postgres_version() -> list[str]:
+    if not (folder := find_postgres()):
+        return []
+    said = subprocess.check_output([folder / "postgres", "--version"], text=True)
+    return [f"PostgreSQL {said.split()[2]}"]
+
+
 def medians(runs: list[Figures]) -> Figures:
-    figures = {name: median(run[name] for run in runs) for name in runs[0]}
-    if "spans_lost" in figures:  # a loss in any run must show
-        figures["spans_lost"] = max(run["spans_lost"] for run in runs)
-    return figures
+    return {name: median(run[name] for run in runs) for name in runs[0]}
 
 
 def measures_table(rows: Iterable[Row], runs: Runs) -> Iterator[str]:
-    yield "| Measure | Compared with | Median |"
-    yield "|---|---|---|"
+    yield "| Measure | Result |"
+    yield "|---|---|"
     for row in rows:
-        if all(trial in runs for trial in row.trials):
+        if all(runs.get(trial) for trial in row.trials):
             result = row.describe(*(medians(runs[trial]) for trial in row.trials))
         else:
-            result = "not measured: a trial failed"
-        yield f"| {row.title} | {row.peer} | {result} |"
+            result = "Not measured"
+        yield f"| {row.title} | {result} |"
 
 
-def trials_table(runs: Runs) -> Iterator[str]:
-    yield "| Trial | Messages | Runs | Messages/s | Range | CPU µs a message | Peak MB |"
-    yield "|---|--:|--:|--:|--:|--:|--:|"
-    for trial, figures in runs.items():
-        if "rate" in (middle := medians(figures)):
-            rates = [run["rate"] for run in figures]
-            yield (
-                f"| {trial} | {middle['messages']:,.0f} | {len(rates)} | {middle['rate']:,.0f} "
-                f"| {min(rates):,.0f} to {max(rates):,.0f} "
-                f"| {middle['cpu_us']:,.0f} | {middle['peak_mb']:.0f} |"
-            )
-
-
-def progress(trial: str, figures: Figures) -> str:
+def progress(trial: str, figures: Figures, seconds: float) -> str:
     shown = (f"{name} {round(value, 2):,}" for name, value in figures.items() if name != "began")
-    return f"{trial}: {', '.join(shown)}"
+    return f"{trial} ({seconds:.0f} s): {', '.join(shown)}"

@@ -1,18 +1,28 @@
-"""What trials run on. Each gets a broker with an empty store, so none inherits another's."""
+"""What trials run on. Each gets an empty broker and ledger, which are removed when it ends."""
 
+import subprocess
+import sys
 import tempfile
-from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from tests.release.versions import TODAY, Version, unpack_release
 from tests.support import NatsServer, PostgresServer
 
-from .processes import Failed, started
+from .ledgers import Sql
+from .processes import ROOT, started
 from .stream import Stream, watching
 from .workload import Job
+
+Figures = dict[str, float]
+Store = Literal["sqlite", "postgres", "distant"]
+"""`distant` is PostgreSQL behind the delaying link."""
+
+ROUND_TRIP_SECONDS = 0.005
 
 
 class Rig(ExitStack):
@@ -20,28 +30,46 @@ class Rig(ExitStack):
         super().__init__()
         self.quick, self.py_spy = quick, py_spy
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="fiamme-bench-")))
+        self.postgres: PostgresServer | None = None
 
     def scaled(self, size: int) -> int:
         return size // 10 if self.quick else size
-
-    @cached_property
-    def postgres(self) -> PostgresServer:
-        return self.enter_context(PostgresServer(self.folder))
 
     @cached_property
     def release(self) -> Version:
         return unpack_release(self.folder / "release")
 
     @asynccontextmanager
-    async def bench(self, *, sync_always: bool = False) -> AsyncIterator["Bench"]:
-        with (
-            tempfile.TemporaryDirectory(dir=self.folder) as folder,
-            NatsServer(folder, sync_always=sync_always) as broker,
-        ):
-            if sync_always and not broker.sync_always:
-                raise Failed("sync_interval needs nats-server 2.10 or later")
+    async def bench(self, store: Store = "sqlite") -> AsyncIterator["Bench"]:
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self.folder)))
+            ledger = direct = str(folder / "ledger.db")
+            if store != "sqlite":
+                server = self._started_postgres()
+                ledger = direct = server.new_database()
+                stack.callback(server.drop_database, direct)
+                if store == "distant":
+                    port = stack.enter_context(delaying(server.port))
+                    ledger = direct.replace(f":{server.port}/", f":{port}/")
+            broker = stack.enter_context(NatsServer(folder))
             async with watching(broker.url) as stream:
-                yield Bench(Path(folder), broker, stream, self.py_spy)
+                yield Bench(folder, broker, stream, ledger, Sql(direct), self.py_spy)
+
+    def _started_postgres(self) -> PostgresServer:
+        if not self.postgres:
+            self.postgres = self.enter_context(PostgresServer(self.folder))
+            # The default of 1 GB would take half of the cap on disk.
+            Sql(self.postgres.url).run(
+                "ALTER SYSTEM SET max_wal_size = '256MB'", "SELECT pg_reload_conf()"
+            )
+        return self.postgres
+
+
+@contextmanager
+def delaying(port: int) -> Iterator[int]:
+    command = [sys.executable, "-m", "benchmarks.link", str(port), str(ROUND_TRIP_SECONDS)]
+    with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as link:
+        yield int(link.stdout.readline())
 
 
 @dataclass
@@ -49,11 +77,10 @@ class Bench:
     folder: Path
     broker: NatsServer
     stream: Stream
+    ledger: str
+    sql: Sql
+    """The ledger's database, without the link's delay."""
     py_spy: Sequence[str]
-
-    @property
-    def ledger(self) -> str:
-        return str(self.folder / "ledger.db")
 
     async def load(self, contender: str, count: int, size: int = 256, keyed: bool = False) -> None:
         if contender.startswith("ours."):
@@ -61,14 +88,7 @@ class Bench:
         else:
             await self.stream.load_plain(count)
 
-    def start(
-        self,
-        contender: str,
-        count: int,
-        ledger: str | None = None,
-        version: Version = TODAY,
-        **options,
-    ):
-        url, ledger = self.broker.url, ledger or self.ledger
-        job = Job(contender=contender, url=url, ledger=ledger, count=count, **options)
+    def start(self, contender: str, count: int = 0, version: Version = TODAY, **options):
+        url = self.broker.url
+        job = Job(contender=contender, url=url, ledger=self.ledger, count=count, **options)
         return started(job, self.folder / "contender.log", self.py_spy, version)

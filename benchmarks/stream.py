@@ -29,11 +29,6 @@ class Stream:
         async with Bus(self._url, config={}) as bus:
             await bus.publish_many(TASKS, tasks, key=(lambda _: uuid.uuid4()) if keyed else None)
 
-    async def set_retention(self, retention: str) -> None:
-        """The first process to arrive sets the rules."""
-        async with Bus(self._url, config={"defaults": {"retention": retention}}):
-            pass
-
     async def load_plain(self, count: int) -> None:
         """Peers get tasks without headers, which they would have to parse and do not need."""
         jetstream = self._client.jetstream()

@@ -11,6 +11,10 @@ PREFIX = "fiamme.default."
 TASKS, OUTPUTS = "tasks", "outputs"
 BATCH = 256
 
+SLOTS, STEP_SECONDS = 16, 0.2
+"""An agent runs this many handlers at once, each with one step of this length."""
+QUICK_STEPS = 20
+
 Ready = Callable[[], Awaitable[None]]
 """A contender awaits this once it is connected and has its tables. The clock starts then."""
 
@@ -27,8 +31,7 @@ class Job(msgspec.Struct, kw_only=True):
     ledger: str
     count: int
     concurrency: int | None = None
-    wait: float = 0.0
-    retention: str | None = None
+    rules: dict = {}
     collector: str | None = None
 
 

@@ -7,8 +7,11 @@ publisher object, or FastStream's own decoding, makes no clear difference.
 import asyncio
 
 from faststream.nats import JStream, NatsBroker, PullSub
+from faststream.nats.opentelemetry import NatsTelemetryMiddleware
 
 from benchmarks.workload import BATCH, OUTPUTS, PREFIX, STREAM, TASKS, Job, Ready, decode, encode
+
+from .exporting import exporting
 
 
 async def batched(job: Job, ready: Ready) -> None:
@@ -24,13 +27,15 @@ async def batched(job: Job, ready: Ready) -> None:
 
 async def each(job: Job, ready: Ready) -> None:
     """As it is usually written, and as Fiamme works: a handler call for each message."""
-    broker = NatsBroker(job.url, logger=None, apply_types=False)
+    middlewares = [NatsTelemetryMiddleware()] if job.collector else []
+    broker = NatsBroker(job.url, logger=None, apply_types=False, middlewares=middlewares)
 
     @subscriber(broker, PullSub(BATCH, timeout=0.02))
     async def forward(body):
         await publish(broker, body)
 
-    await serve(broker, ready)
+    with exporting(job.collector):
+        await serve(broker, ready)
 
 
 def subscriber(broker: NatsBroker, pull: PullSub):

@@ -1,11 +1,55 @@
-"""Fiamme, through its public API, and with the exporter that `fiamme run` sets up."""
+"""Fiamme, through its public API."""
 
 import asyncio
-import os
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from contextlib import asynccontextmanager
 
-from benchmarks.workload import OUTPUTS, TASKS, Job, Ready, Task, next_hop, task
+from benchmarks.workload import (
+    OUTPUTS,
+    QUICK_STEPS,
+    SLOTS,
+    STEP_SECONDS,
+    TASKS,
+    Job,
+    Ready,
+    Task,
+    next_hop,
+)
 from fiamme import Agent, Bus, Context
+
+from .exporting import exporting
+
+RESULTS = "CREATE TABLE IF NOT EXISTS results (number bigint)"
+INSERT = "INSERT INTO results VALUES (:number)"
+
+
+async def think(number: int, seconds: float) -> int:
+    if seconds:
+        await asyncio.sleep(seconds)
+    return number
+
+
+async def agent(job: Job, ready: Ready) -> None:
+    agent = gated_agent(ready, schema=RESULTS)
+
+    @agent.on(TASKS, concurrency=SLOTS)
+    async def work(task: Task, ctx: Context) -> None:
+        number = await ctx.step("think", think, task.number, STEP_SECONDS)
+        ctx.db.stage(INSERT, {"number": number})
+        ctx.publish(OUTPUTS, task)
+
+    await serve(job, agent)
+
+
+async def steps(job: Job, ready: Ready) -> None:
+    agent = gated_agent(ready)
+
+    @agent.on(TASKS, concurrency=1)
+    async def work(task: Task, ctx: Context) -> None:
+        for number in range(QUICK_STEPS):
+            await ctx.step(f"think-{number}", think, number, 0)
+        ctx.publish(OUTPUTS, task)
+
+    await serve(job, agent)
 
 
 async def relay(job: Job, ready: Ready) -> None:
@@ -14,12 +58,48 @@ async def relay(job: Job, ready: Ready) -> None:
 
     @agent.on(TASKS, **options)
     async def forward(task: Task, ctx: Context) -> None:
-        if job.wait:
-            await asyncio.sleep(job.wait)
         ctx.publish(OUTPUTS, task)
 
-    with exporting(job.collector) if job.collector else nullcontext():
+    with exporting(job.collector):
         await serve(job, agent)
+
+
+async def approvals(job: Job, ready: Ready) -> None:
+    agent = gated_agent(ready)
+
+    @agent.on(TASKS, concurrency=256)
+    async def approve(task: Task, ctx: Context) -> None:
+        await ctx.wait("approval", task.number, returns=bool, timeout="3d")
+        ctx.publish(OUTPUTS, task)
+
+    await serve(job, agent)
+
+
+async def neighbours(job: Job, ready: Ready) -> None:
+    """A bystander, and in the same process an agent that gives the ledger slow work."""
+    bystander, busy = gated_agent(ready, schema=RESULTS), Agent("busy")
+
+    @bystander.on("ping")
+    async def ping(_: None, ctx: Context) -> None:
+        ctx.db.stage(INSERT, {"number": 0})
+
+    @busy.on("block")
+    async def block(seconds: float, ctx: Context) -> None:
+        ctx.db.stage("SELECT pg_sleep(:seconds)", {"seconds": seconds})
+
+    @busy.on("plan")
+    async def plan(_: None, ctx: Context) -> None:
+        ctx.publish("reminders", delay="30d")
+
+    @busy.on("brief", concurrency=256)
+    async def brief(_: object) -> None:
+        pass
+
+    @busy.on("numbers", concurrency=256)
+    async def number(_: int) -> None:
+        pass
+
+    await serve(job, bystander, busy)
 
 
 async def chain(job: Job, ready: Ready) -> None:
@@ -44,38 +124,16 @@ async def idle(job: Job, ready: Ready) -> None:
         await asyncio.Future()
 
 
-async def publish(job: Job, ready: Ready) -> None:
-    tasks = [task(number) for number in range(job.count)]
-    async with Bus(job.url, config={}) as bus:
-        await ready()
-        await bus.publish_many(OUTPUTS, tasks)
-
-
-@contextmanager
-def exporting(collector: str):
-    # Imported here, since the first release runs this file too, and this module is internal.
-    from fiamme.bus.telemetry.export import Export
-
-    os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = f"{collector}/v1/traces"
-    export = Export()
-    export.start()
-    try:
-        yield
-    finally:
-        export.finish()
-
-
-def gated_agent(ready: Ready) -> Agent:
+def gated_agent(ready: Ready, **options) -> Agent:
     """A lifespan is entered with the ledger open, and before any consumer is made."""
 
     @asynccontextmanager
     async def lifespan():
         yield await ready()
 
-    return Agent("relay", lifespan=lifespan)
+    return Agent("relay", lifespan=lifespan, **options)
 
 
-async def serve(job: Job, agent: Agent) -> None:
-    config = {"defaults": {"retention": job.retention}} if job.retention else {}
-    async with Bus(job.url, ledger=job.ledger, config=config) as bus:
-        await bus.serve(agent)
+async def serve(job: Job, *agents: Agent) -> None:
+    async with Bus(job.url, ledger=job.ledger, config=job.rules) as bus:
+        await bus.serve(*agents)
