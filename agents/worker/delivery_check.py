@@ -6,6 +6,7 @@ import logging
 import time
 from collections import defaultdict
 from functools import cache, partial
+from itertools import product
 
 from fiamme.agents.attempt.services import Services
 from fiamme.agents.attempt.waits import Wait
@@ -121,9 +122,10 @@ class DeliveryCheck:
 
     async def _check_consumers(self, agent: str, pattern: str) -> None:
         names, jetstream = self._broker.names, self._broker.jetstream
-        for rule in self._broker.streams.rules.holding(pattern):
-            stream, prefix = names.stream(rule.name), names.subject(rule.name, "")
-            info = await jetstream.consumer_info(stream, names.consumer(agent, pattern))
+        rules = self._broker.streams.rules
+        for rule, v2 in product(rules.holding(pattern), rules.variants()):
+            stream, prefix = names.stream(rule.name), names.subject(rule.name, "", v2=v2)
+            info = await jetstream.consumer_info(stream, names.consumer(agent, pattern, v2=v2))
             taken = info["ack_floor"]["stream_seq"] if info else 0
             if info and (first := await jetstream.first(stream, prefix + pattern, taken)):
                 subject = printable(first.subject.removeprefix(prefix))

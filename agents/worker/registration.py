@@ -6,6 +6,7 @@ so that a broker that comes back empty makes no agent skip messages or forget ke
 
 import logging
 import time
+from itertools import product
 from typing import TypeVar
 
 import msgspec
@@ -121,18 +122,19 @@ class Registration:
 
 async def _refuse_old_history(agent: AgentSpec, broker: Broker) -> None:
     """A renamed agent looks like a new one, and would do a week's work again."""
-    names, jetstream = broker.names, broker.jetstream
+    names, jetstream, rules = broker.names, broker.jetstream, broker.streams.rules
     for pattern in agent.patterns:
-        for rule in broker.streams.rules.holding(pattern):
-            stream, wanted = names.stream(rule.name), names.subject(rule.name, pattern)
+        for rule, v2 in product(rules.holding(pattern), rules.variants()):
+            stream, wanted = names.stream(rule.name), names.subject(rule.name, pattern, v2=v2)
             oldest = await jetstream.first(stream, wanted)
             if not oldest or oldest.time > time.time() - HISTORY_SECONDS:
                 continue
             for other in await broker.streams.registry.agents():
                 for theirs in (p for p in other.patterns if overlaps(p, pattern)):
-                    shared = names.subject(rule.name, intersection(pattern, theirs))
+                    shared = names.subject(rule.name, intersection(pattern, theirs), v2=v2)
                     first = await jetstream.first(stream, shared)
-                    info = await jetstream.consumer_info(stream, names.consumer(other.name, theirs))
+                    consumer = names.consumer(other.name, theirs, v2=v2)
+                    info = await jetstream.consumer_info(stream, consumer)
                     old = first and first.time <= time.time() - HISTORY_SECONDS
                     if first and old and info and info["ack_floor"]["stream_seq"] >= first.sequence:
                         raise UsageError(

@@ -56,6 +56,7 @@ SELECT name, newest FROM (VALUES
         (SELECT max(seq) FROM fiamme.outbox))),
     (pg_get_serial_sequence('fiamme.events', 'seq'), (SELECT max(seq) FROM fiamme.events)),
     (pg_get_serial_sequence('fiamme.staged', 'seq'), (SELECT max(seq) FROM fiamme.staged)),
+    (pg_get_serial_sequence('fiamme.staged_v2', 'seq'), (SELECT max(seq) FROM fiamme.staged_v2)),
     (pg_get_serial_sequence('fiamme.admissions', 'seq'), (SELECT max(seq) FROM fiamme.admissions))
 ) AS sequences (name, newest)
 WHERE CASE WHEN has_sequence_privilege(name, 'SELECT') AND has_sequence_privilege(name, 'UPDATE')

@@ -55,3 +55,12 @@ async def test_a_running_worker_restores_its_record_and_its_rules(site, own_nats
         assert await eventually(other.registry.agents) == [record]
         await bus.publish("pay.order", 1)
         await eventually(lambda: seen == [1])
+
+
+async def test_tenants_are_still_heard(site, own_nats):
+    bus, (agent, seen) = await site.bus(), site.listener("job")
+    async with bus.running(agent):
+        await bus.request("job", 1, tenant="acme")
+        own_nats.restart_empty()
+        await bus.request("job", 2, tenant="acme")
+    assert seen == [1, 2]

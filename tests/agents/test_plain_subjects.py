@@ -308,3 +308,17 @@ async def test_the_log_and_the_doctor_give_the_lines_that_make_an_agent_hear(sit
         await service.publish("orders.new", b"1")
         await eventually(lambda: seen)
     assert "listener" not in (await doctor("--url", site.url))[1]["plain"]
+
+
+async def test_a_plain_subject_carries_a_tenant_and_refuses_a_delay(site, subjects):
+    bus, agent = await site.bus(subjects=subjects), Agent("whose")
+
+    @agent.on("orders.new")
+    async def whose(payload, ctx):
+        return ctx.tenant
+
+    async with bus.running(agent):
+        assert [await bus.request("orders.new", key=1, tenant=t) for t in "ab"] == ["a", "b"]
+        with pytest.raises(FiammeError, match="plain subject"):
+            await bus.publish("orders.new", delay="1m")
+    assert await site.outcomes(bus) == {"done": 2}

@@ -99,9 +99,10 @@ async def test_a_message_goes_to_the_most_specific_handler_only(rig):
     assert sorted(seen) == [("mail", ">"), ("orders.new", "orders.*"), ("orders.refund",) * 2]
 
 
-async def test_a_renamed_agent_must_say_where_it_starts(lite, monkeypatch):
+@pytest.mark.parametrize("tenant", [None, "acme"])
+async def test_a_renamed_agent_must_say_where_it_starts(lite, monkeypatch, tenant):
     bus = await lite.bus()
-    await bus.publish("orders", "old")
+    await bus.publish("orders", "old", tenant=tenant)
     await bus.serve(lite.listener("orders", "clerk")[0], until_idle=True)
     recent, seen = lite.listener("orders", "recent")
     await bus.serve(recent, until_idle=True)
@@ -112,7 +113,7 @@ async def test_a_renamed_agent_must_say_where_it_starts(lite, monkeypatch):
         await bus.serve(lite.listener("*", "renamed")[0], until_idle=True)
     newcomer, fresh = lite.listener("*", "newcomer", start="new")
     await bus.serve(newcomer, until_idle=True)
-    await bus.publish("orders", "new")
+    await bus.publish("orders", "new", tenant=tenant)
     everything, all_seen = lite.listener("*", "everything", start="all")
     await bus.serve(newcomer, everything, until_idle=True)
     assert (fresh, all_seen) == (["new"], ["old", "new"])

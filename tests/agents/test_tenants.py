@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import sqlite3
 import time
+from contextlib import closing
 
 import pytest
 from nats import connect
@@ -10,9 +12,11 @@ from opentelemetry import baggage, context
 from opentelemetry.trace import TraceState
 
 from fiamme import Agent, TaskFailed, UsageError
+from fiamme.bus.reports.backlog import backlogs
 from fiamme.client import core_of
 from fiamme.protocols.wire.fingerprints import fingerprint
 from fiamme.testing import Harness
+from tests.bus.operations.commands import ledger_command
 from tests.support import eventually
 
 META = {"token": "s3cret&= é\r\n", "empty": ""}
@@ -305,3 +309,16 @@ async def test_bad_arguments_are_refused(lite, options):
     with pytest.raises(UsageError, match=next(iter(options))) as refusal:
         await (await lite.bus()).publish("jobs", **options)
     assert "s3cret" not in str(refusal.value)
+
+
+async def test_a_tenants_backlog_is_reported_and_moves_with_the_ledger(lite, tmp_path):
+    bus, (agent, seen) = await lite.bus(), recorder("jobs")
+    await bus.serve(agent, until_idle=True)
+    await bus.publish("jobs", "published", tenant="a")
+    with closing(sqlite3.connect(lite.ledger)) as connection, connection:
+        await bus.stage(connection, "jobs", "staged", tenant="b")
+    assert [backlog.waiting for backlog in await backlogs(core_of(bus).broker, None)] == [1]
+    (tmp_path / "fiamme.toml").write_text(f'url = "{lite.url}"\nnamespace = "{lite.namespace}"\n')
+    await ledger_command("move", "--to", "new.db", "--ledger", lite.ledger)
+    await (await lite.bus(ledger="new.db")).serve(agent, until_idle=True)
+    assert sorted(seen) == [("a", "published"), ("b", "staged")]

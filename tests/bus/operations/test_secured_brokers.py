@@ -171,6 +171,20 @@ async def test_the_documented_permissions_are_enough(server):
                 await publisher.serve(echo("other"), until_idle=True)
 
 
+async def test_a_publisher_names_tenants_once_an_agents_credentials_have(server):
+    with server(documented_permissions()) as nats:
+        as_agent, as_publisher = (
+            with_login(nats.url, f"{u}:{SECRET}") for u in ("agent", "publisher")
+        )
+        async with Bus(as_agent) as bus, bus.running(echo()):
+            async with Bus(as_publisher) as publisher:
+                with pytest.raises(FiammeError, match="with an agent's credentials"):
+                    await publisher.publish("ping", {}, tenant="acme")
+            await bus.publish("setup", tenant="setup")
+            async with Bus(as_publisher) as publisher:
+                assert await publisher.request("ping", {}, tenant="acme") == {"by": "echo"}
+
+
 async def test_the_documented_permissions_for_plain_subjects(server):
     granted = '"orders.>", "$JS.API.CONSUMER.DELETE.fiamme_plain.*"\n"$JS.ACK.>"'
     plain = {"subjects": {"orders.>": {"plain": True}}}
