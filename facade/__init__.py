@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fiamme.agents.errors import Reject as Reject
     from fiamme.agents.errors import Retry as Retry
     from fiamme.agents.once import once as once
-    from fiamme.bus.reports.following import SessionInfo as SessionInfo
+    from fiamme.bus.reports.progress import SessionInfo as SessionInfo
     from fiamme.bus.store.incidents import HeldMessage as HeldMessage
     from fiamme.bus.store.incidents import Incident as Incident
     from fiamme.bus.store.waits import Wait as Wait
@@ -51,7 +51,7 @@ else:
         "Receipt": "protocols.wire.outgoing",
         "Reject": "agents.errors",
         "Retry": "agents.errors",
-        "SessionInfo": "bus.reports.following",
+        "SessionInfo": "bus.reports.progress",
         "SettingsError": "protocols.errors",
         "SyncBus": "sync_client",
         "TaskFailed": "protocols.errors",

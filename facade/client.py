@@ -12,10 +12,9 @@ from fiamme.agents.worker.worker import Options
 from fiamme.bus import staging
 from fiamme.bus.broker.answers import result_of
 from fiamme.bus.broker.signals import send_signal
-from fiamme.bus.chunks.reader import ChunkReader
 from fiamme.bus.config import load_project
 from fiamme.bus.meter import Embedder
-from fiamme.bus.reports.following import SessionInfo, check_session
+from fiamme.bus.reports.progress import SessionInfo
 from fiamme.bus.reports.session import named_incidents
 from fiamme.bus.store import decisions, incidents
 from fiamme.bus.store.incidents import Incident
@@ -251,16 +250,12 @@ class Bus:
         """The unanswered questions that this ledger's handlers wait on, oldest first."""
         return await (await self._core.admin()).open_waits()
 
-    async def stream(self, session: str, after: str | None = None) -> AsyncGenerator[Chunk, None]:
+    def stream(self, session: str, after: str | None = None) -> AsyncGenerator[Chunk, None]:
         """What a session's handlers emit, until it is over, held or parked.
 
         It starts at the first chunk, or `after` a chunk's cursor.
         """
-        reader = ChunkReader(self._core.broker, check_session(session))
-        follower = await self._core.follower()
-        async with aclosing(reader.read(after, lambda: follower.has_stopped(session))) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        return self._core.follower.stream(session, after)
 
     @overload
     async def result(
@@ -276,14 +271,12 @@ class Bus:
         """What the handler of a keyed, periodic or requested task returned. Raises as `request`."""
         decode = decoder_for(Any if returns is None else returns)
         seconds = None if timeout is None else parse_duration(timeout, "timeout")
-        check_session(session)
-        answer = await (await self._core.follower()).result(session, seconds)
+        answer = await self._core.follower.result(session, seconds)
         return result_of(f"session {session[:12]}", answer, decode)
 
     async def session(self, id: str) -> SessionInfo | None:
         """A session as this ledger knows it, or None if it does not."""
-        check_session(id)
-        return await (await self._core.follower()).info(id)
+        return await self._core.follower.info(id)
 
     async def serve(self, *agents: Agent, until_idle: bool = False) -> None:
         """Run agents until cancelled, and then let their handlers finish.

@@ -14,6 +14,7 @@ from fiamme.bus.broker.broker import Broker
 from fiamme.bus.config import Project
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.migrations import location_of
+from fiamme.bus.once import existing_ledger
 from fiamme.bus.publish import TaskPublisher
 from fiamme.bus.reports.following import Follower
 from fiamme.bus.telemetry.logs import log_context
@@ -88,10 +89,15 @@ class Core:
             await self._admin.catch_up()
         return self._admin
 
-    async def follower(self) -> Follower:
-        admin = await self.admin()
-        self._follower = self._follower or Follower(self.broker, admin.ledger)
+    @property
+    def follower(self) -> Follower:
+        broker = self.broker
+        self._follower = self._follower or Follower(broker, self._existing_ledger)
         return self._follower
+
+    async def _existing_ledger(self) -> Ledger | None:
+        """A client on another host than the agents must not make an empty file of its own."""
+        return (await self.admin()).ledger if self._admin or existing_ledger(self.project) else None
 
     def _opened(self) -> tuple[Broker, TaskPublisher]:
         if self._parts is None:

@@ -28,6 +28,8 @@ from fiamme.bus.meter import Embedder, Meter
 from fiamme.bus.relay.notices import Notices, read_verdict
 from fiamme.bus.relay.outbox import Outbox
 from fiamme.bus.relay.signals import Signals
+from fiamme.bus.reports.progress import LedgerView
+from fiamme.bus.reports.queries import Responder
 from fiamme.bus.store import stalls
 from fiamme.bus.store.agent_tables import create_tables
 from fiamme.bus.store.leases import Lease
@@ -182,6 +184,7 @@ class Worker:
         self._tasks.start(self._maintenance.run, "maintenance")
         self._tasks.start(self._maintenance.watch_backlog, "backlog")
         self._tasks.start(self.watchdog.run, "watchdog")
+        self._tasks.start(Responder(broker, LedgerView(broker, ledger), self._tasks).run, "queries")
         self._tasks.start(self.delivery_check.run, "delivery check")
 
     async def until_finished(self, *, or_idle: bool = False) -> None:

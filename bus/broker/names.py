@@ -33,8 +33,11 @@ class Names:
         return f"{self.internal}chunks.{session}"
 
     def live(self, session: str) -> str:
-        """Where the broker republishes a session's chunks once it has stored them."""
+        """Where the broker republishes a session's stored chunks, or workers reply to a query."""
         return f"{self.internal}live.{session}"
+
+    def query(self, kind: str) -> str:
+        return f"{self.internal}query.{kind}"
 
     def agent(self, name: str) -> str:
         return self.agents[:-1] + slug(name)

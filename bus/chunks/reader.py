@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
+from fiamme.bus.background import unawaited
 from fiamme.bus.broker.broker import Broker
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.wire import headers
@@ -31,7 +32,10 @@ class ChunkReader:
         self._stream, self._subject = broker.names.chunk_stream, broker.names.chunks(session)
         self._live: deque[_Live] = deque()
         self._bytes = 0
-        self._arrived = asyncio.Event()
+        self._position = 0
+        """The sequence of the last message that was read."""
+        self._is_behind, self._is_flowing = True, False
+        self._wake = asyncio.Event()
 
     async def read(
         self, after: str | None, has_stopped: Callable[[], Awaitable[bool]]
@@ -40,26 +44,57 @@ class ChunkReader:
         cursor = None if after is None else await self._check(after)
         assembler = Assembler(cursor, connection.log_once)
         live = connection.subscribe(self._broker.names.live(self._session), self._on_live)
+        watching = unawaited(asyncio.create_task(self._watch(has_stopped)))
+        watching.add_done_callback(lambda _: self._wake.set())
         try:
-            position, quiet = 0, SHORTEST_QUIET
-            while True:
-                # Handlers store their chunks before their outcome, so ask first and read after.
-                stopped = await has_stopped()
-                walk = self._broker.jetstream.walk(self._stream, self._subject, position)
-                async for stored in walk:
-                    position, quiet = stored.sequence, SHORTEST_QUIET
-                    for chunk in assembler.read(position, stored.body):
+            stopped = False
+            while not stopped:
+                self._wake.clear()
+                # Handlers store their chunks before their outcome, so look first and read after.
+                stopped = watching.done()
+                async for sequence, body in self._new_messages(from_store=stopped):
+                    self._position = sequence
+                    for chunk in assembler.read(sequence, body):
                         yield chunk
-                if stopped:
-                    return
-                while (message := await self._next(quiet)) and message.previous <= position:
-                    if message.sequence > position:
-                        position, quiet = message.sequence, SHORTEST_QUIET
-                        for chunk in assembler.read(position, message.body):
-                            yield chunk
-                quiet = min(quiet * 1.5, LONGEST_QUIET)
+                if not stopped:
+                    await self._wake.wait()
+            watching.result()
         finally:
+            watching.cancel()
             connection.unsubscribe(live)
+
+    async def _watch(self, has_stopped: Callable[[], Awaitable[bool]]) -> None:
+        """Returns once the session has stopped. It asks only while no chunks come."""
+        quiet = SHORTEST_QUIET
+        while not await has_stopped():
+            self._fall_behind()  # in case the last live message was lost
+            position = self._position
+            await asyncio.sleep(quiet)
+            quiet = (
+                min(quiet * 1.5, LONGEST_QUIET) if position == self._position else SHORTEST_QUIET
+            )
+            while self._is_flowing:
+                self._is_flowing = False
+                await asyncio.sleep(SHORTEST_QUIET)
+
+    async def _new_messages(self, *, from_store: bool) -> AsyncIterator[tuple[int, bytes]]:
+        if from_store or self._is_behind:
+            self._is_behind = False
+            walk = self._broker.jetstream.walk(self._stream, self._subject, self._position)
+            async for stored in walk:
+                yield stored.sequence, stored.body
+        while self._live:
+            sequence, previous, body = self._live.popleft()
+            self._bytes -= len(body)
+            if previous > self._position:
+                self._fall_behind()
+                return
+            if sequence > self._position:
+                yield sequence, body
+
+    def _fall_behind(self) -> None:
+        self._is_behind = True
+        self._wake.set()
 
     async def _check(self, after: str) -> Cursor:
         cursor = Cursor.parse(after)
@@ -71,19 +106,6 @@ class ChunkReader:
             )
         return cursor
 
-    async def _next(self, timeout: float) -> _Live | None:
-        if not self._live:
-            self._arrived.clear()
-            timer = asyncio.get_running_loop().call_later(timeout, self._arrived.set)
-            try:
-                await self._arrived.wait()
-            finally:
-                timer.cancel()
-        if not self._live:
-            return None
-        self._bytes -= len(self._live[0].body)
-        return self._live.popleft()
-
     def _on_live(self, _: bytes, __: bytes, block: bytes | None, body: bytes) -> None:
         fields = headers.split(block or b"")
         with contextlib.suppress(KeyError, ValueError):
@@ -93,4 +115,5 @@ class ChunkReader:
                 self._bytes = 0
             self._live.append(_Live(sequence, previous, body))
             self._bytes += len(body)
-            self._arrived.set()
+            self._is_flowing = True
+            self._wake.set()

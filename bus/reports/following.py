@@ -1,86 +1,70 @@
-"""Following one task from outside: its state, its result, and when its stream ends."""
+"""Following one task: from the client's own ledger, and by asking the workers of any other."""
 
 import asyncio
 import contextlib
-import re
 import time
-from functools import partial
+from collections.abc import AsyncGenerator, Awaitable, Callable
 
 import msgspec
 
 from fiamme.bus.broker.broker import Broker
-from fiamme.bus.broker.signals import read_answer
+from fiamme.bus.broker.client import Refused
+from fiamme.bus.chunks.reader import ChunkReader
 from fiamme.bus.ledger.ledger import Ledger
-from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.store.incidents import Incident, load
-from fiamme.bus.store.waits import Wait, open_waits
-from fiamme.bus.store.work import NO_RESULT
 from fiamme.protocols.errors import NoAnswer, UsageError
+from fiamme.protocols.wire import headers
+from fiamme.protocols.wire.chunks import Chunk
 from fiamme.protocols.wire.notices import Answer
-from fiamme.protocols.wire.signals import Question
+from fiamme.protocols.wire.queries import Progress
 
-from .session import session_incidents, usage
-from .state import State, session_states
-from .subscribers import Subscribers, subscribers
+from .progress import LedgerView, SessionInfo
+from .queries import SESSION, query
 
-SUBSCRIBERS_SECONDS = 1.0
 SHORTEST_POLL, LONGEST_POLL = 0.02, 0.5
-ANSWER_SECONDS = 2.0
-"""How long after its commit a request's answer may take to reach the broker."""
-
-
-class SessionInfo(msgspec.Struct, frozen=True, kw_only=True):
-    """A session as one ledger knows it. Times are seconds since 1970."""
-
-    state: State
-    tokens: int
-    cost: float
-    started: float | None
-    finished: float | None
-    incidents: list[Incident]
-    waits: list[Wait]
-
-
-def check_session(session: object) -> str:
-    if not isinstance(session, str) or not re.fullmatch("[0-9a-f]{32}", session):
-        raise UsageError("a session's id is 32 hex digits; pass the `session` of a receipt")
-    return session
+REPLY_SECONDS = 0.5
+REGISTRY_SECONDS = 1.0
 
 
 class Follower:
-    def __init__(self, broker: Broker, ledger: Ledger) -> None:
-        self._broker, self._ledger = broker, ledger
-        self._subscribers: tuple[float, Subscribers] | None = None
-        self._asking = asyncio.Lock()
+    """`open_ledger` gives None while the client has no ledger."""
+
+    def __init__(self, broker: Broker, open_ledger: Callable[[], Awaitable[Ledger | None]]) -> None:
+        self._broker, self._open_ledger = broker, open_ledger
+        self._view: LedgerView | None = None
+        self._ledgers: set[str] = set()
+        self._ledgers_read = -REGISTRY_SECONDS
+        self._reading = asyncio.Lock()
 
     async def info(self, session: str) -> SessionInfo | None:
-        known = await self._known_subscribers()
-        return await self._ledger.read(partial(_info, session=session, known=known))
+        _check(session)
+        view = await self._own()
+        return await view.info(session) if view else None
 
-    async def has_stopped(self, session: str) -> bool:
-        """A session that the ledger does not know may still be in the broker."""
-        info = await self.info(session)
-        if info is None or info.state in ("running", "waiting"):
-            return False
-        # A reader that has just sent the answer expects what follows it.
-        retention = self._broker.streams.rules.default.retention
-        for wait in info.waits if info.state == "parked" else ():
-            question = Question(wait.tenant, wait.name, wait.key)
-            if await read_answer(self._broker, question.id, wait.opened - retention):
-                return False
-        return True
+    def stream(self, session: str, after: str | None) -> AsyncGenerator[Chunk, None]:
+        _check(session)
+        latest: dict[str, Progress] = {}
+
+        async def has_stopped() -> bool:
+            # A ledger whose workers have fallen silent keeps its last word.
+            before, view, others = latest.copy(), await self._own(), await self._other_ledgers()
+            if view:
+                latest[view.ledger.id] = await view.progress(session)
+            if others:
+                latest.update(await self._progress_elsewhere(session, others))
+            known = [progress.stopped for progress in latest.values() if progress.state]
+            # A message may pass between ledgers while they are asked, so two rounds must agree.
+            return bool(known) and all(known) and (not others or latest == before)
+
+        return ChunkReader(self._broker, session).read(after, has_stopped)
 
     async def result(self, session: str, timeout: float | None) -> Answer:
-        """The ledger has the results of keyed tasks, and the broker those of requests."""
+        """Ledgers have the results of keyed tasks, and the broker those of requests."""
+        _check(session)
         deadline, pause = None if timeout is None else time.monotonic() + timeout, SHORTEST_POLL
         retention = max(rule.retention for rule in self._broker.streams.rules.all())
         with self._broker.listen(session) as listener:
             answered = await listener.earlier(retention)
-            while True:
-                if answered and answered.status == "ok":
-                    return answered
-                if answer := await self._ledger.read(partial(_outcome, id=session)) or answered:
-                    return answer
+            while not (answer := answered or await self._outcome(session)):
                 if deadline is not None and (pause := min(pause, deadline - time.monotonic())) <= 0:
                     raise NoAnswer(
                         f"no result in {timeout:g} s; the task may still be handled: "
@@ -90,50 +74,54 @@ class Follower:
                     async with asyncio.timeout(pause):
                         answered = await listener.next()
                 pause = min(pause * 1.5, LONGEST_POLL)
+        return answer
 
-    async def _known_subscribers(self) -> Subscribers:
+    async def _outcome(self, session: str) -> Answer | None:
+        view = await self._own()
+        if view and (answer := await view.outcome(session)):
+            return answer
+        if await self._other_ledgers():
+            with self._unless_unanswered():
+                async with (
+                    asyncio.timeout(REPLY_SECONDS),
+                    query(self._broker, "result", session) as replies,
+                ):
+                    block, body = await replies.get()
+                    return Answer.read(headers.split(block), body)
+        return None
+
+    async def _progress_elsewhere(self, session: str, ledgers: set[str]) -> dict[str, Progress]:
+        found: dict[str, Progress] = {}
+        with self._unless_unanswered():
+            async with (
+                asyncio.timeout(REPLY_SECONDS),
+                query(self._broker, "state", session) as replies,
+            ):
+                while found.keys() < ledgers:
+                    with contextlib.suppress(ValueError, RecursionError):
+                        progress = msgspec.json.decode((await replies.get())[1], type=Progress)
+                        if progress.ledger in ledgers:
+                            found[progress.ledger] = progress
+        return found
+
+    def _unless_unanswered(self) -> contextlib.suppress:
+        """A client with a ledger of its own can do without the permission to ask."""
+        return contextlib.suppress(TimeoutError, *([Refused] if self._view else []))
+
+    async def _own(self) -> LedgerView | None:
+        if not self._view and (ledger := await self._open_ledger()):
+            self._view = self._view or LedgerView(self._broker, ledger)
+        return self._view
+
+    async def _other_ledgers(self) -> set[str]:
         asked = time.monotonic()
-        async with self._asking:
-            if not self._subscribers or self._subscribers[0] < asked - SUBSCRIBERS_SECONDS:
-                found = await subscribers(self._broker, self._ledger.id)
-                self._subscribers = time.monotonic(), found
-            return self._subscribers[1]
+        async with self._reading:
+            if self._ledgers_read < asked - REGISTRY_SECONDS:
+                agents = await self._broker.streams.registry.agents()
+                self._ledgers, self._ledgers_read = {agent.ledger_id for agent in agents}, asked
+        return self._ledgers - {self._view.ledger.id} if self._view else self._ledgers
 
 
-def _info(tx: Transaction, session: str, known: Subscribers) -> SessionInfo | None:
-    if not (state := session_states(tx, [session], known).get(session)):
-        return None
-    _, used = usage(tx, session)
-    return SessionInfo(
-        state=state.state,
-        tokens=used.tokens,
-        cost=used.cost,
-        started=state.started,
-        finished=state.finished,
-        incidents=session_incidents(tx, session),
-        waits=open_waits(tx, session),
-    )
-
-
-def _outcome(tx: Transaction, id: str) -> Answer | None:
-    """With several handlers, the first that returned a value counts."""
-    rows = sorted(tx.run("task_outcomes", id=id), key=lambda row: row[-1] or tx.now)
-    for state, _, _, content_type, body, *_ in rows:
-        if state == "done" and body is not None:
-            return Answer("ok", bytes(body), content_type)
-    if any(state not in ("done", "skipped", "held") for state, *_ in rows):
-        return None
-    for state, reason, incident, *_ in rows:
-        if state == "held":
-            return Answer("held", (reason or "").encode(), None, load(tx, incident).kind, incident)
-        if state == "skipped":
-            return Answer("skipped", (reason or "").encode())
-    for *_, named, finished in rows[:1]:
-        if named:
-            return NO_RESULT
-        if finished < tx.now - ANSWER_SECONDS:
-            raise UsageError(
-                "the task is done, but its result was not kept; "
-                "publish it with key= or period=, or use bus.request"
-            )
-    return None
+def _check(session: object) -> None:
+    if not isinstance(session, str) or not SESSION.fullmatch(session):
+        raise UsageError("a session's id is 32 hex digits; pass the `session` of a receipt")

@@ -25,8 +25,9 @@ WHERE d.parent_session = batch.session;
 -- name: recorded_agents
 SELECT value FROM fiamme.meta WHERE name LIKE 'agent %';
 
--- name: task_outcomes
+-- name: task_handlings
 SELECT outcome, reason, NULL, result_type, result,
-    CASE WHEN key IS NULL AND kept_from <= finished THEN 0 ELSE 1 END, finished
+    CASE WHEN key IS NULL AND kept_from <= finished THEN 0 ELSE 1 END, finished, subject, latest
 FROM fiamme.inbox WHERE id = :id
-UNION ALL SELECT state, reason, incident, NULL, NULL, named, NULL FROM fiamme.work WHERE id = :id;
+UNION ALL
+SELECT state, reason, incident, NULL, NULL, named, NULL, subject, latest FROM fiamme.work WHERE id = :id;

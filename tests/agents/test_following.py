@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from fiamme import Agent, NoAnswer, Reject, TaskFailed, UsageError
+from fiamme import Agent, Bus, NoAnswer, Reject, TaskFailed, UsageError
 from fiamme.bus.chunks import sender
 from fiamme.client import core_of
 from tests.support import eventually
@@ -162,6 +162,54 @@ async def test_a_stream_ends_when_parked_and_goes_on_after_the_signal(rig, subje
         await bus.signal("approval", 7, "yes")
         assert [chunk.data for chunk in await read(bus, session, draft.cursor)] == ["yes"]
         assert (await bus.session(session)).state == "done"
+
+
+async def test_a_client_with_no_ledger_follows_a_session_across_two(lite, tmp_path):
+    async def write(_, ctx):
+        ctx.emit("first")
+        ctx.publish("edit")
+        return "sent"
+
+    editor = Agent("editor")
+
+    @editor.on("edit")
+    async def edit(_, ctx):
+        await lite.outlast(1)  # so that the first ledger has long seen this taken
+        ctx.emit("second")
+
+    first, second = await lite.bus(), await lite.bus(ledger=tmp_path / "other.db")
+    async with (
+        first.running(agent_of(write)),
+        second.running(editor),
+        Bus(lite.url, config={"namespace": lite.namespace}) as client,
+    ):
+        session = (await client.publish("poems", key="p")).session
+        for reader in [Reader(bus, session) for bus in (client, first)]:
+            assert (await reader.ended()).texts == ["first", "second"]
+        assert await client.result(session) == "sent"
+        assert await client.session(session) is None
+    assert not (tmp_path / ".fiamme").exists()
+
+
+async def test_a_key_that_is_used_again_is_followed_to_its_new_end(rig):
+    async def write(topic, ctx):
+        ctx.emit(topic)
+        if topic == "bad":
+            raise Reject("no")
+        return topic
+
+    bus = await rig.bus()
+    session = (await bus.publish("poems", "bad", key="p")).session
+    await bus.serve(agent_of(write), until_idle=True)
+    await bus.cancel(session)
+    assert [chunk.data for chunk in await read(bus, session)] == ["bad"]
+    await bus.publish("poems", "good", key="p")
+    reader = Reader(bus, session)
+    with pytest.raises(NoAnswer):
+        await bus.result(session, timeout=0.1)
+    async with bus.running(agent_of(write)):
+        assert (await reader.ended()).texts == ["good"]
+    assert (await bus.result(session), (await bus.session(session)).state) == ("good", "done")
 
 
 async def test_a_reader_that_stalls_holds_nothing_up_and_misses_nothing(lite):
