@@ -250,12 +250,14 @@ class Bus:
         """The unanswered questions that this ledger's handlers wait on, oldest first."""
         return await (await self._core.admin()).open_waits()
 
-    def stream(self, session: str, after: str | None = None) -> AsyncGenerator[Chunk, None]:
+    async def stream(self, session: str, after: str | None = None) -> AsyncGenerator[Chunk, None]:
         """What a session's handlers emit, until it is over, held or parked.
 
         It starts at the first chunk, or `after` a chunk's cursor.
         """
-        return self._core.follower.stream(session, after)
+        async with aclosing(self._core.follower.stream(session, after, {})) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     @overload
     async def result(

@@ -40,9 +40,11 @@ class Follower:
         view = await self._own()
         return await view.info(session) if view else None
 
-    def stream(self, session: str, after: str | None) -> AsyncGenerator[Chunk, None]:
+    def stream(
+        self, session: str, after: str | None, latest: dict[str, Progress]
+    ) -> AsyncGenerator[Chunk, None]:
+        """Keeps in `latest` what each ledger has said of the session."""
         _check(session)
-        latest: dict[str, Progress] = {}
 
         async def has_stopped() -> bool:
             # A ledger whose workers have fallen silent keeps its last word.
@@ -56,6 +58,21 @@ class Follower:
             return bool(known) and all(known) and (not others or latest == before)
 
         return ChunkReader(self._broker, session).read(after, has_stopped)
+
+    async def emitted(self, session: str) -> list[object]:
+        """What a reader that obeys resets would have by now."""
+
+        async def at_once() -> bool:
+            return True
+
+        _check(session)
+        kept: list[Chunk] = []
+        async for chunk in ChunkReader(self._broker, session).read(None, at_once):
+            if chunk.reset:
+                kept = [each for each in kept if each.part != chunk.part]
+            else:
+                kept.append(chunk)
+        return [chunk.data for chunk in kept]
 
     async def result(self, session: str, timeout: float | None) -> Answer:
         """Ledgers have the results of keyed tasks, and the broker those of requests."""

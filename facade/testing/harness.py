@@ -175,6 +175,10 @@ class Harness:
             raise UsageError("the agents may still be at work; `await harness.settle()` first")
         return self._messages.payloads(pattern, returns)
 
+    async def emitted(self, session: str) -> list[Any]:
+        """The data that the session has emitted, less what a reset has dropped."""
+        return await core_of(self.bus).follower.emitted(session)
+
     async def incidents(
         self, id: str | None = None, *, include_settled: bool = False
     ) -> list[Incident]:

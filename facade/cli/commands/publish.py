@@ -16,6 +16,7 @@ from fiamme.bus.config import load_project
 from fiamme.bus.publish import Maker
 from fiamme.bus.telemetry.export import Export
 from fiamme.cli.actions import bulk_publish
+from fiamme.cli.actions.follow import follow as print_chunks
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption, seconds
 from fiamme.cli.render.terminal import Line, print_json, say, warn
 from fiamme.core import Core
@@ -72,8 +73,11 @@ def command(
     ] = False,
     text: Annotated[bool, typer.Option("--text", help="The payload is text, not JSON.")] = False,
     wait: Annotated[bool, typer.Option("--wait", help="Print what the handler returns.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Print what its handlers emit, as it comes.")
+    ] = False,
     timeout: Annotated[
-        str | None, typer.Option(metavar="TIME", help="How long --wait waits. Default: 1m.")
+        str | None, typer.Option(metavar="TIME", help="A limit for --follow, or for --wait (1m).")
     ] = None,
     file: Annotated[
         str | None,
@@ -96,7 +100,8 @@ def command(
         (file is not None and key is not None, "with --file, use --key-field instead of --key"),
         (file is not None and (wait or text), "--wait and --text do not go with --file"),
         (file is None and key_field is not None, "--key-field goes with --file; or use --key"),
-        (timeout is not None and not wait, "--timeout goes with --wait; add it"),
+        (follow and (wait or file is not None), "--follow does not go with --wait or --file"),
+        (timeout is not None and not (wait or follow), "--timeout goes with --wait or --follow"),
         (
             no_dedup and (key, key_field, period) != (None, None, None),
             "--no-dedup contradicts a key or a period; leave one out",
@@ -139,6 +144,11 @@ def command(
                 asyncio.run(
                     publish(partial(bulk_publish.load, core, subject, source, key_field, as_json))
                 )
+        elif follow:
+            limit = None if timeout is None else seconds(timeout, "--timeout")
+            asyncio.run(
+                publish(partial(_follow, core, _content(payload, text), key, limit, as_json))
+            )
         else:
             content = _content(payload, text)
             wait_seconds = seconds(timeout or "1m", "--timeout") if wait else None
@@ -225,6 +235,21 @@ async def _publish_one(
         print_json(msgspec.structs.asdict(receipts[0]) | {"result": _result(answer)})
     else:
         _print_answer(answer)
+
+
+async def _follow(
+    core: Core,
+    content: tuple[bytes, str],
+    key: str | None,
+    timeout: float | None,
+    as_json: bool,
+    make: Maker,
+) -> None:
+    task = make(*content, key)
+    await _warn_if_no_subscriber(core, task.envelope.subject)
+    [receipt] = await core.tasks.send([task])
+    say(_describe(receipt, task.envelope.subject), stderr=True)
+    await print_chunks(core, receipt.session, timeout, as_json)
 
 
 def _describe(receipt: Receipt, subject: str) -> Line:

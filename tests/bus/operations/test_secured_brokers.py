@@ -184,6 +184,39 @@ async def test_a_publisher_names_tenants_once_an_agents_credentials_have(server)
             async with Bus(as_publisher) as publisher:
                 assert await publisher.request("ping", {}, tenant="acme") == {"by": "echo"}
 
+async def test_the_documented_permissions_let_a_publisher_follow(server):
+    poet = Agent("poet")
+
+    @poet.on("poems")
+    async def write(topic: str, ctx):
+        ctx.emit(topic)
+        return topic
+
+    with server(documented_permissions()) as nats:
+        async with (
+            Bus(with_login(nats.url, f"agent:{SECRET}"), ledger="agents.db") as bus,
+            bus.running(poet),
+            Bus(with_login(nats.url, f"publisher:{SECRET}")) as publisher,
+        ):
+            session = (await publisher.publish("poems", "tea", key="k")).session
+            assert [chunk.data async for chunk in publisher.stream(session)] == ["tea"]
+            assert await publisher.result(session) == "tea"
+        assert "violation" not in nats.log.read_text().lower()
+
+
+async def test_a_publisher_that_does_not_follow_needs_no_permission_for_it(server):
+    lines = documented_permissions().splitlines()
+    with server("\n".join(line for line in lines if "only for bus.stream" not in line)) as nats:
+        async with (
+            Bus(with_login(nats.url, f"agent:{SECRET}"), ledger="agents.db") as bus,
+            bus.running(echo()),
+            Bus(with_login(nats.url, f"publisher:{SECRET}")) as publisher,
+        ):
+            assert await publisher.request("ping", {}) == {"by": "echo"}
+            assert "violation" not in nats.log.read_text().lower()
+            with pytest.raises(FiammeError, match="permissions violation"):
+                await anext(publisher.stream((await publisher.publish("ping", {})).session))
+
 
 async def test_the_documented_permissions_for_plain_subjects(server):
     granted = '"orders.>", "$JS.API.CONSUMER.DELETE.fiamme_plain.*"\n"$JS.ACK.>"'

@@ -8,7 +8,7 @@ from pathlib import Path
 import nats as nats_client
 import pytest
 
-from fiamme import Agent
+from fiamme import Agent, Reject
 from tests.support import eventually
 
 from .newsroom import publisher, writer
@@ -117,3 +117,26 @@ async def test_another_client_can_use_the_address_of_a_kept_broker(cli, nats_bin
     assert token not in cli("status", "--json").stdout
     kept.process.send_signal(signal.SIGINT)
     assert kept.process.wait(30) == 0
+
+
+async def test_follow_prints_chunks_and_says_how_the_session_stopped(cli, bus):
+    poet = Agent("poet")
+
+    @poet.on("poems")
+    async def write(ending: str, ctx):
+        for data in ("An ", "ode", {"done": True}):
+            ctx.emit(data)
+        if ending == "held":
+            raise Reject("no rhyme")
+        if ending == "retry" and ctx.attempt == 1:
+            raise OSError
+
+    async with bus.running(poet):
+        held = await cli.aside("publish", "poems", '"held"', "--follow", status=1)
+        retried = await cli.aside("publish", "poems", '"retry"', "--follow", "--json")
+    assert held.stdout == 'An ode\n{"done": true}\n'
+    assert "the session is held" in held.stderr
+    chunks = map(json.loads, retried.stdout.splitlines())
+    assert [chunk["reset"] for chunk in chunks] == [False] * 3 + [True] + [False] * 3
+    unheard = cli("publish", "poems", "--follow", "--timeout", "0.2s", status=1)
+    assert "still going after 0.2 s" in unheard.stderr

@@ -144,3 +144,19 @@ async def test_crash_test_compares_with_a_clean_run(nats_binary, fault):
     if fault:
         crashed = ["a", "a"] if fault == "unprotected" else []
         assert f"clean:   ['a']\n      crashed: {crashed}" in str(report)
+
+
+async def test_each_text_is_emitted_once_through_every_crash(fiamme_harness):
+    poet = Agent("poet")
+
+    @poet.on("poems")
+    async def write(_, ctx):
+        await ctx.step("first", ctx.emit, "An ")
+        await ctx.effect("second", ctx.emit, "ode ")
+        ctx.emit("to tea")
+
+    async with fiamme_harness(poet, crash=True) as harness:
+        receipt = await harness.publish("poems")
+        await harness.settle()
+        assert await harness.emitted(receipt.session) == ["An ", "ode ", "to tea"]
+        assert any([chunk.reset async for chunk in harness.bus.stream(receipt.session)])
