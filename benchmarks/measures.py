@@ -94,6 +94,13 @@ MEASURES = {
         ),
         row("A signal to one of them", "fiamme-parked", "Median {signal_ms:.1f} ms"),
     ],
+    "chunks": [
+        row(
+            "200 streams of 50 chunks a second",
+            "fiamme-chunks",
+            "Median {median_ms:.0f} ms, 99th centile {p99_ms:.0f} ms; {cpu_us:.0f} µs of CPU each",
+        )
+    ],
     "idle": [row("50 idle agents", "fiamme-idle", "{percent:.2f}% of a core")],
     "chain": [row("A chain of 100 hops", "fiamme-chain", "Median {hop_ms:.1f} ms a hop")],
     "relay": [

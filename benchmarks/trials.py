@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from . import footprint, stalls, throughput
+from . import chunks, footprint, stalls, throughput
 from .rig import Figures, Rig
 from .throughput import RELAY, backlog
 
@@ -49,6 +49,7 @@ TRIALS = {
     "fiamme-outage": once(footprint.outage, 100, MILLION),
     "fiamme-keyed": once(backlog, RELAY, 10_000, concurrency=256, keyed=True),
     "fiamme-parked": once(footprint.parked, 100_000),
+    "fiamme-chunks": once(chunks.latency, 200),
     "fiamme-cancel": once(stalls.mass_cancel, "sqlite", 50_000),
     "fiamme-cancel-postgres": once(stalls.mass_cancel, "postgres", 50_000),
     "fiamme-history": once(throughput.with_history, 10_000, MILLION),

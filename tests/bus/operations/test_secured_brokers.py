@@ -184,6 +184,7 @@ async def test_a_publisher_names_tenants_once_an_agents_credentials_have(server)
             async with Bus(as_publisher) as publisher:
                 assert await publisher.request("ping", {}, tenant="acme") == {"by": "echo"}
 
+
 async def test_the_documented_permissions_let_a_publisher_follow(server):
     poet = Agent("poet")
 
