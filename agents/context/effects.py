@@ -1,6 +1,7 @@
 """Effects: acts on the outside world, repeated only when that is known to be safe."""
 
 import asyncio
+import contextlib
 import inspect
 import logging
 import time
@@ -113,7 +114,9 @@ class Effect:
         turn = await self._begin()
         pause = 0.02
         while turn.action == "wait":
-            async with self.attempt.suspended():
+            # Nested effects can wait for each other's keys, so their timeout keeps running.
+            nested = (within := inside.get()) and within.kind == "effect"
+            async with contextlib.nullcontext() if nested else self.attempt.suspended():
                 await asyncio.sleep(pause := min(pause * 1.5, 0.5))
             turn = await self._begin()
         return turn

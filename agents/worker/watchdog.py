@@ -76,7 +76,7 @@ class Watchdog:
             if isinstance(attempt.interruption, TimedOut) and attempt.in_handler
         }
         for attempt, since in self._timed_out.items():
-            if now - since >= OVERRUN_SECONDS and attempt.in_handler:
+            if now - since >= OVERRUN_SECONDS and attempt.in_handler and not attempt.abandoned:
                 await self._scheduler.abandon(attempt)
 
     async def _check_waiting_handlers(self, before: float) -> None:

@@ -78,3 +78,21 @@ async def test_new_messages_get_slots_beside_retries_that_are_always_due(rig):
         await bus.publish_many("job", range(20))
         await eventually(lambda: len(handled) == 20)
     assert max(retried) < 20  # long before the retries were slowed down
+
+
+async def test_nested_effects_that_want_each_others_keys_end_at_the_timeout(rig):
+    bus, agent, both = await rig.bus(), Agent("a"), asyncio.Barrier(2)
+
+    @agent.on("job", timeout=0.5)
+    async def job(n, ctx):
+        async def outer():
+            await both.wait()
+            await ctx.effect("lock", list, key=1 - n)
+
+        await ctx.effect("lock", outer, key=n)
+
+    await bus.publish_many("job", [0, 1])
+    await bus.serve(agent, until_idle=True)
+    assert {incident.kind for incident in await bus.incidents()} == {"in_doubt"}
+    reasons = await rig.rows(bus, "SELECT detail FROM fiamme.events WHERE kind = 'failed'")
+    assert any("timeout" in detail for (detail,) in reasons)
