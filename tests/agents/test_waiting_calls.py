@@ -113,10 +113,10 @@ async def test_max_age_holds_a_waiting_caller_and_the_message_behind_it(rig):
     async with bus.running(caller(results)):
         receipts = await bus.publish_many("ask", [1, 0])
         assert {each.evidence["rule"] for each in await eventually(held)} == {"max_age"}
-        async with bus.running(callee()):
-            for receipt in reversed(receipts):
-                await bus.resume(receipt.session)
-            await eventually(lambda: len(results) == 2)
+    unlimited = await rig.bus()  # or a slow machine would pass the limit again
+    for receipt in reversed(receipts):
+        await unlimited.resume(receipt.session)
+    await unlimited.serve(caller(results), callee(), until_idle=True)
     assert results == [10, "no call"]
 
 
