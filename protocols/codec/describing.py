@@ -13,6 +13,7 @@ import msgspec
 
 from .canonical import canonical
 from .content import JSON
+from .evident import is_evident
 from .json_reading import read_node
 from .json_writing import refusal, write_json
 from .notes import EMPTY, Note, name_of
@@ -48,6 +49,8 @@ class Describer:
         if annotation is Any:
             if type(value) in _PLAIN:
                 return EMPTY
+        elif is_evident([value], annotation):
+            return EMPTY
         elif is_same(value, _attempt(read_node, annotation, node)):
             return details(value)
         cls, name = type(value), name_of(type(value))
@@ -103,7 +106,11 @@ class Describer:
             if isinstance(node, dict) and by_key.keys() == node.keys():
                 note.items = _listed(describe(key, by_key[key]) for key in sorted(node))
         elif isinstance(node, list) and len(node) == len(value):
-            note.items = _listed(starmap(describe, enumerate(value)))
+            first = type(next(iter(value), None))
+            if not scope.is_exact and is_record(first) and is_evident(value, first):
+                note.items = [Note(cls=name_of(first))] * len(value)
+            else:
+                note.items = _listed(starmap(describe, enumerate(value)))
         return note
 
     def _record(

@@ -1,6 +1,7 @@
 """Python values to bodies and back."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from inspect import Parameter
 from typing import Any
 
@@ -12,9 +13,10 @@ from fiamme.protocols.text import one_line
 from .assembly import complaint
 from .content import BINARY, JSON, NOTES, TEXT, TOO_DEEP, kind_of, too_deep
 from .describing import Describer
+from .evident import is_evident_record
 from .json_reading import json_reader, type_name
 from .json_writing import write_json
-from .notes import EMPTY, MAX_HEADER_CHARS, from_header, to_header
+from .notes import EMPTY, MAX_HEADER_CHARS, Note, from_header, name_of, to_header
 from .records import members
 from .restoring import Scope, restore
 
@@ -40,6 +42,9 @@ def encode_payload(payload: object) -> tuple[bytes, str]:
     if isinstance(payload, (bytes, bytearray, memoryview)):
         return bytes(payload), BINARY
     body = write_json(payload, "payload")
+    cls: Any = type(payload)
+    if cls is not dict and is_evident_record(payload):
+        return body, _content_type_naming(cls)
     node, describer = _read_any(body), Describer()
     if type(payload) is type(node) and _is_plain(payload, node):
         return body, JSON
@@ -52,6 +57,11 @@ def encode_payload(payload: object) -> tuple[bytes, str]:
             f"the limit of {MAX_HEADER_CHARS:,}; split it into several messages, or send dicts"
         )
     return msgspec.json.encode(node) if describer.added_fields else body, JSON + NOTES + notes
+
+
+@lru_cache(maxsize=1024)
+def _content_type_naming(cls: Any) -> str:
+    return JSON + NOTES + to_header(Note(cls=name_of(cls)))
 
 
 def _is_plain(payload: object, node: object) -> bool:

@@ -15,7 +15,7 @@ from functools import partial
 from importlib import import_module
 from inspect import isabstract
 from types import GenericAlias
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args, get_origin
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -62,6 +62,8 @@ class Scope(NamedTuple):
 def restore(annotation: Any, data: bytes, note: Note | None, scope: Scope) -> Any:
     if note is None:
         return json_reader(annotation)(data)
+    if _is_declared_list(annotation, note):
+        return json_reader(annotation)(data)
     if not note.cls or _is_declared_record(annotation, note):
         value = json_reader(annotation)(data)
     else:
@@ -87,6 +89,17 @@ def build(annotation: Any, node: Any, note: Note, scope: Scope) -> Any:
 def _is_declared_record(annotation: Any, note: Note) -> bool:
     """The usual case, in which the note changes nothing about decoding."""
     return is_record(annotation) and not note.by_field and note.cls == name_of(annotation)
+
+
+def _is_declared_list(annotation: Any, note: Note) -> bool:
+    """The same for a list, whose notes only name the record class that `annotation` declares."""
+    if not note.items or get_origin(annotation) is not list or note.cls != "builtins:list":
+        return False
+    first = note.items[0]
+    if first is None or first != Note(cls=first.cls):
+        return False
+    is_declared = _is_declared_record(item_type(annotation, 0), first)
+    return is_declared and note.items.count(first) == len(note.items)
 
 
 def build_as(annotation: Any, member: Any, cls: Any, node: Any, note: Note, scope: Scope) -> Any:

@@ -13,6 +13,7 @@ from fiamme.protocols.errors import InvalidPayload, UsageError
 from fiamme.protocols.text import one_line
 
 from .describing import Describer, differences
+from .evident import is_evident
 from .json_reading import json_reader, type_name
 from .json_writing import refusal, refuse_secrets, write_json
 from .notes import EMPTY, decode_note, encode_note
@@ -124,6 +125,8 @@ def _check(value: object, stored: bytes, annotation: object) -> None:
     except InvalidPayload as error:
         problem = f"a result of type {type(value).__name__} would not come back from JSON"
         raise UsageError(f"{problem} ({error}); {cure}") from None
+    if is_evident([value], annotation):
+        return
     for path in differences(value, copy, ["result"], hidden=True):
         with suppress(Exception):
             if copy == value:  # only a class is lost, as when a subclass of str becomes a str
