@@ -1,4 +1,4 @@
-"""A seeded soak under kills, freezes and outages. It exits with 1 on any loss or double."""
+"""A seeded soak under kills, freezes, outages and deploys. It exits with 1 on any harm."""
 
 import argparse
 import asyncio
@@ -14,7 +14,7 @@ from . import cluster, one_host
 from .soak import Plan
 
 ONE_HOST = {"tasks": 50_000}
-CLUSTER = {"tasks": 20_000, "kills": 3, "broker_kills": 2}
+CLUSTER = {"tasks": 20_000, "kills": 3, "broker_kills": 2, "deploys": 2}
 
 
 def main():
@@ -29,11 +29,13 @@ def main():
     option("--kills", type=int, help="of workers (200, or 3 on a cluster)")
     option("--broker-kills", type=int, help="20, or 2 of the stream's leader on a cluster")
     option("--freezes", type=int, help="of workers, past their lease; one host only (3)")
+    option("--deploys", type=int, help="rolling, of changed handlers (5, or 2 on a cluster)")
     option("--limit", type=float, help="seconds after which the run fails (900)")
     chosen = vars(parser.parse_args())
     soak, defaults = (cluster, CLUSTER) if chosen.pop("cluster", False) else (one_host, ONE_HOST)
     plan = Plan(**defaults | chosen)
-    if min(plan.tasks, plan.copies) < 1 or min(plan.kills, plan.broker_kills, plan.freezes) < 0:
+    faults = plan.kills, plan.broker_kills, plan.freezes, plan.deploys
+    if min(plan.tasks, plan.copies) < 1 or min(faults) < 0:
         parser.error("--tasks and --copies start at 1, and the numbers of faults at 0")
 
     logging.getLogger("fiamme").setLevel(logging.ERROR)  # outages are the point

@@ -34,7 +34,7 @@ def audit(tasks, rows, world, frozen_in_post):
     apart = {n for n in frozen_in_post if posted[n] == 2}
     counts = {
         "rows committed": len(rows),
-        "steps run again, cut short before their result was stored": asked.total() - len(asked),
+        "steps run again, cut short or changed by a deploy": asked.total() - len(asked),
         "checked effects under way in a frozen process": len(frozen_in_post),
         "of those, done twice (fencing cannot cover this)": len(apart),
     }
@@ -48,3 +48,21 @@ def audit(tasks, rows, world, frozen_in_post):
         "unchecked effects done twice": [n for n in every if mailed[n] > 1],
     }
     return Report(counts, violations)
+
+
+def unfinished_sessions(site, published):
+    """The sessions that are neither finished nor in an incident, whether or not any row shows them.
+
+    One is finished when the mailer has committed, and none of its messages waits.
+    """
+
+    def sessions(rows):
+        return {session for (session,) in site.query(f"SELECT session FROM {rows}")}
+
+    open_incidents = "SELECT id FROM fiamme.incidents WHERE closed IS NULL"
+    in_open_incident = f"coalesce(incident, '') IN ({open_incidents})"
+    done = sessions("fiamme.inbox WHERE agent = 'mailer' AND outcome = 'done'")
+    held = sessions(f"fiamme.work WHERE {in_open_incident}")
+    waiting = sessions(f"fiamme.work WHERE NOT {in_open_incident}")
+    waiting |= sessions("fiamme.outbox WHERE session IS NOT NULL")
+    return sorted((published - done - held) | waiting)

@@ -8,7 +8,7 @@ from tests.support import NatsCluster, PostgresServer, Proxy, eventually
 from .patches import on_another_host
 from .pipeline import AGENTS
 from .site import Site
-from .soak import Replica, Soak
+from .soak import Replica, Soak, rolling_deploy
 
 
 def through(proxy, url):
@@ -62,7 +62,7 @@ async def run(folder, plan, say=print):
             soak = Soak(site, plan, hosts, say)
             faults = [kill_stream_leader] * plan.broker_kills + [kill_host] * plan.kills
             faults += [crash_postgres, cut_from_brokers, cut_from_database, silence_database]
-            faults += [lose_commit_replies, restart_one_by_one]
+            faults += [lose_commit_replies] + [rolling_deploy] * plan.deploys
             soak.random.shuffle(faults)
             return await soak.run(faults)
 
@@ -94,17 +94,6 @@ async def lose_commit_replies(soak):
     for lost in [host.to_database.drop_reply_to(b"COMMIT\0") for host in soak.replicas]:
         await eventually(lost.is_set, 60)
         soak.counts["commit replies lost"] += 1
-
-
-async def restart_one_by_one(soak):
-    for host in soak.replicas:
-        await eventually(lambda host=host: host.worker.was_ready, 60)
-        host.supervised = False
-        worker = host.worker
-        assert await worker.stop() == 0, worker.log
-        host.restart()
-        await eventually(lambda host=host: host.worker.was_ready, 60)
-        soak.counts["replicas restarted in turn"] += 1
 
 
 async def _busy_host(soak):

@@ -8,7 +8,7 @@ from tests.support import NatsServer
 
 from .pipeline import AGENTS, poster
 from .site import Site
-from .soak import Replica, Soak
+from .soak import Replica, Soak, rolling_deploy
 
 
 async def run(folder, plan, say=print):
@@ -24,7 +24,7 @@ async def run(folder, plan, say=print):
             replicas = [Replica(site, agent, patches=plan.patches) for agent in AGENTS * 2]
             soak = Soak(site, plan, replicas, say)
             faults = [kill_worker] * plan.kills + [kill_broker] * plan.broker_kills
-            faults += [freeze_worker] * plan.freezes
+            faults += [freeze_worker] * plan.freezes + [rolling_deploy] * plan.deploys
             soak.random.shuffle(faults)
             return await soak.run(faults)
 

@@ -1,5 +1,6 @@
 """Changes made inside a worker's process: shorter waits, and safeguards taken out."""
 
+from fiamme.agents.attempt.replay import Replay
 from fiamme.bus.broker import client, consumer
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.store import claims, leases, processes, work
@@ -36,6 +37,11 @@ def without_inbox_check():
 def without_fence():
     commit = work.commit
     replace(work, "commit", lambda tx, completions: [True for _ in commit(tx, completions)])
+
+
+def without_versions():
+    """Every record counts as the running code's, so a renamed effect runs again."""
+    replace(Replay, "is_from_other_code", lambda replay, record: False)
 
 
 def without_outbox():

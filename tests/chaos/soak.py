@@ -12,8 +12,8 @@ from fiamme.agents.worker.quarantine import HOLD_AFTER_CRASHES
 from fiamme.protocols.errors import BrokerError
 from tests.support import eventually
 
-from .audit import audit
-from .pipeline import Task
+from .audit import audit, unfinished_sessions
+from .pipeline import MENDED, Task, mailer
 
 MOST_BEHIND = 3000
 """No fault strikes while more tasks than this are published and not yet posted."""
@@ -27,6 +27,7 @@ class Plan:
     kills: int = 200
     broker_kills: int = 20
     freezes: int = 3
+    deploys: int = 5
     lease: float = 2.0
     settle: float = 2.0
     limit: float = 900.0
@@ -52,6 +53,25 @@ class Replica:
     def restart(self):
         self.worker, self.supervised = self._start(), True
 
+    async def replace(self, *, kill=False):
+        """End its worker, and wait until the next one is ready."""
+        await eventually(lambda: self.worker.was_ready, 60)
+        self.supervised, worker = False, self.worker
+        if kill:
+            worker.kill()
+        else:
+            assert await worker.stop() == 0, worker.log
+        self.restart()
+        await eventually(lambda: self.worker.was_ready, 60)
+
+
+async def rolling_deploy(soak):
+    """Old and new code run side by side until the last replica is replaced. Half are killed."""
+    soak.site.world.add("releases", "changed")
+    for replica in soak.random.sample(soak.replicas, len(soak.replicas)):
+        await replica.replace(kill=soak.random.random() < 0.5)
+    soak.counts["rolling deploys"] += 1
+
 
 class Soak:
     def __init__(self, site, plan, replicas, say):
@@ -61,6 +81,7 @@ class Soak:
         self.frozen_in_post = set()
         self._started = time.monotonic()
         self._gave_up = []
+        self._sessions = set()
         self._slices = asyncio.Queue()
 
     async def run(self, faults):
@@ -120,8 +141,11 @@ class Soak:
         while (numbers := await self._slices.get()) is not None:
             while True:
                 with contextlib.suppress(BrokerError):
-                    tasks = map(Task, numbers)
-                    await self.site.bus.publish_many("tasks.new", tasks, key=lambda task: task.n)
+                    tasks = (Task(n, lingers=n % 20 == 0) for n in numbers)
+                    receipts = await self.site.bus.publish_many(
+                        "tasks.new", tasks, key=lambda task: task.n
+                    )
+                    self._sessions |= {receipt.session for receipt in receipts}
                     break
                 self.counts["batches published again after an outage"] += 1
                 await asyncio.sleep(0.2)
@@ -159,6 +183,19 @@ class Soak:
                 self.counts["of those, had happened"] += happened
                 await self.site.bus.resume(incident, happened=happened)
         await self._quiet()
+        await self._mend_mailer()
+
+    async def _mend_mailer(self):
+        """Deploy a mailer that looks before it mails, and resume. No other agent may diverge."""
+        diverged = [row[0] for row in self._held() if row[1:3] == ("diverged", "mailer")]
+        self.counts["renamed effects held as diverged, then resumed"] = len(diverged)
+        if diverged:
+            self.site.world.add("releases", MENDED)
+            mailers = [replica for replica in self.replicas if mailer in replica.makers]
+            await asyncio.gather(*(replica.replace() for replica in mailers))
+            for incident in set(diverged):
+                await self.site.bus.resume(incident)
+            await self._quiet()
 
     async def _quiet(self):
         while True:
@@ -182,6 +219,9 @@ class Soak:
             stopped = site.count(f"fiamme.duplicates WHERE layer = '{layer}'")
             self.counts[f"duplicates stopped by the {layer}"] = stopped
         report.counts = dict(self.counts) | report.counts
+        report.violations["sessions neither finished nor in an incident"] = unfinished_sessions(
+            site, self._sessions
+        )
         report.violations["messages left in incidents"] = self._held()
         report.violations["workers that ended by themselves"] = self._gave_up
         return report
