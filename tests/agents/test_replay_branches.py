@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from fiamme import Reject, Retry, UsageError
+from fiamme import Agent, Reject, Retry, UsageError
 from fiamme.agents.attempt import replay
 
-from .test_replay import start
+from .test_replay import New, Old, start
 
 
 @pytest.fixture
@@ -239,3 +239,40 @@ async def test_whatever_a_step_raises_fails_only_its_message(run, error, in_task
         task.result()
 
     assert await run.on("1", handle, attempts=1) == ["failed"]
+
+
+async def test_the_results_of_acts_that_no_longer_decode_repeat_nothing(run):
+    pricer, got = Agent("pricer"), []
+
+    @pricer.on("price")
+    async def price(_):
+        run.act("priced")
+        return Old(3)
+
+    def version(kind):
+        async def handle(_, ctx):
+            got.append(await ctx.effect("buy", lambda: run.act("bought") or Old(3), returns=kind))
+            await ctx.call("price", "price", returns=kind)
+
+        return handle
+
+    await run.until_later("1", version(Old), pricer)
+    assert await run.on("2", version(New), pricer, attempts=1) == ["failed"]
+    assert got == [Old(3), {"price": 3}] and run.log == ["bought", "priced"]
+
+
+async def test_a_caught_exception_whose_class_is_gone_diverges(run):
+    gone = type("Gone", (Exception,), {})
+
+    def reserve():
+        raise gone
+
+    async def handle(_, ctx):
+        try:
+            await ctx.step("reserve", reserve)
+        except gone:
+            await ctx.effect("refund", run.act, "refunded")
+
+    await run.until_later("1", handle)
+    gone.__qualname__ = "Renamed"
+    assert await run.on("2", handle) == ["diverged"]

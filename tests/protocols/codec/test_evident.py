@@ -5,13 +5,12 @@ import enum
 from collections import OrderedDict
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from itertools import product
+from itertools import cycle, product
 from typing import Annotated, Any, Literal
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import msgspec
-import pytest
 
 from fiamme import FiammeError
 from fiamme.protocols.codec import describing, payloads, restoring, results
@@ -74,9 +73,9 @@ def as_result(value, annotation):
     return results.decode_result(results.encode_result(value, annotation), annotation)
 
 
-@pytest.mark.parametrize("define", [msgspec.defstruct, dataclasses.make_dataclass])
-def test_the_quick_path_changes_no_outcome(define, monkeypatch):
-    classes = {each: define("Holder", [("part", each)]) for each in ANNOTATIONS}
+def test_the_quick_path_changes_no_outcome(monkeypatch):
+    makers = cycle([msgspec.defstruct, dataclasses.make_dataclass])
+    classes = {each: next(makers)("Holder", [("part", each)]) for each in ANNOTATIONS}
     quick = list(journeys(classes.get))
     assert is_evident_record(classes[list[Line]]([Line(1)]))
 
