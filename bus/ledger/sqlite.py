@@ -233,7 +233,9 @@ class Sqlite(Database):
         statement = self._statements.get((query, size))
         if statement is None:
             text, columns = queries()[query][:2]
-            sql = PARAMETER.sub("?", self.translate(text))
+            # SQLite compiles a statement anew for each run if a partial index depends on a bare
+            # parameter, as in `state = ?`. A batch's statement is long, and needs no such index.
+            sql = PARAMETER.sub("+?" if size else "?", self.translate(text))
             if size:
                 row = f"({','.join('?' * len(columns))})"
                 sql = (
