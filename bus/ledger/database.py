@@ -96,6 +96,9 @@ class Database(ABC):
     def exclude_writers(self) -> None:  # noqa: B027
         """Be the only writer, until the transaction ends."""
 
+    def take_turn(self) -> None:  # noqa: B027
+        """Exclude the other writers that call this, until the transaction ends."""
+
     @abstractmethod
     def run_sql(self, sql: str, params: Params) -> list[Row]:
         """Run SQL that is written like the named queries."""

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextvars import Context
 
 from .database import Crowded, Unavailable
-from .writer import Outcome, Request, Writer
+from .writer import Outcome, Request, Turns, Writer
 
 MOST_CONNECTIONS = 8
 STUCK_SECONDS = 0.1
@@ -24,8 +24,11 @@ class _Lane:
         """Of groups that failed."""
         self.started: list[float] = []
         """When each of its running transactions began."""
+        self.turns = Turns()
 
     def next_group(self) -> list[Request]:
+        if self.started and self.turns.needed:
+            return []
         if self.parts:
             return self.parts.popleft()
         if self.started and time.monotonic() < self.started[-1] + STUCK_SECONDS:
@@ -82,11 +85,11 @@ class Lanes:
     ) -> None:
         stuck = asyncio.get_running_loop().call_later(STUCK_SECONDS + 0.005, self._advance)
         try:
-            outcome = await writer.call(writer.commit, group)
+            outcome = await writer.call(writer.commit_in_lane, group, lane.turns)
             error = outcome.results
             if isinstance(error, Unavailable) and not isinstance(error, Crowded):
                 await asyncio.gather(self._await_ledger(), return_exceptions=True)
-                outcome = await writer.call(writer.commit, group)
+                outcome = await writer.call(writer.commit_in_lane, group, lane.turns)
             if isinstance(outcome.results, Unavailable):  # the main connection waits, and says why
                 self._fall_back(group)
             elif parts := outcome.parts():

@@ -194,8 +194,14 @@ class Postgres(Database):
             self._flush()
 
     def exclude_writers(self) -> None:
-        self._add_query("set_limits", _limits(STATEMENT_SECONDS, STATEMENT_SECONDS))
-        self._add_query("exclude_writers", {"lock": self._lock})
+        self._wait_for(self._lock)
+
+    def take_turn(self) -> None:
+        self._wait_for(self._lock + 1)
+
+    def _wait_for(self, lock: int) -> None:
+        self._add_query("set_limits", _limits(STATEMENT_SECONDS * 0.9, STATEMENT_SECONDS))
+        self._add_query("wait_for_lock", {"lock": lock}).slow = True
 
     def run_sql(self, sql: str, params: Params) -> list[Row]:
         sql = self.translate(sql if self._writing else _without_locks(sql))
@@ -392,6 +398,7 @@ def _blame(statement: Statement, error: psycopg.Error, *, lost: bool) -> Stateme
         statement.sql,
         may_pass=lost or state.startswith(_PASSING),
         timed_out=state in _TIMEOUTS,
+        deadlocked=state == "40P01",
     )
 
 

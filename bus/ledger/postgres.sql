@@ -16,7 +16,7 @@ SELECT set_config('lock_timeout', :lock_wait, true),
 SELECT set_config('lock_timeout', :lock_wait, true),
     set_config('statement_timeout', :statement_limit, true);
 
--- name: exclude_writers
+-- name: wait_for_lock
 SELECT pg_advisory_xact_lock(:lock);
 
 -- name: wait_for_locks

@@ -42,12 +42,18 @@ class StatementFailed(FiammeError):
     """A statement given to `ctx.db.stage` failed, or changed another number of rows."""
 
     def __init__(
-        self, cause: str, sql: str, *, may_pass: bool = False, timed_out: bool = False
+        self,
+        cause: str,
+        sql: str,
+        *,
+        may_pass: bool = False,
+        timed_out: bool = False,
+        deadlocked: bool = False,
     ) -> None:
         self.sql = printable(" ".join(sql.split()), 200)
         self.may_pass = may_pass
         """An outage or a deadlock gives the same error, so the statement may not be at fault."""
-        self.timed_out = timed_out
+        self.timed_out, self.deadlocked = timed_out, deadlocked
         super().__init__(f"{cause}, in: {self.sql}")
 
 

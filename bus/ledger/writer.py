@@ -1,6 +1,7 @@
 """One connection and its thread, which commit a group of requests in one transaction."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -16,6 +17,8 @@ from .transaction import Event, Transaction, transact
 from .user_sql import StatementFailed
 
 R = TypeVar("R")
+
+TURNS_SECONDS = 300.0
 
 Operation = Callable[[Transaction, list[Any]], list[Any]]
 """Takes every queued item of its kind at once, and gives a result for each."""
@@ -51,6 +54,22 @@ class Outcome(NamedTuple):
         return [requests[: len(requests) // 2], requests[len(requests) // 2 :]]
 
 
+class Turns:
+    """Whether a lane's statements have lately deadlocked, as they do on a few shared rows.
+
+    Such lanes commit one at a time, across all replicas. Other lanes never wait for them.
+    """
+
+    _until = 0.0
+
+    @property
+    def needed(self) -> bool:
+        return time.monotonic() < self._until
+
+    def start(self) -> None:
+        self._until = time.monotonic() + TURNS_SECONDS
+
+
 class Writer:
     def __init__(self, database: Database, location: str, owner: Owner | None) -> None:
         self.database, self._location, self._owner = database, location, owner
@@ -69,7 +88,23 @@ class Writer:
         outcome = self.commit(requests)
         return [o for part in outcome.parts() for o in self.commit_in_order(part)] or [outcome]
 
-    def commit(self, requests: list[Request]) -> Outcome:
+    def commit_in_lane(self, requests: list[Request], turns: Turns) -> Outcome:
+        was_in_turn = turns.needed
+        outcome = self.commit(requests, turns)
+        error = outcome.results
+        if was_in_turn or not (isinstance(error, StatementFailed) and error.timed_out):
+            return outcome
+        if len(requests) == 1 and not turns.needed:
+            return outcome
+        # A group gives up before the server finds a deadlock. If it passes in turn, it was in one.
+        trial = Turns()
+        trial.start()
+        outcome = self.commit(requests, trial)
+        if isinstance(outcome.results, list):
+            turns.start()
+        return outcome
+
+    def commit(self, requests: list[Request], turns: Turns | None = None) -> Outcome:
         owner = self._owner
         groups: dict[Operation, list[Request]] = {}
         for request in requests:
@@ -77,10 +112,17 @@ class Writer:
 
         def run_all(tx: Transaction) -> list[Any]:
             tx.alone = len(requests) == 1
+            if turns and turns.needed:
+                tx.database.take_turn()
             results = []
-            for operation, members in groups.items():
-                results += operation(tx, [member.item for member in members])
-            tx.finish()
+            try:
+                for operation, members in groups.items():
+                    results += operation(tx, [member.item for member in members])
+                tx.finish()
+            except StatementFailed as error:
+                if turns and error.deadlocked:
+                    turns.start()
+                raise
             if owner:
                 owner.before_commit(tx)
             return results

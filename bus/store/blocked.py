@@ -58,7 +58,6 @@ def _blocked_calls(tx: Transaction) -> Iterator[tuple[str, str, int]]:
 
 def break_deadlocks(tx: Transaction) -> None:
     """A call is skipped rather than held, because a held one would keep blocking its key."""
-    tx.lock("deadlocks", "all")
     for seq in deadlocked(tx):
         if row := _idle(tx, seq):
             work.skip(tx, row, DEADLOCK, whole_session=False)

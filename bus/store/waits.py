@@ -1,6 +1,7 @@
 """Questions, their answers, and the waits of messages on them.
 
-A transaction takes a question's lock before it relies on the question having no answer.
+`park` and `answer` take a question's lock, so that no message is parked just as its answer arrives.
+The other writers of a question meet at its row.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -83,7 +84,6 @@ def poll(tx: Transaction, row: Work, request: Request, read_until: float) -> tup
     """
     question, where = request.question, {"seq": row.seq, "name": request.name}
     if question:
-        tx.lock("question", question.id)
         fields = {"ask": request.ask, "since": tx.now - request.retention, "now": tx.now}
         tx.run("insert_question", id=question.id, **question._asdict(), **fields)
     due = None if request.seconds is None else tx.now + request.seconds
@@ -140,7 +140,6 @@ def answer(tx: Transaction, groups: list[dict[str, Signal]]) -> list[None]:
 
 def discard_answer(tx: Transaction, incident: str, question: str) -> None:
     """The incident's messages wait for another answer, with their whole timeout."""
-    tx.lock("question", question)
     tx.run("discard_answer", question=question)
     tx.run("reopen_waits", question=question, incident=incident, now=tx.now)
     held = [seq for (seq,) in tx.run("held_work", id=incident)]

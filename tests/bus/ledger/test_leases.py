@@ -9,13 +9,16 @@ import pytest
 from fiamme import Agent
 from fiamme.bus.ledger import ledger as ledger_module
 from fiamme.bus.ledger import postgres as driver
+from fiamme.bus.ledger.blocking import SyncLedger
+from fiamme.bus.ledger.sqlite import Sqlite
 from fiamme.bus.store import claims
+from fiamme.bus.store.leases import Lease
 from tests.chaos.cluster import through
 from tests.chaos.patches import on_another_host, replace
 from tests.support import Proxy, eventually
 
-LEASE = 2.0
-OPTIONS = {"lease": f"{LEASE}s", "patches": [on_another_host]}
+NOW = "extract(epoch FROM now())"
+OPTIONS = {"lease": "3s", "patches": [on_another_host]}
 
 
 def cashier(world):
@@ -77,16 +80,12 @@ async def test_the_first_replica_back_from_an_outage_waits_for_the_others(
         await one_inside_and_one_waiting(site, *starts)
 
         trouble(slow), trouble(quick)
-        await eventually(lambda: not site.count("fiamme.workers WHERE expires > " + NOW))
+        await eventually(lambda: not site.count(f"fiamme.workers WHERE expires > {NOW}"))
         quick.heal()
-        await starts[1](cashier).ready()  # a new replica has not seen the outage
-        await beats(site, 1)
+        await starts[1](cashier).ready()  # a new replica has not seen the outage, and polls at once
         slow.heal()
 
         await finishes_with_one_charge(site)
-
-
-NOW = "extract(epoch FROM now())"
 
 
 def patient_statements():
@@ -148,3 +147,39 @@ async def test_sqlite_locked_by_the_application_for_longer_than_a_lease(nats, op
 
     await site.workers[0].says("past its lease")
     await finishes_with_one_charge(site)
+
+
+def renewing(ledger, seconds):
+    """A lease, and a function that commits for it and gives its row's `seen`."""
+    lease = Lease(seconds)
+
+    def renew():
+        ledger.write(lease.before_commit)
+        return ledger.read(lambda tx: tx.run("lock_worker", id=lease.id))[0][3]
+
+    return lease, renew
+
+
+def test_on_postgres_every_commit_renews_so_that_it_meets_any_takeover(database):
+    with SyncLedger(database, "fiamme") as ledger:
+        _, renew = renewing(ledger, 3600)
+
+        assert renew() < renew()
+
+
+def test_a_silent_worker_is_gone_only_after_a_whole_lease_without_an_outage(tmp_path, monkeypatch):
+    silent = [("other", "", 1, 0.0, 6.0)]
+    with SyncLedger(str(tmp_path / "ledger.db"), "fiamme") as ledger:
+        lease, renew = renewing(ledger, 6)
+
+        def is_gone_after(*times):
+            for now in times:
+                monkeypatch.setattr(Sqlite, "now", lambda _, now=now: now)
+                renew()
+            return bool(lease.departed(silent, times[-1]))
+
+        assert not is_gone_after(100, 102, 104)
+        assert not lease.departed(silent, 110)  # the outage may still last
+        assert not is_gone_after(110, 112, 114)
+        assert is_gone_after(116)
+        assert is_gone_after(120)  # after eight renewals, gaps no longer excuse it

@@ -1,6 +1,7 @@
 """One message's SQL fails alone, or waits alone."""
 
 import asyncio
+from itertools import permutations
 
 import psycopg
 import pytest
@@ -135,6 +136,24 @@ async def test_a_locked_row_delays_only_its_message(bus, application, accounts, 
             await bus.request("b", [5])
             await eventually(lambda: accounts() == {2: 1, 3: 1, 4: 1, 5: 1})
         await eventually(lambda: accounts().get(1) == 13)
+
+    assert await bus.incidents() == []
+
+
+async def test_replicas_that_keep_deadlocking_take_turns(bus, application, accounts):
+    """Without turns, these transfers wait for each other until they time out."""
+    application.execute(
+        f"ALTER DATABASE {application.info.dbname} SET deadlock_timeout = '100ms';"
+        "CREATE FUNCTION slowly() RETURNS trigger LANGUAGE plpgsql AS"
+        "    $$ BEGIN PERFORM pg_sleep(0.002); RETURN NEW; END $$;"
+        "CREATE TRIGGER slowly AFTER UPDATE ON accounts FOR EACH ROW EXECUTE FUNCTION slowly()"
+    )
+    transfers = [list(pair) for pair in permutations((1, 2, 3), 2)] * 10
+
+    async with bus.running(*map(updater, "abc")):
+        for name in "abc":
+            await bus.publish_many(name, transfers, dedup=False)
+        await eventually(lambda: accounts() == {1: 120, 2: 120, 3: 120})
 
     assert await bus.incidents() == []
 

@@ -10,6 +10,7 @@ from fiamme.bus.ledger.user_sql import Statement
 from fiamme.bus.store import (
     agent_tables,
     attempts,
+    blocked,
     claims,
     decisions,
     duplicates,
@@ -20,6 +21,7 @@ from fiamme.bus.store import (
     schedules,
     stalls,
     verdicts,
+    waits,
     work,
 )
 from fiamme.bus.store.claims import InboundMessage, Subscription
@@ -33,6 +35,7 @@ from fiamme.protocols.loops.budgets import Breach
 from fiamme.protocols.wire import headers, identity
 from fiamme.protocols.wire.notices import DuplicateNotice
 from fiamme.protocols.wire.outgoing import Outgoing
+from fiamme.protocols.wire.signals import Question, Signal
 from fiamme.protocols.wire.verdicts import Verdict
 
 from .racing import Race
@@ -43,6 +46,7 @@ SUB_TASK = "5" * 32
 FAILED = Problem("failed", ("failed",), "it failed")
 TOO_FAR = verdicts.Stop(Breach("budget", "max_hops", "too far", ""), "", 0, 0)
 CHARGE = EffectId("agent", "charge", 1, "order")
+QUESTION = Question(None, "approve", "order")
 _SUCCESSES = {}
 
 
@@ -128,7 +132,26 @@ hold = fenced(
     )
 )
 stop = fenced(lambda tx, row, claim: verdicts.stop(tx, row, claim, [], TOO_FAR))
+ask = fenced(
+    lambda tx, row, _: (
+        waits.poll(tx, row, waits.Request("w", QUESTION, b"1", None, 999), 0)[0].state
+    )
+)
+park = fenced(lambda tx, row, _: waits.park(tx, row, ["w"], 0))
 copy = quietly(admit, copy=1)
+
+
+def answer(tx, _=None, after=0):
+    waits.answer(tx, [{QUESTION.id: Signal("id", START + after, "text/plain", b"yes")}])
+
+
+def asking(tx, **options):
+    ask(tx, claim := admit(tx, **options))
+    return claim
+
+
+def parked(tx):
+    park(tx, asking(tx))
 
 
 def ready(tx):
@@ -139,7 +162,7 @@ def held(tx, **options):
     hold(tx, admit(tx, **options))
 
 
-def blocked(tx):
+def behind(tx):
     """Gives the claim of the message that is ahead."""
     ahead = admit(tx, key="ahead", serial="key")
     admit(tx, serial="key")
@@ -168,13 +191,15 @@ _ON_A_CLAIM = {
     "give_back": lambda tx, claim: work.give_back(tx, [claim]),
     "hold": hold,
     "skip": skip,
+    "park": park,
 }
 _ANY_TIME = {"copy": copy, "ask again": ask_again}
 TRANSITIONS = {
-    **every_pair("claimed", admit, _ON_A_CLAIM, {"take_over": take_over, **_ANY_TIME}),
+    **every_pair("claimed", asking, _ON_A_CLAIM, {"take_over": take_over, **_ANY_TIME}),
     **every_pair("ready", ready, {}, {"claim": take, "cancel": cancel_session, **_ANY_TIME}),
+    **every_pair("parked", parked, {}, {"unpark": answer, "cancel": cancel_session, **_ANY_TIME}),
     **every_pair("held", held, {}, {"resume": resume, "cancel": cancel, **_ANY_TIME}),
-    **every_pair("blocked", blocked, {"unblock": commit}, {"cancel": cancel_session, **_ANY_TIME}),
+    **every_pair("blocked", behind, {"unblock": commit}, {"cancel": cancel_session, **_ANY_TIME}),
 }
 
 
@@ -224,7 +249,7 @@ def held_in_a_sub_task(tx):
 
 
 def cancel_sub_task(tx, pair):
-    verdicts.cancel_sub_tasks(tx, [SUB_TASK], pair[0].envelope, "no longer needed")
+    verdicts.cancel_sub_tasks(tx, {SUB_TASK: SUB_TASK}, pair[0].envelope, "no longer needed")
 
 
 def hear(generation, state="held"):
@@ -365,6 +390,23 @@ def create_notes(tx, _):
     agent_tables._create(tx, "agent", "CREATE TABLE IF NOT EXISTS notes (n int)", "mark")
 
 
+def wrongly_answered(tx):
+    claim = asking(tx)
+    answer(tx)
+    ask(tx, claim)
+    hold(tx, claim)
+    return admit(tx, key="n")
+
+
+def discard(tx, _):
+    waits.discard_answer(tx, incident_of(tx).id, QUESTION.id)
+
+
+def one_idle(tx):
+    work.give_back(tx, [claim := admit(tx)])
+    return claim
+
+
 def finish_a_copy(tx, _):
     if claim := admit(tx, copy=1):
         commit(tx, claim)
@@ -469,6 +511,17 @@ OTHERS = {
     "a claim and a takeover": Race(lapsed, both(quietly(admit, key="n"), renew), take_over_lapsed),
     "two senders": Race(unsent, send, send, "due_outbox"),
     "two senders of staged messages": Race(staged, send, send),
+    "parking and an answer": Race(asking, park, answer, "waits.park waits.answer"),
+    "asking and an answer": Race(admit, ask, answer),
+    "asking and a discard": Race(wrongly_answered, ask, discard),
+    "an answer and a discard": Race(wrongly_answered, partial(answer, after=1), discard),
+    "a limit and a poll": Race(
+        one_idle,
+        take,
+        lambda tx, claim: blocked.stop(tx, claim, [], TOO_FAR),
+        "lock_idle_work",
+        a_may_pass=True,
+    ),
     "two ticks": Race(nothing, tick, tick, "schedules.last_tick"),
     "two runs of a schedule": Race(
         two_runs, start_run, both(resume, start_run), "schedules.take_due"

@@ -35,6 +35,8 @@ STATE = """
     SELECT 'worker', id, state FROM fiamme_ledger.workers;
     SELECT 'horizon', time FROM fiamme_ledger.horizons;
     SELECT 'stall', item, incident IS NULL FROM fiamme_ledger.stalls;
+    SELECT 'question', answered FROM fiamme_ledger.questions;
+    SELECT 'wait', state FROM fiamme_ledger.waits;
     SELECT 'user', n FROM results
 """
 

@@ -1,11 +1,15 @@
 """Transactions that run side by side give a result that running them in turn could give."""
 
+import ast
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
+from fiamme.bus import store
 from fiamme.bus.ledger import postgres as driver
+from fiamme.bus.ledger.queries import queries
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.store import incidents
 
@@ -36,6 +40,19 @@ def test_a_race_goes_wrong_without_its_guard(track, monkeypatch, guard, name):
     remove(guard, monkeypatch)
 
     assert track.anomaly(OTHERS[name])
+
+
+def test_every_guard_has_a_race_that_needs_it():
+    guards = {name for name, query in queries().items() if re.search(r"\$\w*LOCK", query.sql)}
+    for file in Path(store.__file__).parent.glob("*.py"):
+        guards |= set(re.findall(r'tx\.expect\(\s*\w+,\s*"(\w+)"', text := file.read_text()))
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.FunctionDef) and node.name not in HELPERS:
+                calls = [ast.unparse(n.func) for n in ast.walk(node) if isinstance(n, ast.Call)]
+                if any(call.rpartition(".")[2] in HELPERS for call in calls):
+                    guards.add(f"{file.stem}.{node.name}")
+
+    assert guards == {guard for guard, _ in GUARDS}, "add a race for it to races.py"
 
 
 def remove(guard, monkeypatch):

@@ -2,6 +2,7 @@
 
 import re
 import time
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -71,7 +72,11 @@ MOVES = {
     "unblock": lambda m: work.unblock(m.tx, m.name),
     "skip": lambda m: work.skip(m.tx, m.row, "why", whole_session=False),
 }
-FENCED = ["commit", "postpone", "queue_behind", "give_back", "park", "hold", "skip"]
+WRONG = AssertionError, ValueError  # a snapshot raises the latter if it finds no row, or two
+FENCED = {
+    name: MOVES[name]
+    for name in ("commit", "postpone", "queue_behind", "give_back", "park", "hold", "skip")
+} | {"set_isolated": lambda m: work.set_isolated(m.tx, m.claim, True)}
 
 
 @pytest.fixture
@@ -97,18 +102,45 @@ def test_a_transition_moves_a_message_from_its_sources_and_from_nowhere_else(wri
     write(try_all)
 
 
+@pytest.mark.parametrize("reclaimed", [False, True])
 @pytest.mark.parametrize("name", FENCED)
-def test_a_transition_changes_nothing_once_another_worker_has_claimed_the_message(write, name):
+def test_a_write_changes_nothing_once_its_claim_is_lost(write, name, reclaimed):
     def try_late(tx):
-        message = Message(tx, name)
+        message = Message(tx, f"{name} {reclaimed}")
         message.force(State.CLAIMED)
-        work.take_back(tx, name, crashed=False)
-        assert work.claim(tx, [(message.claim.seq,)])
+        work.take_back(tx, message.name, crashed=False)
+        if reclaimed:
+            assert work.claim(tx, [(message.claim.seq,)])
         before = message.snapshot()
-        MOVES[name](message)
+        FENCED[name](message)
         assert message.snapshot() == before
 
     write(try_late)
+
+
+GUARD = re.compile(
+    r"(?:WHERE|AND) ((?:w\.)?(?:state = \S+\b'?|fence = \S+\b)|\(seq, fence\) IN \(.*?\))"
+)
+WRITES = re.findall(r"-- name: (\w+)", (ROOT / "bus/store/work.sql").read_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "guard"),
+    [
+        pytest.param(name, guard, id=f"{name}: {guard[1]}")
+        for name in WRITES
+        if not queries()[name].sql.startswith("SELECT")
+        for guard in GUARD.finditer(queries()[name].sql)
+    ],
+)
+def test_one_of_those_tests_fails_without_any_guard(tmp_path, monkeypatch, name, guard):
+    sql = f"{guard.string[: guard.start(1)]}true{guard.string[guard.end(1) :]}"
+    monkeypatch.setitem(queries(), name, queries()[name]._replace(sql=sql))
+
+    with SyncLedger(str(tmp_path / "l.db"), "fiamme") as store, pytest.raises(WRONG):
+        test_a_transition_moves_a_message_from_its_sources_and_from_nowhere_else(store.write)
+        for move, reclaimed in product(FENCED, (False, True)):
+            test_a_write_changes_nothing_once_its_claim_is_lost(store.write, move, reclaimed)
 
 
 def test_only_the_work_module_changes_a_state():
