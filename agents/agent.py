@@ -10,6 +10,7 @@ from msgspec import Struct
 from fiamme.agents.context.context import Context
 from fiamme.bus.meter import Embedder
 from fiamme.bus.store.schedules import TICK_SUBJECTS
+from fiamme.protocols.calendar.durations import parse_duration
 from fiamme.protocols.calendar.ticks import Cron
 from fiamme.protocols.codec.payloads import decoder_for
 from fiamme.protocols.codec.signatures import payload_type
@@ -86,21 +87,35 @@ class Agent:
         attempts: int = 5,
         timeout: Duration | None = "10m",
         serial: Callable[[Any], object] | None = None,
+        fair: bool = False,
+        priority: Callable[[Any], Duration | None] | None = None,
+        debounce: Duration | None = None,
     ) -> Callable[[F], F]:
         """Register `async (payload, ctx)` for a subject. `*` matches a token, `>` the rest.
 
         The payload is decoded as its annotation. `concurrency` is per process. Messages for which
         `serial(payload)` gives the same key are handled one at a time, in the order of claiming.
+        With `fair`, tenants take turns. `priority(payload)` gives a head start, as a duration.
+        `debounce` waits for that much quiet on the serial key, and handles its messages as one.
         """
         check_pattern(pattern)
         if serial is not None and not callable(serial):
             raise UsageError("serial= takes a function of the payload, such as lambda m: m.chat_id")
+        if priority is not None and not callable(priority):
+            raise UsageError('priority= takes a function that gives a duration, such as "10m"')
+        quiet = None if debounce is None else parse_duration(debounce, "debounce")
+        if quiet and not serial:
+            raise UsageError("debounce= needs serial=, which says which messages belong together")
         limits = check_count(concurrency, "concurrency"), check_count(attempts, "attempts")
         seconds = check_timeout(timeout)
 
         def register(function: F) -> F:
             decode = decoder_for(payload_type(function, sys._getframe(1).f_locals))
-            self._add(Handler(pattern, function, decode, *limits, seconds, serial))
+            self._add(
+                Handler(
+                    pattern, function, decode, *limits, seconds, serial, None, fair, priority, quiet
+                )
+            )
             return function
 
         return register

@@ -13,9 +13,15 @@ class Reject(FiammeError):
 
 
 class Retry(FiammeError):
-    """Raise it to be called again later, as for a rate limit. It costs no attempt."""
+    """Raise it to be called again later, as for a rate limit. It costs no attempt.
 
-    def __init__(self, after: Duration = 1.0) -> None:
+    With `limit`, every user of that limit waits as long.
+    """
+
+    limit: str | None = None
+
+    def __init__(self, after: Duration = 1.0, limit: str | None = None) -> None:
+        self.limit = limit
         self.after = parse_duration(after, "after")
         super().__init__(f"try again in {self.after:g} s")
 

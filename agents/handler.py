@@ -54,6 +54,9 @@ class Handler:
     timeout: float | None
     serial: Callable[[Any], object] | None
     schedule: Schedule | None = None
+    fair: bool = False
+    priority: Callable[[Any], Duration | None] | None = None
+    debounce: float | None = None
     takes_context: bool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -65,6 +68,10 @@ class Handler:
         if (count := argument_count(self.function)) is None:
             raise UsageError(f"{name} must take (payload, ctx)")
         self.takes_context = count == 2
+
+    def head_start(self, payload: Any) -> float:
+        given = self.priority(payload) if self.priority else None
+        return parse_duration(given, "the result of priority=") if given else 0.0
 
     def serial_key(self, agent: str, payload: Any, tenant: str | None) -> str | None:
         key = self.serial(payload) if self.serial else None

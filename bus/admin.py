@@ -1,6 +1,8 @@
 """The operator's side of a ledger: reading it, and sending out a person's decisions."""
 
+import asyncio
 import logging
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -14,10 +16,11 @@ from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.relay.notices import Notices
 from fiamme.bus.relay.outbox import Outbox
 from fiamme.bus.relay.signals import Signals
-from fiamme.bus.store import waits
+from fiamme.bus.store import pauses, waits
 from fiamme.bus.store.decisions import Target
 from fiamme.bus.store.waits import Wait
 from fiamme.protocols.errors import UsageError
+from fiamme.protocols.hints import closest, quoted
 from fiamme.protocols.wire.signals import Question
 
 from .store import decisions
@@ -28,6 +31,7 @@ R = TypeVar("R")
 
 CATCH_UP_SECONDS = 3.0
 FLUSH_SECONDS = 10.0
+PAUSE_SECONDS = 10.0
 
 
 class Admin:
@@ -83,6 +87,32 @@ class Admin:
         if await Signals(broker, self.ledger, []).fetch(unanswered):
             return await self.ledger.read(read)
         return found
+
+    async def pause(self, agent: str) -> None:
+        """Returns once every live replica has stopped starting the agent's messages."""
+        await self._check_agent(agent)
+        since = await self.ledger.write(partial(pauses.pause_agent, name=agent))
+        deadline = time.monotonic() + PAUSE_SECONDS
+        while not await self.ledger.read(partial(pauses.is_acknowledged, since=since)):
+            if time.monotonic() > deadline:
+                log.warning("%s is paused, but a replica has not confirmed that yet", agent)
+                return
+            await asyncio.sleep(0.02)
+
+    async def unpause(self, agent: str) -> None:
+        if not await self.ledger.write(partial(pauses.unpause_agent, name=agent)):
+            await self._check_agent(agent)
+
+    async def _check_agent(self, agent: str) -> None:
+        records = {record.name: record for record in await self.broker.streams.registry.agents()}
+        if agent not in records:
+            guess = closest(str(agent), records)
+            cure = f"did you mean {guess}?" if guess else "`fiamme status` lists the agents"
+            raise UsageError(f"no agent named {quoted(agent)} has run here; {cure}")
+        if records[agent].ledger_id != self.ledger.id:
+            raise UsageError(
+                f"agent {agent} uses the ledger {records[agent].ledger}; name that one"
+            )
 
     async def decide(self, logic: Callable[[Transaction], R]) -> R:
         result = await self.ledger.write(logic)

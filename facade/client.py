@@ -330,6 +330,13 @@ class Bus:
         target = await admin.find(id)
         return await admin.decide(lambda tx: decisions.resume(tx, target, happened, intent, steps))
 
+    async def pause(self, agent: str) -> None:
+        """Keep every replica of an agent from starting messages, until `unpause`."""
+        await (await self._core.admin()).pause(agent)
+
+    async def unpause(self, agent: str) -> None:
+        await (await self._core.admin()).unpause(agent)
+
     async def cancel(self, id: str) -> list[Incident]:
         """Skip the messages of an incident, or end a session. The result is as for `resume`."""
         admin = await self._core.admin(caught_up=True)

@@ -110,6 +110,8 @@ class SyncBus:
     incidents = _blocking(Bus.incidents)
     resume = _blocking(Bus.resume)
     cancel = _blocking(Bus.cancel)
+    pause = _blocking(Bus.pause)
+    unpause = _blocking(Bus.unpause)
 
     def publish_many(
         self,

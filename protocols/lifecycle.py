@@ -56,6 +56,9 @@ TRANSITIONS = {
     "hold": Transition((State.CLAIMED, State.READY, State.BLOCKED, State.PARKED), (State.HELD,)),
     "resume": Transition((State.HELD,), (State.READY, State.BLOCKED)),
     "unblock": Transition((State.BLOCKED,), (State.READY,)),
+    "step_back": Transition((State.READY,), (State.BLOCKED,)),
+    "promote": Transition((State.BLOCKED,), (State.READY,)),
+    "commit_with": Transition((State.READY, State.BLOCKED), (State.DONE,)),
     "skip": Transition(
         (State.CLAIMED, State.READY, State.BLOCKED, State.PARKED, State.HELD), (State.SKIPPED,)
     ),

@@ -11,6 +11,7 @@ import msgspec
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.store import attempts, journal
 from fiamme.bus.store.journal import Entries
+from fiamme.bus.store.spending import Spent
 from fiamme.bus.store.work import Claim
 from fiamme.protocols.replay import Key, Record
 
@@ -70,7 +71,7 @@ class Journal:
         if self._spends is None:
             self._spends = Counter()
 
-    def spend(self, tokens: int, cost: float, *, inside_step: bool) -> bool:
+    def spend(self, tokens: int, cost: float, by_period: list[Spent], *, inside_step: bool) -> bool:
         """False if an earlier attempt has counted this amount."""
         if self._spends is not None and not inside_step:
             # The code after a replayed step runs again, and reports that step's spending again.
@@ -82,6 +83,7 @@ class Journal:
         entries = self._entries()
         entries.tokens += tokens
         entries.cost += cost
+        entries.spent += by_period
         return True
 
     @property

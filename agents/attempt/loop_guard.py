@@ -140,6 +140,10 @@ class LoopGuard:
         self.observed = self.observed or found
         return None
 
+    def hold_for(self, breach: Breach) -> SessionHeld:
+        """For a breach that the ledger has found."""
+        return self._enforce(breach, self._usage()[1]) or SessionHeld()
+
     def _enforce(self, breach: Breach | None, generation: int) -> SessionHeld | None:
         if blocking_verdict(self._cache.verdicts, self.envelope):
             return SessionHeld()

@@ -30,11 +30,14 @@ class Operations:
     def any_running(self) -> bool:
         return self._running > 0
 
+    def check_not_failed(self) -> None:
+        if self._all_ended and not inside.get():
+            raise Interrupted
+
     @contextmanager
     def named(self, kind: str, name: str, *, keyed: bool = False) -> Iterator[None]:
         """An attempt uses a name once, unless that use fails or comes with a key."""
-        if self._all_ended and not inside.get():
-            raise Interrupted
+        self.check_not_failed()
         if not isinstance(name, str) or not name.isprintable() or not 0 < len(name) <= 200:
             raise UsageError(f"ctx.{kind} takes a name first: up to 200 printable characters")
         if keyed:

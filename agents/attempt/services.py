@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -19,6 +20,7 @@ from fiamme.bus.telemetry.tracing import Tracing
 from fiamme.protocols.settings.model import Settings
 
 from .deadline import Timers
+from .dispatcher import Dispatcher
 from .session_cache import SessionCache
 from .waits import Wait
 
@@ -38,6 +40,7 @@ class Services:
     lease: Lease
     tracing: Tracing
     user_reads: UserReads
+    dispatcher: Dispatcher
     signals: Signals
     park_after: float
     """The seconds for which a waiting handler stays in its process."""
@@ -72,6 +75,9 @@ class Slot(Protocol):
     @property
     def crowded(self) -> bool:
         """Too many of this handler's attempts wait in memory."""
+
+    def throttled(self) -> AbstractContextManager[None]:
+        """Surrounds a wait for a limit or a budget. Many such waits stop new messages."""
 
     def release(self) -> None:
         """Let the next message start. The attempt has only its commit left."""

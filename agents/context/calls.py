@@ -42,6 +42,8 @@ from fiamme.protocols.wire.outgoing import Outgoing
 
 log = logging.getLogger("fiamme")
 
+LONGEST_PARK = 30.0
+"""A caller that does not fit in memory looks for its answers at least this often."""
 TIMED_OUT = "its caller's timeout passed"
 
 
@@ -80,6 +82,8 @@ class CallGroup:
         ):
             async with attempt.replay.visit(CALLS, self._name) as visit:
                 calls = self._identify(payloads)
+                if visit.record and attempt.journal.has_parked:
+                    _keep_recorded_ids(calls, visit.record.value.decode().split())
                 await self._begin_act(visit, [call.id for call in calls])
                 return await self._results(calls, decode, return_exceptions)
 
@@ -221,7 +225,8 @@ class CallGroup:
             await self._send([call for call in calls if not call.answer])
             wait.is_sent = True
             if attempt.slot.crowded:
-                attempt.interrupt(Postpone(5.0))
+                attempt.journal.mark_parked()
+                attempt.interrupt(Postpone(min(2.0 ** min(attempt.claim.fence, 9), LONGEST_PARK)))
             tasks = [
                 asyncio.create_task(self._receive(call, listener, started))
                 for call, listener in zip(calls, listeners, strict=True)
@@ -331,3 +336,12 @@ class CallGroup:
         if span:
             message.on_sent = lambda original: end_send(span, original)
         return message
+
+
+def _keep_recorded_ids(calls: list[_Call], recorded: list[str]) -> None:
+    """A handler that wakes gets its recorded sub-tasks, even if a payload holds a clock."""
+    current, known = {call.id for call in calls}, set(recorded)
+    unmatched = (id for id in recorded if id not in current)
+    for call in calls:
+        if call.id not in known:
+            call.id = next(unmatched, call.id)

@@ -1,7 +1,7 @@
 """What a handler holds: where its message stands, and all that it can do exactly once."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar, overload
 
@@ -30,6 +30,7 @@ from . import effects, steps
 from .calls import CallGroup
 from .db import Db
 from .drift import Drift
+from .permit import Permit
 from .waits import Waits
 
 T = TypeVar("T")
@@ -38,10 +39,10 @@ T = TypeVar("T")
 class Context:
     """Made by Fiamme for each attempt at a message. It works until the handler returns."""
 
-    __slots__ = ("_attempt", "_drift", "_turns", "_waits")
+    __slots__ = ("_attempt", "_drift", "_earlier", "_turns", "_waits")
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+    def __init__(self, attempt: Attempt, earlier: Sequence[Any] = ()) -> None:
+        self._attempt, self._earlier = attempt, earlier
         self._drift: Drift | None = None
         self._turns = 0
         self._waits: Waits | None = None
@@ -116,6 +117,11 @@ class Context:
         return identity.to_token(parent)
 
     @property
+    def earlier(self) -> list[Any]:
+        """With `debounce`, the payloads that came before this one in its batch, oldest first."""
+        return list(self._earlier)
+
+    @property
     def state(self) -> Any:
         """The value of the agent's lifespan."""
         return self._attempt.agent.state
@@ -159,20 +165,40 @@ class Context:
 
     @overload
     async def step(
-        self, name: str, fn: Callable[..., Awaitable[T]], *args: Any, returns: object = None
+        self,
+        name: str,
+        fn: Callable[..., Awaitable[T]],
+        *args: Any,
+        returns: object = None,
+        limit: str | None = None,
+        reserve: Mapping[str, float] | None = None,
     ) -> T: ...
     @overload
     async def step(
-        self, name: str, fn: Callable[..., T], *args: Any, returns: object = None
+        self,
+        name: str,
+        fn: Callable[..., T],
+        *args: Any,
+        returns: object = None,
+        limit: str | None = None,
+        reserve: Mapping[str, float] | None = None,
     ) -> T: ...
     async def step(
-        self, name: str, fn: Callable[..., Any], *args: Any, returns: object = None
+        self,
+        name: str,
+        fn: Callable[..., Any],
+        *args: Any,
+        returns: object = None,
+        limit: str | None = None,
+        reserve: Mapping[str, float] | None = None,
     ) -> Any:
         """Run `fn(*args)` and store its result, which a later attempt gets instead.
 
         A sync function runs in a thread. The result's type is `returns`, or its annotation.
+        `limit` names a shared limit to wait for. `reserve` sets `cost` and `tokens` aside first.
         """
-        return await steps.step(self._attempt, name, fn, args, returns)
+        permit = Permit(self._attempt, limit, reserve)
+        return await steps.step(self._attempt, name, fn, args, returns, permit)
 
     async def effect(
         self,
@@ -184,6 +210,8 @@ class Context:
         idempotent: bool = False,
         not_done_on: ErrorTypes = (),
         returns: object = None,
+        limit: str | None = None,
+        reserve: Mapping[str, float] | None = None,
     ) -> Any:
         """Act on the outside world once for this message or, with `key`, once for good.
 
@@ -197,7 +225,16 @@ class Context:
         errors = check_not_done_on(not_done_on)
         annotation = result_type(fn, returns)
         effect = effects.Effect(
-            self._attempt, name, check_key(key), fn, args, check, idempotent, errors, annotation
+            self._attempt,
+            name,
+            check_key(key),
+            fn,
+            args,
+            check,
+            idempotent,
+            errors,
+            annotation,
+            Permit(self._attempt, limit, reserve),
         )
         return await effect.perform()
 

@@ -26,6 +26,8 @@ from fiamme.protocols.replay import EFFECT, Key, effect_name
 from fiamme.protocols.text import describe_error, printable
 from fiamme.protocols.wire.fingerprints import fingerprint
 
+from .permit import Permit
+
 log = logging.getLogger("fiamme")
 
 HUNG_AFTER_SECONDS = 2.0
@@ -69,6 +71,7 @@ class Effect:
     idempotent: bool
     not_done_on: Errors
     annotation: object
+    permit: Permit
 
     def __post_init__(self) -> None:
         self._services = self.attempt.services
@@ -88,11 +91,20 @@ class Effect:
             async with attempt.replay.visit(*record_key(self._id)) as visit:
                 attempt.check_budget()
                 await attempt.replay.begin_act(visit, msgspec.json.encode(self._id))
-                turn = await self._await_turn()
-                span.set_attribute("fiamme.replayed", turn.action == "done")
-                result = await self._follow(turn)
+                # The permit comes first: a crash while it waits must not leave the effect in doubt.
+                needed = self.permit.is_explicit and not await self._is_done()
+                async with self.permit if needed else contextlib.nullcontext():
+                    turn = await self._await_turn()
+                    span.set_attribute("fiamme.replayed", turn.action == "done")
+                    result = await self._follow(turn)
         attempt.journal.passed_step(replayed=turn.action == "done")
         return result
+
+    async def _is_done(self) -> bool:
+        if self.attempt.claim.fence == 1 and not self._id.keyed:
+            return False
+        state, _ = await self._services.ledger.write(partial(effects.state_of, effect=self._id))
+        return state == "done"
 
     async def _follow(self, turn: EffectTurn) -> Any:
         if turn.action == "doubt":
@@ -157,6 +169,7 @@ class Effect:
             self._record(state)
             raise
         self.attempt.begin_part(inside.get())
+        self.permit.start_call()
         try:
             result = await invoke(self.function, self.args, self._watch_thread)
             self._services.failpoint(Failpoint.EFFECT_RAN)
@@ -208,10 +221,12 @@ class Effect:
                 unawaited(self._services.ledger.write(release))
 
         self._abandoned = True
+        self.permit.keep_for(running)
         running.add_done_callback(returned)
 
     async def _succeed(self, result: Any) -> Any:
         stored, result = self._encode(result)
+        self.permit.release_if_reported()
         await asyncio.shield(self._record("done", stored))
         return result
 

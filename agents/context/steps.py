@@ -24,6 +24,9 @@ from fiamme.protocols.codec.signatures import result_type
 from fiamme.protocols.errors import InvalidPayload, UsageError
 from fiamme.protocols.replay import STEP
 
+from .budgets import by_period
+from .permit import Permit, current_permit
+
 ADOPT_SECONDS = 600.0
 REPORT_THREAD_AFTER = 2.0
 MAX_RESULT_BYTES = 16 * 2**20
@@ -35,6 +38,7 @@ async def step(
     function: Callable[..., Any],
     args: tuple[Any, ...],
     returns: object,
+    permit: Permit,
 ) -> Any:
     check_callable("step", function)
     attempt.check_open("ctx.step")
@@ -56,17 +60,23 @@ async def step(
             span.set_attribute("fiamme.replayed", not runs)
             if runs:
                 attempt.check_budget()
-                with attempt.operations.running(Operation("step", name)):
-                    result = await _run(attempt, name, function, args, annotation, digest)
-                    services.failpoint(Failpoint.STEP_RAN)
-                    data = _encode(name, result, annotation)
-                    result = decode_result(data, annotation)
-                    try:
-                        if attempt.has_unsent_chunks:
-                            await attempt.send_chunks()
-                    finally:  # the step is paid for, even if this wait is cancelled
-                        attempt.replay.save_step(visit, data, digest)
-                    await attempt.save()
+                async with permit:
+                    with attempt.operations.running(Operation("step", name)):
+                        result = await _run(
+                            attempt, name, function, args, annotation, digest, permit
+                        )
+                        services.failpoint(Failpoint.STEP_RAN)
+                        data = _encode(name, result, annotation)
+                        result = decode_result(data, annotation)
+                        try:
+                            if attempt.has_unsent_chunks:
+                                await attempt.send_chunks()
+                        finally:  # the step is paid for, even if this wait is cancelled
+                            attempt.replay.save_step(visit, data, digest)
+                        released = permit.release_if_reported()
+                        await attempt.save()
+                        if released:
+                            await asyncio.shield(released)
                 services.failpoint(Failpoint.STEP_STORED)
     attempt.journal.passed_step(replayed=not runs)
     return result
@@ -79,6 +89,7 @@ async def _run(
     args: tuple[Any, ...],
     annotation: object,
     digest: str,
+    permit: Permit,
 ) -> Any:
     """A thread outlives a timeout, and the next attempt waits for it rather than paying again.
 
@@ -94,6 +105,7 @@ async def _run(
             report = partial(report_overrun, attempt, f"the thread of step {name!r}", thread)
             thread.get_loop().call_later(REPORT_THREAD_AFTER, report)
         thread.add_done_callback(store)
+        permit.keep_for(thread)
 
     def store(thread: asyncio.Future[Any]) -> None:
         """Store the result, for an attempt in another process or a much later one."""
@@ -110,6 +122,7 @@ async def _run(
         if earlier.result.done() and not earlier.result.exception():
             return await resolved(earlier.result.result())
     attempt.begin_part(inside.get())
+    permit.start_call()
     return await invoke(function, args, keep)
 
 
@@ -138,7 +151,10 @@ def spend(attempt: Attempt, tokens: int, cost: float) -> None:
             "give a whole number of tokens and a finite cost, neither negative"
         )
     tokens, cost = int(tokens), float(cost)
-    counted = attempt.journal.spend(tokens, cost, inside_step=inside.get() is not None)
+    amounts, inside_step = by_period(attempt, tokens, cost), inside.get() is not None
+    counted = attempt.journal.spend(tokens, cost, amounts, inside_step=inside_step)
+    if permit := current_permit.get():
+        permit.spend(tokens, cost)
     if counted and (metrics := attempt.services.metrics):
         labels = {AGENT: attempt.claim.agent}
         metrics.tokens.add(tokens, labels)

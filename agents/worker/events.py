@@ -53,6 +53,7 @@ def dispatch(events: list[Event], services: Services, scheduler: Scheduler, poll
                     services.lease.seconds,
                 )
                 scheduler.give_back()
+                services.dispatcher.on_lapse()
 
 
 def _report_duplicate(services: Services, duplicate: DuplicateStopped) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -20,11 +20,13 @@ from fiamme.agents.attempt.interruptions import (
     SessionHeld,
 )
 from fiamme.agents.attempt.stalls import report_overrun
+from fiamme.agents.context import budgets
 from fiamme.agents.context.context import Context
+from fiamme.agents.context.permit import pause_limits
 from fiamme.agents.errors import Interrupted, Reject
 from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.store import attempts, retries, verdicts, waits, work
+from fiamme.bus.store import attempts, batches, retries, verdicts, waits, work
 from fiamme.bus.store.incidents import Problem
 from fiamme.bus.store.work import Claim, Completion, Work
 from fiamme.bus.telemetry import baggage
@@ -52,7 +54,10 @@ async def execute(attempt: Attempt) -> None:
         if attempt.claim.crashes:
             await _isolate(attempt)
         attempt.check_chain()
-        result = await _run_handler(attempt, _decode(attempt))
+        if attempt.claim.envelope.tenant and (budget := budgets.tenant_budget(attempt)):
+            await budgets.check_tenant(attempt, budget)
+        earlier = await _earlier_payloads(attempt) if attempt.claim.batch else ()
+        result = await _run_handler(attempt, _decode(attempt), earlier)
         if attempt.has_unsent_chunks:
             await attempt.send_chunks()
         await _commit(attempt, result)
@@ -95,6 +100,8 @@ async def _isolate(attempt: Attempt) -> None:
 def _decode(attempt: Attempt) -> Any:
     claim, handler = attempt.claim, attempt.handler
     payload = handler.decode(claim.body, claim.envelope.content_type)
+    if handler.priority:
+        handler.head_start(payload)  # intake cannot report a mistake in it
     unkeyed = handler.serial and not claim.serial
     if unkeyed and (key := handler.serial_key(claim.agent, payload, claim.envelope.tenant)):
         if key in claim.envelope.chain.holds:
@@ -106,8 +113,16 @@ def _decode(attempt: Attempt) -> Any:
     return payload
 
 
-async def _run_handler(attempt: Attempt, payload: Any) -> Any:
-    ctx, handler, claim = Context(attempt), attempt.handler, attempt.claim
+async def _earlier_payloads(attempt: Attempt) -> list[Any]:
+    read = partial(batches.earlier_messages, claim=attempt.claim)
+    return [
+        attempt.handler.decode(body, headers.read(subject, block).content_type)
+        for subject, block, body in await attempt.services.ledger.read(read)
+    ]
+
+
+async def _run_handler(attempt: Attempt, payload: Any, earlier: Sequence[Any]) -> Any:
+    ctx, handler, claim = Context(attempt, earlier), attempt.handler, attempt.claim
     attempt.enter_handler()
     try:
         if attempt.agent.meter.available:
@@ -204,11 +219,12 @@ async def _record(attempt: Attempt, decision: Decision) -> Outcome:
         details = {"attempt": attempt.number, "started": attempt.started}
         attempt.add_event("failed", **details, reason=decision.reason)
     elif decision.retry:
+        pause_limits(attempt, decision.retry)
         attempt.add_event("postponed", seconds=decision.retry.after)
         if claim.retries >= retries.MOST_RETRIES and attempt.journal.unsaved:
             attempt.journal.unsaved.events.clear()  # or the ledger would grow for ever
     heard = attempt.guard.verdicts() if isinstance(action, SessionHeld) else []
-    logic = partial(_apply, claim=claim, decision=decision, heard=heard)
+    logic = partial(_apply_to_batch, claim=claim, decision=decision, heard=heard)
     write = partial(attempts.fenced, claim=claim, entries=attempt.journal.take(), logic=logic)
     stops = isinstance(action, SessionHeld) and action.found
     with services.sessions.stopping.counting(claim.envelope.session) if stops else nullcontext():
@@ -232,6 +248,15 @@ async def _record(attempt: Attempt, decision: Decision) -> Outcome:
     return outcome
 
 
+def _apply_to_batch(
+    tx: Transaction, row: Work, claim: Claim, decision: Decision, heard: list[Verdict]
+) -> Outcome:
+    outcome = _apply(tx, row, claim, decision, heard)
+    if claim.batch and outcome is Outcome.HELD:
+        batches.hold_earlier(tx, claim)
+    return outcome
+
+
 def _apply(
     tx: Transaction, row: Work, claim: Claim, decision: Decision, heard: list[Verdict]
 ) -> Outcome:
@@ -242,7 +267,7 @@ def _apply(
             failed = decision.reason is not None
             return verdicts.hold_unless_cancelled(tx, row, claim.envelope, problem, failed=failed)
         case Park(names, waited):
-            return waits.park(tx, row, names, waited)
+            return waits.park(tx, row, claim.envelope, names, waited)
         case QueueBehind(serial):
             work.queue_behind(tx, row, serial)
             return Outcome.POSTPONED

@@ -1,13 +1,14 @@
 """Pull, claim in the inbox, acknowledge: from one consumer of the broker to a queue."""
 
 import asyncio
+import contextlib
 from functools import partial
 
 from fiamme.agents.attempt.services import Services
 from fiamme.bus.broker.bindings import Binding
 from fiamme.bus.broker.consumer import Delivery, PullConsumer
 from fiamme.bus.failpoints import Failpoint
-from fiamme.bus.store import claims
+from fiamme.bus.store import claims, ordering
 from fiamme.bus.store.claims import InboundMessage, Subscription
 from fiamme.bus.store.work import Claim
 from fiamme.protocols.settings.rules import PlainRule
@@ -62,13 +63,14 @@ class Intake:
         if not self._pulled:
             asyncio.get_running_loop().call_soon(self._claim)
         self._pulled.append(delivery)
-        self._queue.expect(1, len(delivery.body))
+        self._queue.expect_from_broker(1, len(delivery.body))
 
     def _claim(self) -> None:
         deliveries, self._pulled = self._pulled, []
         messages = [self._read(delivery) for delivery in deliveries]
         # The handler need not wait for the disk. The acknowledgement does.
-        claimed = self._services.ledger.submit(claims.receive, messages, provisional=True)
+        receive = ordering.receive if self._queue.ordered else claims.receive
+        claimed = self._services.ledger.submit(receive, messages, provisional=True)
         claimed.add_done_callback(partial(self._hand_over, deliveries))
 
     def _read(self, delivery: Delivery) -> InboundMessage:
@@ -101,13 +103,18 @@ class Intake:
             except Exception:
                 key = None  # the attempt meets the same error, and reports it
             inbound.serial = None if key in envelope.chain.holds else key
+        if handler.priority:
+            with contextlib.suppress(Exception):  # the attempt reports it
+                inbound.head_start = handler.head_start(handler.decode(body, envelope.content_type))
         if rate := settings.rate_limit(subject):
             inbound.rate = rate
             inbound.observing = settings.loop_limits(agent.name, subject).mode == "observe"
         return inbound
 
     def _hand_over(self, deliveries: list[Delivery], claimed: asyncio.Future[list[Claim]]) -> None:
-        self._queue.expect(-len(deliveries), -sum([len(each.body) for each in deliveries]))
+        self._queue.expect_from_broker(
+            -len(deliveries), -sum([len(each.body) for each in deliveries])
+        )
         if error := claimed.exception():
             if self._scheduler.accepting:  # they are not acknowledged, so they will come again
                 self._scheduler.fail(error)

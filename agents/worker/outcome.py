@@ -15,6 +15,7 @@ from fiamme.bus.ledger.user_sql import StatementFailed
 from fiamme.bus.store.incidents import Problem
 from fiamme.protocols.calendar.durations import format_duration
 from fiamme.protocols.errors import InvalidPayload, UsageError, leaves
+from fiamme.protocols.flow import find_limit
 from fiamme.protocols.text import describe_error, printable
 
 TRACEBACK_CHARACTERS = 8000
@@ -39,6 +40,11 @@ def decide(attempt: Attempt, error: BaseException) -> Decision:
     if attempt.interruption:
         return Decision(attempt.interruption)
     if isinstance(error, Retry) and not attempt.doubt:
+        try:
+            if error.limit is not None:
+                find_limit(attempt.services.settings.limits, error.limit)
+        except UsageError as unknown:
+            return _failed(attempt, unknown.with_traceback(error.__traceback__))
         return Decision(Postpone(error.after), retry=error)
     if isinstance(error, InvalidPayload) and not attempt.has_entered_handler:
         shape = re.sub(r"\d+|'[^']*'|\"[^\"]*\"", "", str(error))

@@ -4,13 +4,16 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 
 from fiamme.agents.attempt.services import Services
 from fiamme.bus.broker.consumer import PULL_BYTES
 from fiamme.bus.ledger.database import Unavailable
+from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.relay.outbox import Outbox
-from fiamme.bus.store import claims, outlook, schedules
+from fiamme.bus.store import claims, ordering, outlook, pauses, schedules
+from fiamme.bus.store.ordering import Order
 from fiamme.bus.store.work import Claim
 
 from .queue import HandlerQueue
@@ -25,6 +28,7 @@ class Poller:
         self._services, self._scheduler, self._outbox = services, scheduler, outbox
         self._woken = asyncio.Event()
         self.wake = self._woken.set
+        self._paused: dict[str, float] = {}
 
     async def run(self) -> None:
         while True:
@@ -44,6 +48,12 @@ class Poller:
         connection = self._services.broker.connection
         due = await ledger.read(partial(outlook.due, handlers=self._scheduler.handlers))
         writes = []
+        if due.paused != self._paused:
+            self._paused = due.paused
+            self._scheduler.set_paused(due.paused)
+            newest = max(due.paused.values(), default=0.0)
+            writes.append(ledger.write(partial(pauses.acknowledge, since=newest)))
+            self.wake()
         if lease.departed(due.workers, due.now):
             writes.append(ledger.write(lease.take_over))
         if not connection.up.is_set():
@@ -64,7 +74,11 @@ class Poller:
         (agent, pattern), count = queue.name, self._scheduler.credit(queue)
         if count <= 0:
             return
+        take: Callable[[Transaction], list[Claim]]
         take = partial(claims.take_due, agent=agent, handler=pattern, count=count, size=PULL_BYTES)
+        if queue.ordered:
+            order = self._order(queue)
+            take = partial(ordering.take_due, **take.keywords, order=order)
         if limit := self._scheduler.handlers[queue.name]:
             take = partial(
                 schedules.take_due, agent=agent, handler=pattern, count=count, limit=limit
@@ -82,4 +96,17 @@ class Poller:
             by_pattern[pattern if limit else handler.pattern].append(claim)
         for pattern, group in by_pattern.items():
             self._scheduler.add(self._scheduler.queues[agent, pattern], group)
-        self.wake()
+        if taken:
+            queue.last_tenant = taken[-1].envelope.tenant or ""
+        # What is due may be waiting for its tenant's slots. A slot that frees wakes the poller.
+        if taken or not self._services.settings.has_tenant_slots:
+            self.wake()
+
+    def _order(self, queue: HandlerQueue) -> Order:
+        settings, handler = self._services.settings, queue.handler
+
+        def slots_of(tenant: str) -> int | None:
+            return settings.tenant_limits(tenant).concurrency
+
+        limited = slots_of if settings.has_tenant_slots else None
+        return Order(handler.fair, queue.last_tenant, handler.debounce, limited)

@@ -6,6 +6,7 @@ crash counts only against those that had started. Each run is more isolated than
 
 import asyncio
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 
 from fiamme.agents.attempt.services import Slot
@@ -72,6 +73,9 @@ class IsolatedRun:
     @property
     def crowded(self) -> bool:
         return self._slot.crowded
+
+    def throttled(self) -> AbstractContextManager[None]:
+        return self._slot.throttled()
 
     def release(self) -> None:
         self._slot.release()

@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 
 from fiamme.agents.attempt.services import RunningAgent
@@ -19,12 +20,19 @@ MOST_BYTES = 16 * 2**20
 MOST_SUSPENDED_BYTES = 24 * 2**20
 MOST_SUSPENDED = 10_000
 """Attempts of one handler that wait in memory. Any more wait in the ledger."""
+MOST_THROTTLED = 1500
+"""With this many attempts waiting for a limit or a budget, no new message starts."""
 _UNMEASURED = 3600.0
 
 
 class HandlerQueue:
-    def __init__(self, agent: RunningAgent, handler: Handler) -> None:
+    def __init__(self, agent: RunningAgent, handler: Handler, *, tenant_slots: bool) -> None:
         self.agent, self.handler = agent, handler
+        wants_order = handler.fair or handler.priority or handler.debounce or tenant_slots
+        self.ordered = bool(wants_order) and not handler.schedule
+        """Every message goes to the ledger, which decides the order. Nothing is prefetched."""
+        self.last_tenant: str | None = None
+        self.paused = False
         self.name = agent.spec.name, handler.pattern
         self.backlog = False
         """Messages are due in the ledger. They go before those in the broker."""
@@ -34,18 +42,22 @@ class HandlerQueue:
         self._claims: deque[tuple[Claim, float]] = deque()
         self._resuming: deque[tuple[QueueSlot, asyncio.Future[None]]] = deque()
         self._running = self._suspended = self._incoming = self._bytes = 0
-        self._suspended_bytes = 0
+        self._suspended_bytes = self._throttled = self._throttled_bytes = self._ingesting = 0
         self._seconds_each = _UNMEASURED
 
     @property
     def is_empty(self) -> bool:
-        return not (self._claims or self._incoming)
+        return not (self._claims or self._incoming or self._ingesting)
 
     def credit(self) -> int:
         """How many more messages to claim now."""
-        if self._bytes >= MOST_BYTES:
+        if self._bytes >= MOST_BYTES or self.paused:
+            return 0
+        if self._throttled >= MOST_THROTTLED or self._throttled_bytes >= MOST_SUSPENDED_BYTES:
             return 0
         slots = self.handler.concurrency
+        if self.ordered:
+            return min(slots - self._running - len(self._claims) - self._incoming, MOST_AT_ONCE)
         limit = slots + min(MOST_PREFETCHED, int(slots * PREFETCH_SECONDS / self._seconds_each))
         free = limit - self._running - len(self._claims) - self._incoming
         if free < min(limit // 4, MOST_AT_ONCE) and not self.is_empty:
@@ -57,6 +69,16 @@ class HandlerQueue:
         self._incoming += count
         self._bytes += size
 
+    def ingest_credit(self) -> int:
+        """How many more messages an ordered queue moves from the broker to the ledger now."""
+        wanted = not self.paused and self._bytes < MOST_BYTES and self._ingesting < MOST_AT_ONCE
+        return MOST_AT_ONCE if wanted else 0
+
+    def expect_from_broker(self, count: int, size: int) -> None:
+        if self.ordered:
+            self._ingesting += count
+        self.expect(0 if self.ordered else count, size)
+
     def count_retries(self, claims: list[Claim]) -> None:
         """Retries can stay due for ever, so they take turns with new messages."""
         retries = sum([bool(claim.retries or claim.failures) for claim in claims])
@@ -64,6 +86,8 @@ class HandlerQueue:
 
     def take_broker_turn(self) -> bool:
         """Whether a message from the broker may be claimed at once."""
+        if self.ordered or self.paused:
+            return False
         if self.backlog:
             if not self.broker_turns:
                 return False
@@ -84,7 +108,7 @@ class HandlerQueue:
 
     def next(self) -> "tuple[Claim, QueueSlot] | None":
         """The oldest claim, if a slot is free for it."""
-        if not self._claims or self._running >= self.handler.concurrency:
+        if not self._claims or self._running >= self.handler.concurrency or self.paused:
             return None
         claim = self._claims.popleft()[0]
         self._running += 1
@@ -111,10 +135,10 @@ class _SlotState(Enum):
 class QueueSlot:
     """Keeps its queue's counts. The body of a suspended attempt does not count as queued bytes."""
 
-    __slots__ = ("_queue", "_size", "_started", "_state")
+    __slots__ = ("_queue", "_size", "_started", "_state", "_throttles")
 
     def __init__(self, queue: HandlerQueue, size: int) -> None:
-        self._queue, self._size = queue, size
+        self._queue, self._size, self._throttles = queue, size, 0
         self._started, self._state = time.monotonic(), _SlotState.RUNNING
 
     @property
@@ -122,6 +146,21 @@ class QueueSlot:
         queue = self._queue
         others = queue._suspended_bytes - self._size
         return queue._suspended > MOST_SUSPENDED or others > MOST_SUSPENDED_BYTES
+
+    @contextmanager
+    def throttled(self) -> Iterator[None]:
+        self._count_throttle(1)
+        try:
+            yield
+        finally:
+            self._count_throttle(-1)
+
+    def _count_throttle(self, change: int) -> None:
+        """An attempt counts once, however many of its steps wait."""
+        before, self._throttles = self._throttles, self._throttles + change
+        if not (before and self._throttles):
+            self._queue._throttled += change
+            self._queue._throttled_bytes += change * self._size
 
     def release(self) -> None:
         if self._state is _SlotState.RUNNING:

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from fiamme.agents.attempt.attempt import Attempt
@@ -19,6 +19,7 @@ from fiamme.protocols.errors import FiammeError
 from .execute import abandon, execute
 from .quarantine import Quarantine
 from .queue import HandlerQueue
+from .tenant_slot import TenantSlot
 
 log = logging.getLogger("fiamme")
 
@@ -34,10 +35,7 @@ class Scheduler:
         max_messages: int | None,
     ) -> None:
         self.queues = {queue.name: queue for queue in queues}
-        self.handlers = {
-            name: queue.handler.concurrency if queue.handler.schedule else None
-            for name, queue in self.queues.items()
-        }
+        self.handlers = self._unpaused_handlers()
         self.attempts: set[Attempt] = set()
         self.abandoned: set[Attempt] = set()
         """Handlers that go on past their timeout. They have no slot and no claim."""
@@ -62,6 +60,8 @@ class Scheduler:
         return queue.credit() if self.accepting and not self._outbox.full else 0
 
     def broker_credit(self, queue: HandlerQueue) -> int:
+        if queue.ordered:
+            return queue.ingest_credit() if self.accepting else 0
         credit = self.credit(queue)
         return min(credit, queue.broker_turns) if queue.backlog else credit
 
@@ -75,6 +75,21 @@ class Scheduler:
         had, queue.backlog = queue.backlog, backlog
         if had and not backlog:
             self.advance(queue)
+
+    def set_paused(self, agents: Collection[str]) -> None:
+        for (agent, _), queue in self.queues.items():
+            queue.paused = agent in agents
+            if queue.paused:
+                self._give_back(queue.evict(0.0))
+        self.handlers = self._unpaused_handlers()
+        self.advance_all()
+
+    def _unpaused_handlers(self) -> dict[tuple[str, str], int | None]:
+        return {
+            name: queue.handler.concurrency if queue.handler.schedule else None
+            for name, queue in self.queues.items()
+            if not queue.paused
+        }
 
     def advance(self, queue: HandlerQueue) -> None:
         """Fill the queue's free slots, and ask for more messages."""
@@ -91,7 +106,10 @@ class Scheduler:
 
     def give_back(self, older_than: float = 0.0) -> None:
         """Return claimed messages that have not started, so that any worker can take them."""
-        if claims := [claim for q in self.queues.values() for claim in q.evict(older_than)]:
+        self._give_back([claim for q in self.queues.values() for claim in q.evict(older_than)])
+
+    def _give_back(self, claims: list[Claim]) -> None:
+        if claims:
             unawaited(self._services.ledger.write(partial(work.give_back, claims=claims)))
 
     async def abandon(self, attempt: Attempt) -> None:
@@ -132,6 +150,9 @@ class Scheduler:
         self.on_credit(queue)
 
     def _start(self, queue: HandlerQueue, claim: Claim, slot: Slot) -> None:
+        tenant = claim.envelope.tenant
+        if tenant and (slots := self._services.settings.tenant_limits(tenant).concurrency):
+            slot = TenantSlot(slot, claim, slots, self._services.ledger)
         slot = self._quarantine.wrap(slot, claim)
         attempt = Attempt(claim, queue.handler, queue.agent, self._services, slot)
         self.attempts.add(attempt)

@@ -46,6 +46,10 @@ class Subscriptions:
     def consumers(self) -> list[PullConsumer]:
         return [intake.consumer for each in self._intakes.values() for intake in each.values()]
 
+    def unpaused_consumers(self) -> list[PullConsumer]:
+        unpaused = (each for queue, each in self._intakes.items() if not queue.paused)
+        return [intake.consumer for each in unpaused for intake in each.values()]
+
     async def start(self, background: Background) -> None:
         self._broker.on_rules.add(self._changed.set)
         await self._update()

@@ -10,7 +10,7 @@ from fiamme.agents.attempt.interruptions import TimedOut
 from fiamme.agents.attempt.loop_guard import LoopGuard
 from fiamme.agents.attempt.services import Services
 from fiamme.bus.ledger.database import Unavailable
-from fiamme.bus.store import blocked, clock, sessions, stalls
+from fiamme.bus.store import blocked, clock, incidents, sessions, spending, stalls
 from fiamme.bus.store.blocked import Thresholds
 from fiamme.protocols.settings.model import Settings
 
@@ -48,6 +48,8 @@ class Watchdog:
         await self._abandon_overruns()
         await self._check_waiting_handlers(time.monotonic() - waited)
         await self._check_waiting_messages()
+        for id in await self._ledger.read(spending.expired_incidents):
+            await self._ledger.write(partial(incidents.release, incident=id))
         now, changed = await self._ledger.read(lambda tx: (tx.now, stalls.need_review(tx)))
         if now < self._clock - clock.SETTLE_SECONDS:
             await self._ledger.write(partial(clock.undo_jump, seen=self._clock))

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from fiamme.agents.agent import Agent, spec_of
+from fiamme.agents.attempt.dispatcher import Dispatcher
 from fiamme.agents.attempt.services import RunningAgent, Services
 from fiamme.agents.spec import AgentSpec, Lifespan
 from fiamme.agents.version import source_version
@@ -108,6 +109,7 @@ class Worker:
             lease=lease,
             tracing=tracing,
             user_reads=UserReads(ledger),
+            dispatcher=Dispatcher(ledger, settings.limits, lease.id),
             signals=Signals(broker, ledger, [spec.name for spec in specs]),
             park_after=options.park_after,
             on_failpoint=options.on_failpoint,
@@ -122,7 +124,11 @@ class Worker:
             )
             for spec in specs
         ]
-        queues = [HandlerQueue(a, h) for a in self.agents for h in a.spec.handlers.values()]
+        queues = [
+            HandlerQueue(a, h, tenant_slots=settings.has_tenant_slots)
+            for a in self.agents
+            for h in a.spec.handlers.values()
+        ]
         self._outbox = outbox = Outbox(broker, ledger)
         self.scheduler = scheduler = Scheduler(services, outbox, queues, options.max_messages)
         self.idleness = Idleness(scheduler, outbox, ledger, self._consumers)
@@ -177,6 +183,7 @@ class Worker:
         for ticker in self.tickers if self._options.run_schedules else ():
             await ticker.tick()
             self._tasks.start(partial(ticker.run, lambda: self.scheduler.accepting), "schedule")
+        self._tasks.start(services.dispatcher.run, "permits")
         await services.signals.start(self._tasks)
         await self._poller.poll()
         await self._subscriptions.start(self._tasks)
@@ -244,7 +251,9 @@ class Worker:
         if self._subscriptions.is_behind:
             return None
         notices = [self._notices.consumer] if self._notices else []
-        return self._subscriptions.consumers() + self.services.signals.consumers() + notices
+        return (
+            self._subscriptions.unpaused_consumers() + self.services.signals.consumers() + notices
+        )
 
     def _request_messages(self, queue: HandlerQueue) -> None:
         self._subscriptions.pull(queue)

@@ -76,6 +76,8 @@ _HISTORY = (
     _Table("workers", "id", "state IN ('stopped', 'lost')"),
     _Table("schedules", "agent, name", conflict=_keep_greatest("agent, name", "last_tick")),
     _Table("schedule_functions", "agent, handler"),
+    _Table("spending", "period, tenant, agent"),
+    _Table("pauses", "kind, name", "kind = 'agent' AND name IN ({agents})"),
     _Table("stalls", "cause, agent, item"),
     _Table("horizons", "agent, rule", conflict=_keep_greatest("agent, rule", "time")),
 )
@@ -183,7 +185,7 @@ def _renumber(table: _Table, row: Record, offset: int, merged: dict[str, str]) -
     row = dict(row)
     if table.name == "events":
         del row["seq"]
-    for column in ("seq", "handling"):
+    for column in ("seq", "handling", "batch_id"):
         if row.get(column) is not None:
             row[column] += offset
     if row.get("incident") in merged:

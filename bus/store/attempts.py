@@ -10,7 +10,7 @@ from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.ledger.user_sql import Statement
 from fiamme.protocols.wire.outgoing import Outgoing
 
-from . import journal, outbox, sessions, verdicts, work
+from . import batches, journal, outbox, sessions, verdicts, work
 from .journal import Entries
 from .sessions import UsageDelta
 from .work import Claim, Completion, Work
@@ -40,6 +40,8 @@ def commit(tx: Transaction, successes: list[Success]) -> list[bool]:
             _count(success.entries, delta, ours=ours)
         if not ours:
             continue
+        if success.completion.claim.batch:
+            batches.commit_earlier(tx, success.completion)
         if success.messages:
             outbox.add(tx, *success.messages)
         if success.entries:
@@ -94,6 +96,6 @@ def save(tx: Transaction, attempts: list[tuple[Claim, Entries | None]]) -> list[
 
 def _count(entries: Entries, delta: UsageDelta, *, ours: bool) -> None:
     """Money counts even if the worker that spent it has lost its claim."""
-    delta.tokens, delta.cost = entries.tokens, entries.cost
+    delta.tokens, delta.cost, delta.spent = entries.tokens, entries.cost, entries.spent
     if ours:
         delta.reentries += entries.reentries

@@ -45,6 +45,7 @@ class InboundMessage(Struct, gc=False):
     serial: str | None = None
     rate: Rate | None = None
     observing: bool = False
+    head_start: float = 0.0
 
 
 class _Known(NamedTuple):

@@ -78,6 +78,8 @@ def resume(
             _resume_session(tx, incident.session, intent)
         elif incident.evidence.get("rule") in ("max_tokens", "max_cost"):  # after an ending
             tx.run("rebase_session", session=incident.session)
+        elif incident.evidence.get("rule") == "tenant_max_cost":
+            tx.run("rebase_tenant", **{k: incident.evidence[k] for k in ("tenant", "period")})
         elif incident.evidence.get("rule") == "hold_above" and incident.subject:
             tx.run("forget_admissions", subject=fingerprint(incident.subject))
         incidents.release(tx, incident.id)

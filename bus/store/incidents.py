@@ -1,6 +1,7 @@
 """Holding messages that cannot go on, until a person decides."""
 
 import os
+import re
 from base64 import b64encode
 from typing import Any, Literal
 
@@ -147,7 +148,12 @@ def hold(
     """Put a message in the incident for this problem."""
     incident = open_incident(tx, problem, row.agent, envelope, known_as=known_as)
     reason = printable(problem.reason)
-    if work.hold(tx, row, incident, reason, failed=failed):
+    if until := problem.evidence.get("until"):
+        tx.run("set_incident_expiry", id=incident, expires=until)
+    # A caller goes on waiting for a sub-task that will resume by itself.
+    if work.hold(tx, row, incident, reason, failed=failed) and not (
+        until and envelope.chain.scopes
+    ):
         answer_held(tx, row.reply, incident, reason)
 
 
@@ -170,6 +176,9 @@ def load(tx: Transaction, id: str, *, payloads: bool = False) -> Incident:
         :-1
     ]
     shown = tx.run("held_messages", id=id, limit=SHOWN_MESSAGES)
+    evidence = msgspec.json.decode(evidence)
+    if closed is None and evidence.get("rule") in ("max_cost", "max_tokens"):
+        reason = _with_total(tx, session, reason, evidence)
     return Incident(
         id=id,
         kind=kind,
@@ -179,13 +188,27 @@ def load(tx: Transaction, id: str, *, payloads: bool = False) -> Incident:
         agent=agent,
         subject=subject,
         reason=reason,
-        evidence=msgspec.json.decode(evidence),
+        evidence=evidence,
         opened=opened,
         closed=closed,
         tenant=row[-1],
         held=tx.value("held_count", id=id),
         messages=tuple(_held_message(tx, row, payloads) for row in shown),
     )
+
+
+def _with_total(tx: Transaction, session: str, reason: str, evidence: dict[str, Any]) -> str:
+    """Steps that were under way when a budget was reached report their spending later."""
+    usage = max(tx.batch("session_usage", [(session,)]), key=lambda row: row[1], default=None)
+    if usage is None:
+        return reason
+    total = evidence["total"] = usage[5 if evidence["rule"] == "max_cost" else 4]
+    evidence["bound"] = (
+        "the limit, plus what steps spend beyond their reserve= or, without one, beyond the most "
+        "that a step had reported when they began"
+    )
+    shown = f"{total:g}" if evidence["rule"] == "max_cost" else f"{total} tokens"
+    return reason if re.search(rf" {shown}\b(?!\.)", reason) else f"{reason}; {shown} in all by now"
 
 
 def _held_message(tx: Transaction, row: Row, whole: bool) -> HeldMessage:

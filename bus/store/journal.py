@@ -19,6 +19,8 @@ from fiamme.protocols.replay import (
     first_act_after,
 )
 
+from .spending import Spent
+
 
 class Entries(msgspec.Struct):
     """What an attempt has done since its last write. It is stored even if the attempt fails."""
@@ -28,6 +30,7 @@ class Entries(msgspec.Struct):
     reentries: int = 0
     tokens: int = 0
     cost: float = 0.0
+    spent: list[Spent] = []
 
 
 def read(tx: Transaction, seq: int, version: str | None = None) -> dict[Key, Record]:

@@ -123,4 +123,6 @@ class Lease:
 def _release(tx: Transaction, owner: str, *, crashed: bool) -> list[int]:
     tx.run("end_worker", id=owner, state="lost" if crashed else "stopped")
     tx.run("take_back_outbox", owner=owner)
+    tx.run("delete_permits_of_worker", owner=owner)
+    tx.run("stamp_uses_of_worker", owner=owner, now=tx.now)
     return work.take_back(tx, owner, crashed=crashed)

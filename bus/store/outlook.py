@@ -20,6 +20,8 @@ class Due(NamedTuple):
     outbox: float
     """When the first row that nobody is sending is due, or infinity."""
     workers: list[Row]
+    paused: dict[str, float]
+    """The agents that are paused, each with the time since when."""
 
 
 class Pending(NamedTuple):
@@ -31,14 +33,14 @@ class Pending(NamedTuple):
 
 def due(tx: Transaction, handlers: Handlers) -> Due:
     outbox, workers = tx.send("next_outbox"), tx.send("running_workers")
-    work = _next_work(tx, handlers)
+    paused, work = tx.send("paused_agents"), _next_work(tx, handlers)
     [(unsent, staged)] = outbox()
     first = tx.now if staged else math.inf if unsent is None else unsent
-    return Due(tx.now, work, first, workers())
+    return Due(tx.now, work, first, workers(), dict(paused()))
 
 
 def pending(tx: Transaction, handlers: Handlers) -> Pending:
-    [(claimed, sending, unsent)] = tx.batch("next_due", list(handlers), now=tx.now)
+    [(claimed, sending, unsent)] = tx.batch("next_due", list(handlers) or [("", "")], now=tx.now)
     times = list(_next_work(tx, handlers).values())
     times += [tx.now] if sending else [] if unsent is None else [unsent]
     times += [tx.now + left for left in waits.next_parked(tx, _agents(handlers)).values()]
@@ -64,6 +66,8 @@ def _agents(handlers: Handlers) -> list[str]:
 def hasten(tx: Transaction, seconds: float) -> None:
     """Bring every due time nearer. This is how time passes in the test kit."""
     tx.run("hasten_work", seconds=seconds)
+    tx.run("hasten_ranks", seconds=seconds)
+    tx.run("hasten_limit_pauses", seconds=seconds)
     tx.run("hasten_outbox", seconds=seconds)
     tx.run("hasten_stalls", seconds=seconds)
     tx.run("hasten_waits", seconds=seconds)

@@ -28,6 +28,9 @@ SELECT
 -- name: hasten_work
 UPDATE fiamme.work SET due = due - :seconds WHERE state IN ('ready', 'parked');
 
+-- name: hasten_ranks
+UPDATE fiamme.work SET rank = rank - :seconds WHERE rank IS NOT NULL;
+
 -- name: parked_agents
 SELECT DISTINCT agent FROM fiamme.work WHERE state = 'parked';
 

@@ -82,5 +82,14 @@ def _prune_the_rest(tx: Transaction, retention: float) -> None:
     stalls.end(tx, tx.run("expired_stalls", cutoff=now - max(retention, DAY)))
     tx.run("prune_questions", cutoff=now - retention)
     tx.run("prune_incidents", cutoff=now - retention)
-    for table in ("verdicts", "workers", "admissions", "commits", "clocks"):
+    for table in (
+        "verdicts",
+        "workers",
+        "admissions",
+        "commits",
+        "clocks",
+        "spending",
+        "estimates",
+        "limit_turns",
+    ):
         tx.run(f"prune_{table}", cutoff=now - max(retention, DAY))

@@ -1,6 +1,6 @@
 """What sessions have used, and the verdicts on them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
@@ -11,7 +11,9 @@ from fiamme.protocols.text import printable
 from fiamme.protocols.wire.envelope import Envelope
 from fiamme.protocols.wire.verdicts import Verdict
 
+from . import spending
 from .events import UsageRead, VerdictRead
+from .spending import Spent
 
 _decode_verdict = msgspec.json.Decoder(Verdict).decode
 
@@ -22,6 +24,7 @@ class UsageDelta(msgspec.Struct):
     reentries: int = 0
     tokens: int = 0
     cost: float = 0.0
+    spent: Sequence[Spent] = ()
 
 
 def add_usage(tx: Transaction, deltas: list[UsageDelta]) -> None:
@@ -43,6 +46,8 @@ def _charge(tx: Transaction, deltas: list[UsageDelta]) -> None:
             row = session, begun, row[2], *counts, row[6] + d.tokens, row[7] + d.cost
         rows[session, begun] = row
     tx.batch("charge_sessions", sorted(rows.values()))
+    if spent := [amount for d in deltas for amount in d.spent]:
+        spending.add(tx, spent)
 
 
 def lock(tx: Transaction, *sessions: str) -> None:

@@ -10,9 +10,11 @@ import msgspec
 
 from fiamme.bus.ledger.transaction import Event, Transaction
 from fiamme.protocols.lifecycle import Outcome
+from fiamme.protocols.wire.envelope import Envelope
 from fiamme.protocols.wire.signals import Question, Signal, discard_notice
+from fiamme.protocols.wire.verdicts import blocking_verdict
 
-from . import journal, outbox, work
+from . import journal, outbox, sessions, verdicts, work
 from .work import Work
 
 MOST_LISTED = 10_000
@@ -108,8 +110,14 @@ def cancel(tx: Transaction, row: Work, names: list[str]) -> None:
     tx.batch("cancel_waits", [(name,) for name in names], seq=row.seq)
 
 
-def park(tx: Transaction, row: Work, names: list[str], waited: float) -> Outcome:
+def park(
+    tx: Transaction, row: Work, envelope: Envelope, names: list[str], waited: float
+) -> Outcome:
     """Park a message until the first of these waits ends. Its other waits are cancelled."""
+    sessions.lock(tx, envelope.session)
+    scopes = envelope.session, *envelope.chain.scopes
+    if (verdict := blocking_verdict(sessions.verdicts_on(tx, scopes), envelope)) and verdict.final:
+        return verdicts.enforce(tx, row, envelope, verdict)
     tx.lock("question", *(wait.question for wait in of_message(tx, row.seq) if wait.question))
     open_waits = [wait for wait in of_message(tx, row.seq) if wait.state == "open"]
     cancel(tx, row, [wait.name for wait in open_waits if wait.name not in names])

@@ -37,6 +37,8 @@ class Claim(msgspec.Struct, gc=False):
     serial: str | None = None
     retries: int = 0
     waited: float = 0.0
+    batch: int | None = None
+    """Set if it leads a debounced batch."""
 
 
 class Work(NamedTuple):
@@ -109,6 +111,17 @@ def commit(tx: Transaction, completions: list[Completion]) -> list[bool]:
         if reply := finished.get(row[:2]):
             outbox.answer(tx, reply, completion.result or NO_RESULT)
     return [row[:2] in finished for row in rows]
+
+
+def commit_with(tx: Transaction, work: Work, leader: Completion) -> None:
+    """An earlier message of a debounced batch gets the result of the batch's leader."""
+    if work.state in (State.READY, State.BLOCKED):
+        result = leader.result
+        stored = (result.content_type, result.body) if result else (None, None)
+        row = work.seq, work.fence, leader.started, None, None, *stored
+        for reply in _finish(tx, work.state, State.DONE, [row]).values():
+            journal.add_event(tx, [work.seq], "debounced", session=leader.claim.envelope.session)
+            outbox.answer(tx, reply, result or NO_RESULT)
 
 
 def skip(tx: Transaction, work: Work, reason: str, *, whole_session: bool) -> None:
@@ -188,6 +201,15 @@ def unblock(tx: Transaction, *serials: str, free: bool = False) -> None:
     for serial in serials:
         tx.run("unblock_work", serial=serial, free=int(free))
         wake(tx)
+
+
+def step_back(tx: Transaction, work: Work) -> None:
+    """The oldest message of a debounced batch leaves its serial key to the latest."""
+    tx.run("step_work_back", seq=work.seq, fence=work.fence)
+
+
+def promote(tx: Transaction, seq: int) -> None:
+    tx.run("promote_work", seq=seq)
 
 
 def set_isolated(tx: Transaction, claim: Claim, isolated: bool) -> bool:

@@ -23,9 +23,9 @@ WHERE NOT EXISTS (SELECT 1 FROM fiamme.work w WHERE w.seq = batch.seq)
 
 -- name: claim_work
 -- batch: seq int
-UPDATE fiamme.work SET state = 'claimed', owner = :owner, fence = fence + 1
+UPDATE fiamme.work SET state = 'claimed', owner = :owner, fence = fence + 1, yielded = 0
 WHERE seq IN (SELECT seq FROM batch) AND state = 'ready'
-RETURNING seq, fence, agent, subject, headers, body, failures, crashes, serial, retries, waited;
+RETURNING seq, fence, agent, subject, headers, body, failures, crashes, serial, retries, waited, batch_id;
 
 -- Copies finished messages to the inbox. `delete_finished` follows, and has the same guard.
 -- name: finish_work
@@ -108,6 +108,12 @@ UPDATE fiamme.work SET state = 'ready'
 WHERE seq = (SELECT min(seq) FROM fiamme.work WHERE serial = :serial) AND state = 'blocked'
     AND (:free = 1 OR NOT EXISTS (
         SELECT 1 FROM fiamme.work WHERE serial = :serial AND state IN ('ready', 'claimed', 'parked')));
+
+-- name: step_work_back
+UPDATE fiamme.work SET state = 'blocked' WHERE seq = :seq AND fence = :fence AND state = 'ready';
+
+-- name: promote_work
+UPDATE fiamme.work SET state = 'ready' WHERE seq = :seq AND state = 'blocked';
 
 -- name: set_isolated
 UPDATE fiamme.work SET on_trial = :isolated

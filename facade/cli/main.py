@@ -33,6 +33,8 @@ SECTIONS = {
         "signal": "Answer a question",
         "resume": "Let an incident's messages, or a held session, continue",
         "cancel": "Skip an incident's messages, or end a session",
+        "pause": "Keep an agent from starting messages",
+        "unpause": "Let a paused agent go on",
     },
     "Set up and check": {
         "demo": "Watch a crash, duplicates and a loop being handled",
@@ -45,7 +47,14 @@ SECTIONS = {
 }
 COMMANDS = [name for section in SECTIONS.values() for name in section]
 # Commands that share a module are functions named after themselves.
-_MODULES = {"resume": "resolve", "cancel": "resolve", "signal": "waits", "waits": "waits"}
+_MODULES = {
+    "resume": "resolve",
+    "cancel": "resolve",
+    "pause": "pause",
+    "unpause": "pause",
+    "signal": "waits",
+    "waits": "waits",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

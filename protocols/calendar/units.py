@@ -16,3 +16,10 @@ class Rate(Struct, frozen=True):
 
     count: int
     per: float
+
+
+class Allowance(Struct, frozen=True):
+    """Written as "20/day". The period is an hour, a day or a week of the calendar."""
+
+    amount: float
+    period: str

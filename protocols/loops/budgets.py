@@ -51,5 +51,13 @@ def check_spending(limits: LoopLimits, usage: Usage, age: float) -> Breach | Non
     return None
 
 
+def over_with_reservation(rule: str, limit: float, used: float, wanted: float | None) -> Breach:
+    """For a step that does not fit `max_cost` or `max_tokens`."""
+    reason = f"cost {used:g}" if rule == "max_cost" else f"spent {used:.0f} tokens"
+    if wanted and used < limit:
+        reason += f" of {limit:.10g}, and a step reserves {wanted:.10g} more"
+    return _over(rule, f"the session has {reason}", f"{(used + (wanted or 0)) * 2:.10g}")
+
+
 def _over(rule: str, reason: str, allowed: object) -> Breach:
     return Breach("budget", rule, f"{reason} ({rule})", f"{rule} = {allowed}")

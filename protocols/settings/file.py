@@ -11,6 +11,7 @@ from fiamme.protocols.calendar.periods import time_zone
 from fiamme.protocols.calendar.units import Rate, Seconds
 from fiamme.protocols.drift.control import DriftSettings
 from fiamme.protocols.errors import SettingsError, UsageError
+from fiamme.protocols.flow import Limit, TenantLimits
 from fiamme.protocols.hints import closest, quoted
 from fiamme.protocols.loops.limits import LoopLimits
 from fiamme.protocols.subjects import by_specificity, check_pattern, covers, overlaps, specificity
@@ -34,7 +35,7 @@ _SECTIONS: dict[str, type] = {
     "worker": WorkerSettings,
     "telemetry": TelemetrySettings,
 }
-_TABLES = ("defaults", "subjects", "agents", *_SECTIONS)
+_TABLES = ("defaults", "subjects", "agents", "limits", "tenants", *_SECTIONS)
 _TOP: Table = {"url": Any, "ledger": Any, "namespace": str, "timezone": str, "day_starts": time}
 _RULE: Table = {"dedup_window": Seconds | None, "retention": Seconds}
 _LIMITS: Table = annotations_of(LoopLimits)
@@ -45,6 +46,7 @@ _KEYS_BY_PLACE: dict[str, Table] = {
     "under [defaults]": _RULE,
     **{f"under [{name}]": annotations_of(struct) for name, struct in _SECTIONS.items()},
     'under [subjects."PATTERN"]': _SUBJECT,
+    "under [limits.NAME]": annotations_of(Limit),
 }
 _PUBLIC_KEYS = {key for keys in _KEYS_BY_PLACE.values() for key in keys}.difference(
     ("url", "ledger", "trace_url", "token", "user", "password", "nkey_file", "creds_file")
@@ -87,8 +89,13 @@ class _Reader:
         subjects = self._named_tables("subjects", given.get("subjects"), _SUBJECT)
         for pattern in subjects:
             check_pattern(pattern)
+        limits = self._named_tables("limits", given.get("limits"), annotations_of(Limit))
+        tenants = self._named_tables("tenants", given.get("tenants"), annotations_of(TenantLimits))
+        every = tenants.get("*", {})
         settings = Settings(
             **top,
+            limits={name: Limit(**table) for name, table in limits.items()},
+            tenants={str(name): TenantLimits(**{**every, **own}) for name, own in tenants.items()},
             rules=_rules(self._values("defaults", given.get("defaults"), _RULE), subjects),
             not_plain=tuple(name for name, table in subjects.items() if not _is_plain(table)),
             hold_above=_rates(subjects),
@@ -124,7 +131,8 @@ class _Reader:
             if name in known and not isinstance(table, Mapping):
                 raise UsageError(f'[{group}] {name} needs a name; put it under [{group}."NAME"]')
             _refuse_unquoted_dots(group, name, _table(header, table), known)
-            direct = self._values(header, table, known, inner_tables=("loops",))
+            inner = ("loops",) if group in ("subjects", "agents") else ()
+            direct = self._values(header, table, known, inner_tables=inner)
             limits = self._values(f"{header}.loops", _table(header, table).get("loops"), _LIMITS)
             if twice := direct.keys() & limits.keys():
                 raise UsageError(f"[{header}] sets {min(twice)} in .loops too; keep one of them")

@@ -9,10 +9,13 @@ from msgspec import Struct, field, structs
 
 from fiamme.protocols.calendar.units import Bytes, Rate, Seconds
 from fiamme.protocols.drift.control import DriftSettings
+from fiamme.protocols.flow import Limit, TenantLimits
 from fiamme.protocols.loops.limits import LoopLimits
 from fiamme.protocols.subjects import by_specificity, matches
 
 from .rules import Rules
+
+_NO_LIMITS = TenantLimits()
 
 
 class BrokerSettings(Struct, frozen=True, kw_only=True):
@@ -64,6 +67,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     hold_above: dict[str, Rate] = field(default_factory=dict)
     subject_loops: dict[str, dict[str, Any]] = field(default_factory=dict)
     agent_loops: dict[str, dict[str, Any]] = field(default_factory=dict)
+    limits: dict[str, Limit] = field(default_factory=dict)
+    tenants: dict[str, TenantLimits] = field(default_factory=dict)
+    """A named tenant's entry includes what it inherits from "*"."""
 
     def __repr__(self) -> str:
         return f"Settings(namespace={self.namespace!r}, ...)"  # addresses may hold passwords
@@ -83,11 +89,20 @@ class Settings(Struct, frozen=True, kw_only=True):
         name = line.partition(" ")[0]
         for pattern in by_specificity(self.subject_loops):
             if name in self.subject_loops[pattern] and matches(pattern, subject):
-                return f"[subjects.{_key(pattern)}] {line}"
+                return f"[subjects.{table_key(pattern)}] {line}"
         # Turning the check off for one agent frees its cycle, and other cycles stay guarded.
         if name in self.agent_loops.get(agent, {}) or line == "patience = 0":
-            return f"[agents.{_key(agent)}] {line}"
+            return f"[agents.{table_key(agent)}] {line}"
         return f"[loops] {line}"
+
+    def tenant_limits(self, tenant: str | None) -> TenantLimits:
+        if tenant and self.tenants:
+            return self.tenants.get(tenant) or self.tenants.get("*", _NO_LIMITS)
+        return _NO_LIMITS
+
+    @property
+    def has_tenant_slots(self) -> bool:
+        return any(limits.concurrency for limits in self.tenants.values())
 
     def rate_limit(self, subject: str) -> Rate | None:
         if self.hold_above:
@@ -97,5 +112,5 @@ class Settings(Struct, frozen=True, kw_only=True):
         return None
 
 
-def _key(name: str) -> str:
+def table_key(name: str) -> str:
     return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else json.dumps(name, ensure_ascii=False)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 import msgspec
 
 from fiamme.protocols.calendar.durations import parse_duration, parse_rate
-from fiamme.protocols.calendar.units import Bytes, Rate, Seconds
+from fiamme.protocols.calendar.units import Allowance, Bytes, Rate, Seconds
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.hints import closest, quoted
 from fiamme.protocols.text import one_line
@@ -19,6 +19,7 @@ _LARGEST = 2**53
 _ZERO_IS_OFF = frozenset({"patience"})
 _ABOVE_ZERO = [msgspec.Meta(gt=0)]
 _SIZE = re.compile(r"([0-9]{1,16}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?")
+_ALLOWANCE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) ?/ ?(hour|day|week)")
 _CLOCK = re.compile(r"([0-9]{1,2})(?::([0-9]{2})(?::([0-9]{2}))?)? ?(am|pm)?")
 
 
@@ -111,6 +112,16 @@ def _rate(key: str, value: Any) -> Rate:
         raise UsageError(f"{key} {error}") from None
 
 
+def _allowance(key: str, value: object) -> Allowance:
+    found = _ALLOWANCE.fullmatch(str(value).strip().lower())
+    if found and float(found[1]) > 0:
+        return Allowance(float(found[1]), found[2])
+    raise UsageError(
+        f'{key} {quoted(value)} is not an amount above zero for a period; write it like "20/day", '
+        "with hour, day or week"
+    )
+
+
 def _size(key: str, value: object) -> int:
     if found := _SIZE.fullmatch(str(value).strip().lower()):
         unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
@@ -133,4 +144,4 @@ def _clock(key: str, value: object) -> time:
     raise UsageError(f'{key} {quoted(value)} is not a time of day; write {key} = "{hour:02}:00"')
 
 
-_READERS = {bool: _flag, str: _text, Rate: _rate, time: _clock, Bytes: _size}
+_READERS = {bool: _flag, str: _text, Rate: _rate, time: _clock, Bytes: _size, Allowance: _allowance}

@@ -7,6 +7,8 @@ import time
 import pytest
 
 from fiamme import Agent, NoAnswer, UsageError
+from fiamme.agents.context import calls
+from fiamme.agents.worker import queue
 from fiamme.agents.worker.worker import Options
 from fiamme.bus.store.pruning import prune
 from fiamme.client import core_of
@@ -387,3 +389,52 @@ async def test_the_kit_jumps_over_time_and_crashes_at_waits(nats_binary, tmp_pat
         await harness.settle()
         assert harness.published("out") == ["yes", "timeout"]
         assert "writes a file" in harness.crash_report().doubled[0]
+
+
+async def test_a_call_before_a_wait_is_not_made_again_with_a_new_clock(lite):
+    bus, (helper, asked) = await lite.bus(), lite.listener("help")
+
+    async def handle(_, ctx):
+        await ctx.gather("ask", "help", ["same", time.time()])
+        await ctx.wait("q", 1)
+
+    await bus.publish("in")
+    await serve(bus, agent_with(handle, "1"), helper)
+    await bus.signal("q", 1)
+    await serve(bus, agent_with(handle, "2"), helper)
+    assert len(asked) == 2 and await lite.outcomes(bus) == {"done": 3}
+
+
+async def test_a_session_that_is_cancelled_just_before_parking_is_not_parked(lite):
+    bus = await lite.bus()
+
+    async def handle(_, ctx):
+        await ctx.wait("q", 1)
+
+    async with running(bus, agent_with(handle), park_after=1):
+        receipt = await bus.publish("in")
+        await eventually(bus.waits)
+        await bus.cancel(receipt.session)
+        assert await eventually(lambda: lite.outcomes(bus)) == {"skipped": 1}
+
+
+async def test_callers_that_do_not_fit_in_memory_wait_in_the_ledger(lite, monkeypatch):
+    monkeypatch.setattr(queue, "MOST_SUSPENDED_BYTES", 2500)
+    monkeypatch.setattr(calls, "LONGEST_PARK", 0.5)
+    bus, (helper, asked), waiting = await lite.bus(), lite.listener("help"), set()
+
+    async def handle(text, ctx):
+        waiting.add(text)
+        try:
+            await ctx.call("ask", "help", time.time())
+        finally:
+            waiting.discard(text)
+
+    async def some_parked():
+        return (await states(lite, bus)).count("ready") >= 7 and len(waiting) <= 3
+
+    async with running(bus, agent_with(handle)):
+        await bus.publish_many("in", [str(n) * 1000 for n in range(10)])
+        await eventually(some_parked)
+        await serve(bus, helper, agent_with(handle))
+    assert len(asked) == 10 and await lite.outcomes(bus) == {"done": 20}

@@ -141,6 +141,7 @@ def _facts(incident: Incident) -> Iterator[tuple[str, str]]:
         "Messages per lap": ", ".join(map(str, evidence.get("growth", ()))),
         "Intent": evidence.get("intent"),
         "Latest content": evidence.get("latest"),
+        "Most it can spend": evidence.get("bound"),
         "To allow it": (setting := evidence.get("setting")) and f"{setting}, in fiamme.toml",
     }
     return ((name, str(value)) for name, value in facts.items() if value)

@@ -177,6 +177,8 @@ def _event(event: Event) -> Line:
             return Line(f"effect {detail['name']} (key {detail['key']}): skipped, done earlier")
         case "settled":
             return Line(f"effect {detail['name']}: a person said {settlement(detail['happened'])}")
+        case "debounced":
+            return Line(f"handled with a later message, in session {short(detail['session'])}")
         case "pinned":
             return Line(f"intent pinned ({detail['reason']})")
         case "drift":

@@ -70,6 +70,9 @@ MOVES = {
     "hold": lambda m: work.hold(m.tx, m.row, "incident", "why"),
     "resume": lambda m: work.resume(m.tx, m.name),
     "unblock": lambda m: work.unblock(m.tx, m.name),
+    "step_back": lambda m: work.step_back(m.tx, m.row),
+    "promote": lambda m: work.promote(m.tx, m.claim.seq),
+    "commit_with": lambda m: work.commit_with(m.tx, m.row, work.Completion(m.claim, 1.0)),
     "skip": lambda m: work.skip(m.tx, m.row, "why", whole_session=False),
 }
 WRONG = AssertionError, ValueError  # a snapshot raises the latter if it finds no row, or two

@@ -1,0 +1,407 @@
+"""Budgets, limits, turns, debouncing and pausing, with two workers on one ledger."""
+
+import asyncio
+import time
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from fiamme import Agent, Bus, Reject, Retry, SettingsError, TaskFailed, UsageError
+from fiamme.agents.worker import queue
+from tests.support import eventually
+
+
+def agent_with(handler, **options):
+    agent = Agent("a")
+    agent.on("in", **options)(handler)
+    return agent
+
+
+@asynccontextmanager
+async def replicas(rig, *agents, **settings):
+    first, second = await rig.bus(**settings), await rig.bus(**settings)
+    async with first.running(*agents), second.running(*agents):
+        yield first
+
+
+async def done(rig, bus, count):
+    async def enough():
+        return (await rig.outcomes(bus)).get("done", 0) >= count
+
+    await eventually(enough, 60)
+
+
+async def leaked(rig, bus):
+    return await rig.rows(bus, "SELECT id FROM fiamme.permits")
+
+
+class Spender:
+    def __init__(self, cost, reserve, *, inside=True):
+        self.cost, self.reserve, self.inside, self.spent = cost, reserve, inside, 0.0
+
+    async def step(self, ctx, number):
+        async def call():
+            await asyncio.sleep(0.01)
+            self.spent += self.cost
+            if self.inside:
+                ctx.spend(cost=self.cost)
+
+        await ctx.step(f"call {number}", call, reserve=self.reserve and {"cost": self.reserve})
+        if not self.inside:
+            ctx.spend(cost=self.cost)
+
+    def agent(self, how, count=100):
+        agent = Agent("a")
+
+        @agent.on("in")
+        async def handle(_, ctx):
+            if how == "sub-tasks":
+                await ctx.gather("all", "one", range(count))
+            else:
+                await asyncio.gather(*(self.step(ctx, number) for number in range(count)))
+
+        @agent.on("one", concurrency=4)
+        async def one(number, ctx):
+            await self.step(ctx, number)
+
+        return agent
+
+
+@pytest.mark.parametrize("how", ["steps", "sub-tasks"])
+@pytest.mark.parametrize("inside", [True, False])
+async def test_reservations_keep_a_session_within_its_budget(rig, how, inside):
+    spender = Spender(0.2, 0.2, inside=inside)
+    async with replicas(rig, spender.agent(how), loops={"max_cost": 0.5}) as bus:
+        await bus.publish("in")
+        [incident] = await eventually(bus.incidents)
+    assert spender.spent == pytest.approx(0.4) and await leaked(rig, bus) == []
+    assert incident.kind == "budget" and "0.4 of 0.5, and a step reserves 0.2" in incident.reason
+
+
+@pytest.mark.parametrize("how", ["steps", "sub-tasks"])
+async def test_steps_that_spend_less_than_they_reserve_all_go_on(rig, how):
+    spender = Spender(0.005, 0.2)
+    async with replicas(rig, spender.agent(how, 40), loops={"max_cost": 0.5}) as bus:
+        await bus.request("in")
+        assert await bus.incidents() == []
+    assert spender.spent == pytest.approx(0.2)
+
+
+async def test_an_estimate_stands_in_and_the_incident_has_the_true_total(rig):
+    spender = Spender(0.05, None)
+    async with replicas(rig, spender.agent("sub-tasks"), loops={"max_cost": 0.5}) as bus:
+        await bus.publish("in")
+        await eventually(bus.incidents)
+    [incident] = await bus.incidents()
+    assert 0.5 <= spender.spent + 1e-9 <= 0.56
+    assert incident.evidence["total"] == pytest.approx(spender.spent)
+
+
+async def test_an_estimate_opens_no_incident(lite):
+    async def handle(_, ctx):
+        await Spender(0.3, None).step(ctx, "large")
+        await asyncio.gather(*(Spender(0.01, None).step(ctx, number) for number in range(5)))
+
+    async with replicas(lite, agent_with(handle), loops={"max_cost": 0.5}) as bus:
+        await bus.request("in")
+
+
+def most_in_a_window(uses, seconds):
+    return max(sum(n for at, n in uses if start <= at < start + seconds) for start, _ in uses)
+
+
+@pytest.mark.parametrize(
+    ("limit", "each"), [({"rate": "10/500ms"}, 1), ({"tokens": "70/500ms"}, 7)]
+)
+@pytest.mark.parametrize("kind", ["step", "effect"])
+async def test_no_window_holds_more_than_the_limit(rig, limit, each, kind):
+    uses = []
+
+    async def call():
+        uses.append((time.monotonic(), each))
+
+    async def handle(_, ctx):
+        await getattr(ctx, kind)("call", call, limit="api", reserve={"tokens": each})
+        assert ctx.attempt == 2  # a replay takes nothing
+
+    async with replicas(rig, agent_with(handle, timeout="5s"), limits={"api": limit}) as bus:
+        await bus.publish_many("in", range(30))
+        await done(rig, bus, 30)
+    assert len(uses) == 30 and most_in_a_window(uses, 0.5) <= 10 * each
+
+
+async def test_concurrency_holds_and_a_waiting_step_uses_no_slot_or_timeout(rig):
+    live, most, go = set(), [0], asyncio.Event()
+
+    async def call(number):
+        live.add(number)
+        most[0] = max(most[0], len(live))
+        await (go.wait() if number < 3 else asyncio.sleep(0.005))
+        live.discard(number)
+
+    async def handle(number, ctx):
+        if number is not None:
+            await ctx.step("call", call, number, limit="api")
+        return "unlimited"
+
+    agent = agent_with(handle, concurrency=4)
+    async with replicas(rig, agent, limits={"api": {"concurrency": 3}}) as bus:
+        await bus.publish_many("in", range(3))
+        await eventually(lambda: len(live) == 3)
+        await bus.publish_many("in", range(3, 40))
+        assert await bus.request("in") == "unlimited"
+        go.set()
+        await done(rig, bus, 41)
+    assert most == [3] and await leaked(rig, bus) == []
+
+
+async def test_a_large_step_gets_its_turn_and_an_overrun_is_repaid(lite):
+    starts = {}
+
+    async def handle(job, ctx):
+        async def call():
+            starts[job["name"]] = time.monotonic()
+            ctx.spend(tokens=job.get("spends", 0))
+
+        await ctx.step("call", call, limit="api", reserve={"tokens": job["tokens"]})
+
+    small = [{"name": number, "tokens": 20} for number in range(8)]
+    large = {"name": "large", "tokens": 100, "spends": 300}
+    bus = await lite.bus(limits={"api": {"tokens": "100/300ms"}})
+    await bus.publish_many("in", [*small[:3], large, *small[3:], {"name": "huge", "tokens": 101}])
+    await bus.serve(agent_with(handle), until_idle=True)
+    assert list(starts) == [0, 1, 2, "large", 3, 4, 5, 6, 7]
+    assert starts[3] - starts["large"] >= 0.6
+    assert "can never fit" in (await bus.incidents())[0].reason
+
+
+async def test_a_429_makes_every_user_of_the_limit_wait(lite):
+    starts = []
+
+    async def call(number):
+        starts.append(time.monotonic())
+        if len(starts) == 1:
+            raise Retry(after=0.5, limit="api")
+
+    async def handle(number, ctx):
+        await ctx.step("call", call, number, limit="api")
+
+    bus = await lite.bus(limits={"api": {"concurrency": 1}})
+    await bus.publish_many("in", range(3))
+    await bus.serve(agent_with(handle), until_idle=True)
+    assert len(starts) == 4 and starts[1] - starts[0] >= 0.5
+
+
+async def test_a_cancel_reaches_a_step_that_waits_and_waiting_stops_new_messages(lite, monkeypatch):
+    monkeypatch.setattr(queue, "MOST_THROTTLED", 3)
+    started = []
+
+    async def handle(number, ctx):
+        started.append(number)
+        await ctx.step("call", list, limit="api")
+
+    bus = await lite.bus(limits={"api": {"rate": "1/hour"}})
+    receipts = await bus.publish_many("in", range(20))
+    async with bus.running(agent_with(handle, concurrency=1, fair=True)):
+        await eventually(lambda: len(started) == 4)
+        await lite.outlast(0)
+        assert len(started) == 4
+        await bus.cancel(receipts[1].session)
+        await eventually(lambda: len(started) == 5)
+    assert await lite.outcomes(bus) == {"done": 1, "skipped": 1}
+
+
+@pytest.mark.parametrize("limit", [None, "api"])
+@pytest.mark.parametrize("how", ["fair", "priority"])
+async def test_a_quiet_tenant_or_an_urgent_message_goes_next(rig, how, limit):
+    order, go = [], asyncio.Event()
+
+    async def call(name):
+        order.append(name)
+        await go.wait()
+
+    async def handle(name, ctx):
+        await ctx.step("call", call, name, limit=limit)
+
+    async def all_seen(count):
+        table = "permits" if limit else "work"
+        return len(await rig.rows(bus, f"SELECT agent FROM fiamme.{table}")) == count
+
+    options = {"fair": True, "priority": lambda name: "10m" if name == "late" else 0}
+    agent = agent_with(handle, concurrency=2 if limit else 1, **{how: options[how]})
+    bus = await rig.bus(limits={"api": {"concurrency": 1}})
+    async with bus.running(agent):
+        await bus.publish_many("in", range(30), tenant="noisy")
+        await eventually(lambda: order)
+        await eventually(lambda: all_seen(30))
+        await bus.publish("in", "late", tenant="quiet")
+        await eventually(lambda: all_seen(31))
+        go.set()
+        await done(rig, bus, 31)
+    assert order == [0, "late", *range(1, 30)]
+
+
+async def test_a_tenants_concurrency_holds_and_its_sub_tasks_still_run(rig):
+    live, most, agent = {"a": 0, "b": 0}, {"a": 0, "b": 0}, Agent("a")
+
+    async def work(tenant):
+        live[tenant] += 1
+        most[tenant] = max(most[tenant], live[tenant])
+        await asyncio.sleep(0.03)
+        live[tenant] -= 1
+
+    @agent.on("in")
+    async def handle(number, ctx):
+        await work(ctx.tenant)
+        await ctx.call("sub", "sub", number)
+        await work(ctx.tenant)
+
+    @agent.on("sub")
+    async def sub(_, ctx):
+        await work(ctx.tenant)
+
+    tenants = {"*": {"concurrency": 2}, "b": {"concurrency": 1}}
+    async with replicas(rig, agent, tenants=tenants) as bus:
+        for tenant in "ab":
+            await bus.publish_many("in", range(6), tenant=tenant)
+        await done(rig, bus, 24)
+    assert most == {"a": 2, "b": 1}
+
+
+@pytest.mark.parametrize("how", ["the day turns", "resume"])
+async def test_a_tenant_past_its_budget_has_one_incident_and_goes_on(rig, how):
+    async def handle(_, ctx):
+        await Spender(8, 8).step(ctx, 0)
+
+    turns = datetime.now(UTC) + timedelta(seconds=8 if how == "the day turns" else 3600)
+    settings = {"tenants": {"*": {"max_cost": "20/day"}}, "day_starts": f"{turns:%H:%M:%S}"}
+    async with replicas(rig, agent_with(handle), **settings) as bus:
+        await bus.publish_many("in", range(4), tenant="spender")
+        await bus.request("in", tenant="other")
+
+        async def holds_both():
+            return [incident for incident in await bus.incidents() if incident.held == 2]
+
+        [incident] = await eventually(holds_both)
+        assert incident.kind == "budget" and "spender has cost 16 of 20" in incident.reason
+        if how == "resume":
+            await bus.resume(incident.id)
+        await done(rig, bus, 5)
+        assert len(await bus.incidents(include_settled=True)) == 1
+
+
+def chat(batches, *, fail=lambda ctx: None, gate=None):
+    async def handle(text, ctx):
+        batches.append([*ctx.earlier, text])
+        if gate:
+            await gate.wait()
+        fail(ctx)
+        return "+".join(batches[-1])
+
+    return agent_with(handle, serial=lambda text: text[0], debounce="300ms")
+
+
+async def test_a_burst_is_handled_once_and_a_later_message_starts_the_next(rig):
+    batches, gate = [], asyncio.Event()
+
+    def fail_once(ctx):
+        assert len(batches) > 1
+
+    bus, burst = await rig.bus(), [f"a{number}" for number in range(5)]
+    await bus.publish_many("in", burst, key=str)
+    async with bus.running(chat(batches, fail=fail_once, gate=gate)):
+        await eventually(lambda: batches)
+        await bus.publish("in", "a5")
+        await eventually(lambda: rig.rows(bus, "SELECT 1 FROM fiamme.work WHERE key IS NULL"))
+        asking = asyncio.gather(*(bus.request("in", text, key=text) for text in burst))
+        gate.set()
+        assert await asking == ["+".join(burst)] * 5
+        await done(rig, bus, 6)
+    assert batches == [burst, burst, ["a5"]]
+
+
+async def test_a_key_that_is_never_quiet_waits_five_times_as_long(lite):
+    batches, bus = [], await lite.bus()
+    async with bus.running(chat(batches)):
+        for number in range(90):
+            if not batches:
+                await bus.publish("in", f"a{number}")
+                await asyncio.sleep(0.05)
+    assert batches and number > len(batches[0]) > 1
+
+
+@pytest.mark.parametrize("cancelled", [0, 2])
+async def test_a_batch_is_held_as_one_and_a_cancel_removes_one_message(rig, cancelled):
+    batches, bus, texts = [], await rig.bus(), ["a0", "a1", "a2"]
+
+    def reject_once(ctx):
+        if len(batches) == 1:
+            raise Reject("not now")
+
+    receipts = await bus.publish_many("in", texts, key=str)
+    await bus.serve(chat(batches, fail=reject_once), until_idle=True)
+    [incident] = await bus.incidents()
+    assert incident.held == 3
+    await bus.cancel(receipts[cancelled].session)
+    await bus.resume(incident.id)
+    await bus.serve(chat(batches), until_idle=True)
+    assert batches == [texts, texts[:cancelled] + texts[cancelled + 1 :]]
+    assert await rig.outcomes(bus) == {"done": 2, "skipped": 1}
+
+
+async def test_a_pause_outlasts_a_restart(rig):
+    agent, seen = rig.listener("in", "clerk")
+    async with replicas(rig, agent) as bus:
+        await bus.request("in", 0)
+        await bus.pause("clerk")
+        await bus.publish_many("in", [1, 2])
+        await rig.outlast(0)
+    await bus.serve(agent, until_idle=True)
+    assert seen == [0]
+    async with bus.running(agent):
+        await bus.unpause("clerk")
+        await eventually(lambda: len(seen) == 3)
+    with pytest.raises(UsageError, match="did you mean clerk"):
+        await bus.pause("clerc")
+
+
+async def refused(ctx, **options):
+    await ctx.step("call", list, **options)
+
+
+async def retried(ctx):
+    raise Retry(limit="opnai")
+
+
+@pytest.mark.parametrize(
+    ("use", "complaint"),
+    [
+        (lambda ctx: refused(ctx, limit="opnai"), "did you mean .openai"),
+        (lambda ctx: refused(ctx, reserve=0.2), "takes a dict"),
+        (lambda ctx: refused(ctx, reserve={"cost": float("nan")}), "give a number"),
+        (retried, "did you mean .openai"),
+    ],
+)
+async def test_a_mistake_in_a_handler_is_explained(lite, use, complaint):
+    async def handle(_, ctx):
+        await use(ctx)
+
+    bus = await lite.bus(limits={"openai": {"rate": "1/s"}})
+    async with bus.running(agent_with(handle)):
+        with pytest.raises(TaskFailed, match=complaint):
+            await bus.request("in")
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"limits": {"api": {"rate": "fast"}}}, '"20/min"'),
+        ({"limits": {"api": {"rat": "60/min"}}}, "did you mean rate"),
+        ({"tenants": {"*": {"max_cost": 20}}}, '"20/day"'),
+        ({"limits": {"rate": "60/min"}}, "needs a name"),
+    ],
+)
+def test_a_mistake_in_the_settings_is_explained(settings, complaint):
+    with pytest.raises(SettingsError, match=complaint):
+        Bus(config=settings)
