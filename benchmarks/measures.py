@@ -52,6 +52,7 @@ def ledger_bytes(unkeyed: Figures, keyed: Figures) -> str:
 
 LONGEST = "Longest wait {longest_ms:,.0f} ms"
 CANCELLED = LONGEST + "; the cancel took {seconds:.1f} s"
+OBJECT = "{seconds:.2f} s, or {times:.2f} times a bare put and get ({bare_seconds:.2f} s)"
 PEAK = "{peak_mb:.0f} MB at the peak"
 
 MEASURES = {
@@ -119,6 +120,11 @@ MEASURES = {
     ],
     "cpu": [Row("CPU time of a relayed message", ("fiamme", "release"), cpu)],
     "bytes": [Row("Ledger bytes of a relayed message", ("fiamme", "fiamme-keyed"), ledger_bytes)],
+    "size": [
+        row("A body of 64 MiB, from publish to handler", "fiamme-object", OBJECT),
+        row("The same, PostgreSQL on loopback", "fiamme-object-postgres", OBJECT),
+        row("Relay's memory, with messages of 50 MB", "fiamme-objects", PEAK),
+    ],
     "memory": [
         row("Relay's memory", "fiamme", PEAK),
         row("The same, with messages of 1 MB", "fiamme-large", PEAK),

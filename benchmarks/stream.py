@@ -40,7 +40,7 @@ class Stream:
             )
 
     async def outputs(self) -> int:
-        info = await self._call("INFO", subjects_filter=PREFIX + OUTPUTS)
+        info = await self._call("INFO", subjects_filter=f"fiamme.*.{OUTPUTS}")
         return sum(info["state"].get("subjects", {}).values())
 
     async def wait_for_outputs(self, count: int, contenders: Sequence[Contender]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from . import chunks, footprint, stalls, throughput
+from . import chunks, footprint, large, stalls, throughput
 from .rig import Figures, Rig
 from .throughput import RELAY, backlog
 
@@ -47,6 +47,9 @@ TRIALS = {
     "fiamme-idle": once(footprint.idle),
     "fiamme-large": once(backlog, RELAY, 100, concurrency=256, size=MILLION),
     "fiamme-outage": once(footprint.outage, 100, MILLION),
+    "fiamme-object": repeated(large.one_body, 64 * 2**20),
+    "fiamme-object-postgres": repeated(large.one_body, 64 * 2**20, "postgres"),
+    "fiamme-objects": once(large.backlog, 8, 50 * MILLION),
     "fiamme-keyed": once(backlog, RELAY, 10_000, concurrency=256, keyed=True),
     "fiamme-parked": once(footprint.parked, 100_000),
     "fiamme-chunks": once(chunks.latency, 200),

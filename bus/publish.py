@@ -86,6 +86,8 @@ class TaskPublisher:
         def make(body: bytes, content_type: str, key: object) -> PreparedTask:
             if not dedup and (key is not None or within):
                 raise UsageError("dedup=False contradicts key= and period=; leave one out")
+            if len(body) > broker.connection.max_payload:  # refuse before hashing it
+                broker.objects.check_size(subject, b"", body)
             # Each publish gets a unique time, which distinguishes a duplicate from a retry.
             now = self._latest = round(max(time.time(), self._latest + 1e-6), 6)
             envelope = identity.task(

@@ -32,12 +32,13 @@ from fiamme.bus.store.work import Claim, Completion, Work
 from fiamme.bus.telemetry import baggage
 from fiamme.bus.telemetry.logs import current_claim
 from fiamme.protocols.codec.payloads import encode_payload
-from fiamme.protocols.errors import UsageError
+from fiamme.protocols.errors import BrokerError, UsageError
 from fiamme.protocols.lifecycle import Outcome
 from fiamme.protocols.text import describe_error
 from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.notices import Answer
 from fiamme.protocols.wire.outgoing import answer_to
+from fiamme.protocols.wire.references import reference_in, without_reference
 from fiamme.protocols.wire.verdicts import Verdict
 
 from .outcome import Decision, decide
@@ -53,6 +54,8 @@ async def execute(attempt: Attempt) -> None:
     try:
         if attempt.claim.crashes:
             await _isolate(attempt)
+        if not attempt.claim.body:
+            await _fetch_missing_body(attempt)
         attempt.check_chain()
         if attempt.claim.envelope.tenant and (budget := budgets.tenant_budget(attempt)):
             await budgets.check_tenant(attempt, budget)
@@ -95,6 +98,17 @@ async def _isolate(attempt: Attempt) -> None:
     if problem := crashes_too_often(attempt.claim, attempt.handler.pattern):
         attempt.interrupt(problem)
     await attempt.acquire_slot()
+
+
+async def _fetch_missing_body(attempt: Attempt) -> None:
+    """Intake could not read this message's object. Try again, since it may have been put back."""
+    claim = attempt.claim
+    if (reference := reference_in(claim.headers)) is not None:
+        try:
+            claim.body = await attempt.services.broker.objects.get(reference)
+        except BrokerError:
+            attempt.interrupt(Postpone(5.0))
+        claim.headers = without_reference(claim.headers)
 
 
 def _decode(attempt: Attempt) -> Any:
@@ -201,8 +215,8 @@ def _answer(attempt: Attempt, result: Any) -> Answer | None:
         return None
     try:
         answer = Answer("ok", *encode_payload(result))
-        limit = attempt.services.broker.connection.max_payload
-        headers.check_size("the caller", answer_to("", answer).headers, answer.body, limit)
+        block = answer_to("", answer).headers
+        attempt.services.broker.objects.check_size("the caller", block, answer.body, answer=True)
     except UsageError as error:
         if envelope.reply:
             raise UsageError(f"the handler's result cannot be sent: {error}") from None

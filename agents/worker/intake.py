@@ -7,6 +7,7 @@ from functools import partial
 from fiamme.agents.attempt.services import Services
 from fiamme.bus.broker.bindings import Binding
 from fiamme.bus.broker.consumer import Delivery, PullConsumer
+from fiamme.bus.broker.downloads import Downloads
 from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.store import claims, ordering
 from fiamme.bus.store.claims import InboundMessage, Subscription
@@ -14,6 +15,7 @@ from fiamme.bus.store.work import Claim
 from fiamme.protocols.settings.rules import PlainRule
 from fiamme.protocols.text import printable
 from fiamme.protocols.wire import foreign, headers
+from fiamme.protocols.wire.references import reference_in, with_reference
 
 from .queue import HandlerQueue
 from .scheduler import Scheduler
@@ -37,11 +39,16 @@ class Intake:
             stream=binding.stream,
             consumer=binding.consumer,
             filter=binding.filter,
-            credit=lambda: scheduler.broker_credit(queue),
+            credit=lambda: 0 if self._downloads.waiting else scheduler.broker_credit(queue),
             receive=self._receive,
             since=binding.since,
             description=binding.description,
         )
+        self._downloads = Downloads(broker, self._claim_downloaded, self.consumer.pull)
+
+    def close(self) -> None:
+        self.consumer.close()
+        self._queue.expect(-self._downloads.close())
 
     def follow(self, binding: Binding) -> None:
         self.binding, rule = binding, binding.rule
@@ -60,6 +67,10 @@ class Intake:
         if self.binding.plain and self._is_skipped(delivery, self.binding.plain):
             self.consumer.acknowledge([delivery.ack])
             return
+        if self._downloads.waiting or (not delivery.body and reference_in(delivery.headers)):
+            self._queue.expect(1)
+            self._downloads.add(delivery)
+            return
         if not self._pulled:
             asyncio.get_running_loop().call_soon(self._claim)
         self._pulled.append(delivery)
@@ -67,11 +78,21 @@ class Intake:
 
     def _claim(self) -> None:
         deliveries, self._pulled = self._pulled, []
+        self._submit(deliveries)
+
+    async def _claim_downloaded(self, delivery: Delivery) -> None:
+        """A body that does not fit in memory yet waits in the ledger, for any replica."""
+        self._queue.backlog |= self._queue.is_full
+        self._queue.expect(0, len(delivery.body))
+        await asyncio.wait([self._submit([delivery])])
+
+    def _submit(self, deliveries: list[Delivery]) -> asyncio.Future[list[Claim]]:
         messages = [self._read(delivery) for delivery in deliveries]
         # The handler need not wait for the disk. The acknowledgement does.
         receive = ordering.receive if self._queue.ordered else claims.receive
         claimed = self._services.ledger.submit(receive, messages, provisional=True)
         claimed.add_done_callback(partial(self._hand_over, deliveries))
+        return claimed
 
     def _read(self, delivery: Delivery) -> InboundMessage:
         settings, agent, queue = self._services.settings, self._agent, self._queue
@@ -82,11 +103,13 @@ class Intake:
         block, body = delivery.headers, delivery.body
         envelope = headers.parse_block(subject, block)
         subscription, plain = self._subscription, self.binding.plain
+        missing = None if body else reference_in(block)
         if envelope is None:
             stream = self.consumer.stream
             relayed = foreign.relayed(subject, block, body, position) if plain else None
             stamped = relayed or foreign.stamp(subject, block, body, stream, sequence, position)
             envelope, block, body = stamped
+            block = with_reference(block, missing) if missing else block
         if plain:
             rule = self._services.broker.streams.rules.for_subject(subject)
             subscription = Subscription(agent.name, rule.name, rule.retention)
@@ -96,7 +119,7 @@ class Intake:
         inbound = InboundMessage(
             subscription, handler.pattern, envelope, block, body, position, wanted
         )
-        if handler.serial:
+        if handler.serial and not missing:
             try:
                 payload = handler.decode(body, envelope.content_type)
                 key = handler.serial_key(agent.name, payload, envelope.tenant)

@@ -49,6 +49,10 @@ class HandlerQueue:
     def is_empty(self) -> bool:
         return not (self._claims or self._incoming or self._ingesting)
 
+    @property
+    def is_full(self) -> bool:
+        return self._bytes >= MOST_BYTES
+
     def credit(self) -> int:
         """How many more messages to claim now."""
         if self._bytes >= MOST_BYTES or self.paused:

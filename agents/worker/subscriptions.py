@@ -60,14 +60,14 @@ class Subscriptions:
         self._broker.on_rules.discard(self._changed.set)
         if self._follower:
             self._follower.cancel()
-        consumers = self.consumers()
-        for consumer in consumers:
+        for consumer in self.consumers():
             consumer.stop()
         try:
             await self._broker.connection.sync()
         finally:
-            for consumer in consumers:
-                consumer.close()
+            for intakes in self._intakes.values():
+                for intake in intakes.values():
+                    intake.close()
 
     def pull(self, queue: HandlerQueue) -> None:
         for intake in self._intakes.get(queue, {}).values():
@@ -134,6 +134,6 @@ class Subscriptions:
 
     async def _remove(self, intake: Intake) -> None:
         consumer = intake.consumer
-        consumer.close()
+        intake.close()
         if intake.binding.plain:  # it may have recreated itself before this process saw the change
             await self._broker.jetstream.delete_consumer(consumer.stream, consumer.consumer)

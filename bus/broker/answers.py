@@ -5,15 +5,20 @@ import contextlib
 import time
 from typing import Any
 
+from fiamme.bus.background import unawaited
 from fiamme.protocols.codec.payloads import Decoder
 from fiamme.protocols.errors import BrokerError, InvalidPayload, TaskFailed
 from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.notices import Answer
+from fiamme.protocols.wire.references import reference_in, without_reference
 
 from .client import Refused
 from .jetstream import JetStream
 from .names import Names
+from .objects import Objects
 
+UNREADABLE = "unreadable"
+"""The kind of an answer whose object is at fault. It is never on the wire."""
 RECHECK_SECONDS = 30.0
 POLL_SECONDS = 0.5  # when the broker allows no subscription for answers at all
 
@@ -25,7 +30,8 @@ class Listeners:
     too few subscriptions for that, one wildcard subscription replaces them all.
     """
 
-    def __init__(self, jetstream: JetStream, names: Names) -> None:
+    def __init__(self, jetstream: JetStream, names: Names, objects: Objects) -> None:
+        self.objects = objects
         self.jetstream, self._connection = jetstream, jetstream.connection
         self.stream, self.prefix = names.control_stream, f"{names.internal}answer."
         self.recheck_seconds = RECHECK_SECONDS
@@ -80,7 +86,8 @@ class Listener:
         self._listeners, self._jetstream = listeners, listeners.jetstream
         self._stream, self.subject = listeners.stream, listeners.prefix + token
         self._seen = 0
-        self._answer: Answer | None = None
+        self._message: tuple[bytes, bytes] | None = None
+        self._download: asyncio.Task[Answer] | None = None
         self.wake = asyncio.Event()
 
     def __enter__(self) -> "Listener":
@@ -89,34 +96,55 @@ class Listener:
 
     def __exit__(self, *_: object) -> None:
         self._listeners.remove(self)
+        if self._download:
+            self._download.cancel()
 
     async def earlier(self, retention: float) -> Answer | None:
         """The first success stored within retention. Failures are skipped: they may be resolved."""
         async for stored in self._jetstream.walk(self._stream, self.subject):
             self._seen = stored.sequence
-            answer = Answer.read(headers.split(stored.headers), stored.body)
-            if answer.status == "ok" and stored.time > time.time() - retention:
-                return answer
+            if stored.time > time.time() - retention:
+                answer = await self._read(stored.headers, stored.body)
+                if answer.status == "ok":
+                    return answer
         return None
 
     async def next(self) -> Answer:
-        while self._answer is None:
+        while self._message is None:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._listeners.recheck_seconds):
                     await self.wake.wait()
             self.wake.clear()
-            if self._answer is None:
+            if self._message is None:
                 with contextlib.suppress(BrokerError):
                     if stored := await self._jetstream.first(
                         self._stream, self.subject, self._seen
                     ):
                         self.receive(stored.headers, stored.body)
-        return self._answer
+        if reference_in(self._message[0]) is None:
+            return await self._read(*self._message)
+        # A caller that polls cancels this method, and must not start the download again.
+        self._download = self._download or unawaited(
+            asyncio.create_task(self._read(*self._message))
+        )
+        return await asyncio.shield(self._download)
 
     def receive(self, block: bytes, body: bytes) -> None:
-        if self._answer is None:
-            self._answer = Answer.read(headers.split(block), body)
+        if self._message is None:
+            self._message = block, body
             self.wake.set()
+
+    async def _read(self, block: bytes, body: bytes) -> Answer:
+        while (reference := reference_in(block)) is not None:
+            try:
+                body, block = await self._listeners.objects.get(reference), without_reference(block)
+            except InvalidPayload as error:
+                return Answer("held", str(error).encode(), kind=UNREADABLE)
+            except Refused:
+                raise
+            except BrokerError:
+                await self._jetstream.connection.pause(1)
+        return Answer.read(headers.split(block), body)
 
 
 def result_of(subject: str, answer: Answer, decode: Decoder) -> Any:
@@ -132,6 +160,13 @@ def failure(subject: str, answer: Answer) -> TaskFailed:
     reason = answer.body.decode(errors="replace")
     if answer.status == "skipped":
         return TaskFailed(f"the task on {subject} was skipped: {reason}", "skipped")
+    if answer.kind == UNREADABLE:
+        cause = reason.partition(";")[0]
+        return TaskFailed(
+            f"the task on {subject} is done, but its result cannot be read: {cause}; "
+            "resume the caller, or ask again with the same key",
+            "invalid",
+        )
     kind = answer.kind or "failed"
     where = f"{kind} incident {(answer.incident or '')[:12]}"
     return TaskFailed(f"the task on {subject} is held in {where}: {reason}", kind, answer.incident)

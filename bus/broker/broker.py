@@ -14,6 +14,7 @@ from .answers import Listener, Listeners
 from .connection import Connection
 from .jetstream import JetStream
 from .names import Names
+from .objects import Objects
 from .publisher import Publisher
 from .streams import Streams
 
@@ -24,8 +25,10 @@ class Broker:
         self.connection = Connection(project)
         self.jetstream = JetStream(self.connection, project.settings.broker.domain)
         self.streams = Streams(self.jetstream, self.names, project.settings)
-        self.publisher = Publisher(self.jetstream, self.names, self.streams)
-        self._listeners = Listeners(self.jetstream, self.names)
+        max_body = project.settings.broker.max_body
+        self.objects = Objects(self.jetstream, self.names, self.streams, max_body)
+        self.publisher = Publisher(self.jetstream, self.names, self.streams, self.objects)
+        self._listeners = Listeners(self.jetstream, self.names, self.objects)
         self.on_rules: set[Callable[[], None]] = set()
         self._rules_changed = asyncio.Event()
         self.connection.subscribe(self.names.rules, lambda *_: self._rules_changed.set())
@@ -44,7 +47,7 @@ class Broker:
         if not self.streams.route(envelope.subject).rule.dedup_window:
             envelope.dedup_key = identity.past_the_window(envelope)
         block = headers.render(envelope)
-        headers.check_size(envelope.subject, block, body, self.connection.max_payload)
+        self.objects.check_size(envelope.subject, block, body)
         return Outgoing(envelope.subject, block, body, session=envelope.session)
 
     def listen(self, token: str) -> Listener:

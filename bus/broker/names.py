@@ -29,6 +29,13 @@ class Names:
         """The subject of a message in a rule's stream, as its publisher wrote it."""
         return stored.removeprefix(f"{self.namespace}.").partition(".")[2]
 
+    def bucket(self, rule: str) -> str:
+        """The object store's bucket for a rule's large bodies."""
+        return self.stream(rule)
+
+    def bucket_stream(self, rule: str) -> str:
+        return f"OBJ_{self.bucket(rule)}"
+
     def chunks(self, session: str) -> str:
         return f"{self.internal}chunks.{session}"
 

@@ -13,10 +13,12 @@ from fiamme.protocols.wire.envelope import Envelope
 from fiamme.protocols.wire.fingerprints import fingerprint
 from fiamme.protocols.wire.notices import DuplicateNotice
 from fiamme.protocols.wire.outgoing import Outgoing, Receipt, duplicate_notice
+from fiamme.protocols.wire.references import by_reference, reference_in
 
 from .connection import Reply, Request, backoff
 from .jetstream import PATIENCE_SECONDS, THROTTLED, ApiError, JetStream, Json, Stored, is_transient
 from .names import Names
+from .objects import Objects
 from .streams import Streams
 
 Result = Receipt | FiammeError | None
@@ -37,11 +39,14 @@ _decode_ack = msgspec.json.Decoder(_Ack).decode
 
 
 class Publisher:
-    def __init__(self, jetstream: JetStream, names: Names, streams: Streams) -> None:
+    def __init__(
+        self, jetstream: JetStream, names: Names, streams: Streams, objects: Objects
+    ) -> None:
         self._jetstream = jetstream
         self._connection = jetstream.connection
         self._names = names
         self._streams = streams
+        self._objects = objects
         self._last_stored = 0.0
         self._adding_v2 = asyncio.Lock()
         self.metrics: Metrics | None = None
@@ -61,9 +66,15 @@ class Publisher:
             self._measure(self.metrics, batch, results, time.monotonic() - started)
         return results
 
+    def _needs_v2(self, message: Outgoing) -> bool:
+        """0.1.0 cannot read an object. Small bodies go the same way, to keep their order."""
+        if self._objects.max_body:
+            return not message.internal
+        return headers.needs_v2(message.headers)
+
     async def _add_v2(self, batch: Sequence[Outgoing]) -> dict[int, FiammeError]:
         """Set up the v2 subjects if a message needs them. On failure, gives an error for each."""
-        needy = [index for index, message in enumerate(batch) if headers.needs_v2(message.headers)]
+        needy = [index for index, message in enumerate(batch) if self._needs_v2(message)]
         try:
             if needy:
                 async with self._adding_v2:
@@ -71,8 +82,8 @@ class Publisher:
                         await self._streams.add_v2()
         except FiammeError as error:
             advice = (
-                "a namespace's first message with a tenant or a delay updates its streams, so "
-                "publish one with an agent's credentials"
+                "a namespace's first message with a tenant, a delay or max_body updates its "
+                "streams, so publish one with an agent's credentials"
             )
             return dict.fromkeys(needy, BrokerError(f"{error}; {advice}"))
         return {}
@@ -89,6 +100,27 @@ class Publisher:
             metrics.sent(len(users) - len(errors), seconds, None)
 
     async def _send(self, batch: Sequence[Outgoing]) -> list[Result]:
+        results: list[Result] = []
+        for index in self._objects.taken(batch):
+            results += await self._send_inline(batch[len(results) : index])
+            results.append(await self._send_by_reference(batch[index]))
+        return results + await self._send_inline(batch[len(results) :])
+
+    async def _send_by_reference(self, message: Outgoing) -> Result:
+        rules = self._streams.rules
+        rule = rules.for_subject(message.subject)
+        if message.internal:  # an answer is read for as long as its task is kept
+            rule = max((rules.default, *rules.subjects), key=lambda rule: rule.retention)
+        try:
+            reference = await self._objects.put(rule, message.body)
+        except BrokerError as error:
+            return error
+        [result] = await self._send_inline([by_reference(message, reference)])
+        if isinstance(result, Receipt | ApiError):  # after another error, it may have been stored
+            await self._objects.discard(reference)
+        return result
+
+    async def _send_inline(self, batch: Sequence[Outgoing]) -> list[Result]:
         acks = await self._store(batch)
         results: list[Result] = [ack if isinstance(ack, FiammeError) else None for ack in acks]
         dropped = {
@@ -114,6 +146,7 @@ class Publisher:
             index: (m.subject, headers.as_copy(m.headers, namespace, m.subject), m.body)
             for index, m in enumerate(batch)
             if results[index] is None and not m.internal and self._streams.route(m.subject).copied
+            if len(m.headers) + len(m.body) <= self._connection.max_payload
         }
         deadline = time.monotonic() + PATIENCE_SECONDS
         try:
@@ -183,10 +216,11 @@ class Publisher:
 
     def _oversized(self, batch: Sequence[Outgoing]) -> dict[int, _Ack | FiammeError]:
         errors: dict[int, _Ack | FiammeError] = {}
-        limit = self._connection.max_payload
-        for index, message in enumerate(batch):
+        for index, m in enumerate(batch):
             try:
-                headers.check_size(message.subject, message.headers, message.body, limit)
+                self._objects.check_size(
+                    m.subject, m.headers, m.body, answer=m.internal, inline=True
+                )
             except UsageError as error:
                 errors[index] = error
         return errors
@@ -195,7 +229,9 @@ class Publisher:
         if message.internal:
             return self._names.internal + message.subject
         rule, address, _ = self._streams.route(message.subject)
-        if address != message.subject and headers.needs_v2(message.headers):
+        # A subject can become plain while a large message waits. Agents still hear its prefix.
+        prefixed = address != message.subject or reference_in(message.headers)
+        if prefixed and self._needs_v2(message):
             return self._names.subject(rule.name, message.subject, v2=True)
         return address
 

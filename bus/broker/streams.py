@@ -26,6 +26,8 @@ BROKERS_WINDOW = 0.0
 PLAIN_WINDOW = 0.1
 SHORTEST_CONTROL_RETENTION = 3600.0
 CHUNK_RETENTION = 3600.0
+# An object is written before its message, and read after its message is delivered.
+LONGEST_OBJECT_MARGIN = 600.0
 
 
 class Route(NamedTuple):
@@ -73,9 +75,10 @@ class Streams:
     async def load(self) -> None:
         """Follow the rules in force. The first process to arrive sets them."""
         rules = await self.registry.get(self._names.rules, Rules)
+        max_body = self._settings.broker.max_body
         if rules is None or await self._lost_rules():
             await self._update(None)
-        elif self.known and not rules.v2 and await self._has_v2():
+        elif self.known and not rules.v2 and (max_body or await self._has_v2()):
             await self.add_v2()  # 0.1.0 drops the flag when it changes the rules
         else:
             self._follow(rules)
@@ -132,6 +135,16 @@ class Streams:
             subjects = own_subjects(rules) or [f"{names.internal}plain"]
             config = self._config(names.plain_stream, subjects, retention, PLAIN_WINDOW)
             configs.append(config | {"no_ack": True, "description": "fiamme"})
+        return configs + self._bucket_configs(rules) if self._settings.broker.max_body else configs
+
+    def _bucket_configs(self, rules: Rules) -> list[Json]:
+        """Each rule has a bucket in the object store, which keeps a body as long as its message."""
+        names, configs = self._names, []
+        for rule in rules.all():
+            subjects = [f"$O.{names.bucket(rule.name)}.{kind}.>" for kind in "CM"]
+            age = rule.retention + min(rule.retention, LONGEST_OBJECT_MARGIN)
+            config = self._config(names.bucket_stream(rule.name), subjects, age)
+            configs.append(config | {"allow_rollup_hdrs": True, "discard": "new"})
         return configs
 
     def _registry_config(self) -> Json:
@@ -162,7 +175,7 @@ class Streams:
     async def _update(self, wanted: Rules | None, *, force: bool = False, v2: bool = False) -> None:
         await self._ensure(self._registry_config(), edit=False)
         lost, created = await self._lost_rules(), await self.registry.created()
-        before = self.rules
+        before, v2 = self.rules, v2 or bool(self._settings.broker.max_body)
         warnings: list[str] = []
 
         async def change(current: Rules | None, _: float) -> Rules:
@@ -186,6 +199,11 @@ class Streams:
                 for config in self.configs(rules):
                     # A first start that failed may have left streams that reserve too much.
                     await self._ensure(config, edit=edit, force=force, shrink=force or not current)
+                if edit and not self._settings.broker.max_body:
+                    # Another service's buckets must follow a change of retention too.
+                    for config in self._bucket_configs(rules):
+                        if await self._jetstream.stream_info(config["name"]):
+                            await self._ensure(config, edit=True, force=force)
             return rules
 
         rules = await self.registry.update(self._names.rules, Rules, change)
@@ -200,10 +218,11 @@ class Streams:
         for plain in before.plain:
             if plain.key not in {kept.key for kept in after.plain}:
                 await self.plain.delete_consumers(plain)
-        kept = {config["name"] for config in self.configs(after)}
-        for config in self.configs(before):
-            if config["name"] not in kept:
-                await self._jetstream.delete_stream(config["name"])
+        for name in self._stream_names(before) - self._stream_names(after):
+            await self._jetstream.delete_stream(name)
+
+    def _stream_names(self, rules: Rules) -> set[str]:
+        return {config["name"] for config in self.configs(rules) + self._bucket_configs(rules)}
 
     async def _may_hold(self, rule: Rule, before: Rules) -> bool:
         """A rule that has only just been removed may still get messages from a slow publisher."""

@@ -7,6 +7,7 @@ from fiamme.bus.broker.broker import Broker
 from fiamme.protocols.codec.payloads import decoder_for
 from fiamme.protocols.subjects import check_pattern, matches
 from fiamme.protocols.wire import headers
+from fiamme.protocols.wire.references import reference_in
 
 _AT_ONCE = 32
 
@@ -36,7 +37,9 @@ class Messages:
                     subject = broker.names.unprefixed(stored.subject)
                     envelope = headers.parse(subject, fields)
                     kind = envelope.content_type if envelope else fields.get("content-type")
-                    message = _Message(stored.time, subject, kind, stored.body)
+                    reference = reference_in(stored.headers)
+                    body = await broker.objects.get(reference) if reference else stored.body
+                    message = _Message(stored.time, subject, kind, body)
                     self._messages[stream, stored.sequence] = message
             self._read_up_to[stream] = last
 

@@ -18,7 +18,7 @@ from fiamme.protocols.subjects import by_specificity, check_pattern, covers, ove
 from fiamme.protocols.text import one_line
 
 from .addresses import broker_urls, ledger_address
-from .model import BrokerSettings, Settings, TelemetrySettings, WorkerSettings
+from .model import LARGEST_BODY, BrokerSettings, Settings, TelemetrySettings, WorkerSettings
 from .rules import PlainRule, Rule, Rules
 from .toml_text import read_toml
 from .values import annotations_of, read_value
@@ -273,6 +273,11 @@ def _check(settings: Settings) -> None:
                 f'[subjects."{rule.pattern}"] cannot be plain, since it overlaps the subjects of '
                 "Fiamme or of NATS; start the pattern with a word of your own, such as orders"
             )
+    if (settings.broker.max_body or 0) > LARGEST_BODY:
+        raise UsageError(
+            f"[broker] max_body is over the limit of {LARGEST_BODY >> 20}MiB; lower it, and keep "
+            "larger data elsewhere"
+        )
     if settings.broker.replicas > MAX_REPLICAS:
         raise UsageError(f"[broker] replicas is over the broker's limit; use 1 to {MAX_REPLICAS}")
     if settings.worker.first_retry > settings.worker.longest_retry:

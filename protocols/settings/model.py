@@ -16,6 +16,8 @@ from fiamme.protocols.subjects import by_specificity, matches
 from .rules import Rules
 
 _NO_LIMITS = TenantLimits()
+LARGEST_BODY = 256 * 2**20
+"""The most that `max_body` may be, since a ledger keeps a body in one row."""
 
 
 class BrokerSettings(Struct, frozen=True, kw_only=True):
@@ -23,6 +25,7 @@ class BrokerSettings(Struct, frozen=True, kw_only=True):
     fetch: bool = True
     domain: str | None = None
     max_bytes: Bytes | None = None
+    max_body: Bytes | None = None
     token: str | None = None
     user: str | None = None
     password: str | None = None

@@ -257,14 +257,13 @@ def parse_time(text: str) -> float | None:
     return time if 0 < time < LATEST_TIME else None
 
 
-def check_size(subject: str, block: bytes, body: bytes, max_payload: int) -> None:
+def check_size(subject: str, block: bytes, body: bytes, max_payload: int, cure: str) -> None:
     """Refuse an oversized message, headers included. The broker would close the connection."""
     size = len(block) + len(body)
     if size > max_payload:
         raise UsageError(
             f"the message to {subject} is {size:,} bytes with its headers, over the broker's limit "
-            f"of {max_payload:,}; store the data elsewhere and send a reference, or raise the "
-            "broker's max_payload"
+            f"of {max_payload:,}; {cure}, or raise the broker's max_payload"
         )
     if len(block) > MAX_HEADER_BYTES:
         raise UsageError(

@@ -48,7 +48,8 @@ class Signal(NamedTuple):
 def signal_message(question: Question, payload: object, id: str, max_payload: int) -> Outgoing:
     body, content_type = encode_payload(payload)
     block = Answer("ok", body, content_type).headers(id)
-    headers.check_size(f"the question {question.name!r}", block, body, max_payload)
+    cure = "a signal never uses the object store, so send a reference to the data"
+    headers.check_size(f"the question {question.name!r}", block, body, max_payload, cure)
     return Outgoing(f"{SUBJECT}.{question.id}", block, body, True)
 
 

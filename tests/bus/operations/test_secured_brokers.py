@@ -232,6 +232,23 @@ async def test_the_documented_permissions_for_plain_subjects(server):
                 await publisher.publish("orders.new", 2)
 
 
+async def test_the_documented_permissions_for_large_payloads(server):
+    page = DOCS.with_name("large-payloads.md").read_text()
+    granted = " ".join(re.findall(r"`(\$[^`]+)`", page.partition("## Permissions")[2]))
+    subjects = "".join(f'"{subject}"\n' for subject in granted.split())
+    lists = documented_permissions().replace('"fiamme.>"', f'{subjects}"fiamme.>"')
+    config, task = {"broker": {"max_body": "4MB"}}, {"text": "x" * 2**21}
+    with server(lists) as nats:
+        agent, publisher = (
+            Bus(with_login(nats.url, f"{user}:{SECRET}"), config=config)
+            for user in ("agent", "publisher")
+        )
+        async with agent, agent.running(echo()), publisher:
+            for _ in range(2):
+                assert await publisher.request("ping", task, key="k") == task | {"by": "echo"}
+        assert "violation" not in nats.log.read_text().lower()
+
+
 async def test_namespaces_do_not_see_each_other(nats, namespace, ledger):
     seen = {"": [], "_default": []}  # the second is also the name of the first's stream
 
