@@ -1,6 +1,7 @@
 """Recording what an attempt did. Every write here is fenced by the attempt's claim."""
 
 from collections.abc import Callable
+from itertools import compress
 from typing import TypeVar
 
 import msgspec
@@ -25,8 +26,6 @@ class Success(msgspec.Struct):
     """The message re-entered a handler, and the handler published."""
     messages: list[Outgoing]
     statements: list[Statement]
-    lost: bool = False
-    """An earlier run of the transaction found that the claim was lost."""
 
 
 def commit(tx: Transaction, successes: list[Success]) -> list[bool]:
@@ -56,18 +55,16 @@ def commit(tx: Transaction, successes: list[Success]) -> list[bool]:
 
 
 def _commit_with_statements(tx: Transaction, successes: list[Success]) -> list[bool]:
-    """Users' statements go before the fence, so that one that blocks holds no lock of ours."""
-    live = [success for success in successes if not success.lost]
-    tx.change([statement for success in live for statement in success.statements])
-    tx.reserve(sum([len(success.messages) for success in live]))
-    committed = work.commit(tx, [success.completion for success in live])
-    if not all(committed):
-        lost = [success for success, ours in zip(live, committed, strict=True) if not ours]
-        for success in lost:
-            success.lost = True
-        if any(success.statements for success in lost):
-            raise Conflict  # undoes their statements
-    return [not success.lost for success in successes]
+    """Users' statements run only under a current fence, and before any lock of ours is taken."""
+    with_sql = [success for success in successes if success.statements]
+    current = work.current(tx, [success.completion.claim for success in with_sql])
+    ran = list(compress(with_sql, current))
+    tx.change([statement for success in ran for statement in success.statements])
+    tx.reserve(sum([len(success.messages) for success in successes]))
+    committed = work.commit(tx, [success.completion for success in successes])
+    if with_sql and current != list(compress(committed, [s.statements for s in successes])):
+        raise Conflict  # a claim was lost just now, so its statements are undone
+    return committed
 
 
 def fenced(

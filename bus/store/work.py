@@ -82,6 +82,12 @@ def owned(tx: Transaction, claims: list[Claim]) -> list[Work | None]:
     return [ours.get((claim.seq, claim.fence)) for claim in claims]
 
 
+def current(tx: Transaction, claims: list[Claim]) -> list[bool]:
+    """Whether each claim's fence is still the current one. It locks nothing."""
+    fences = set(tx.batch("claimed_fences", [(claim.seq,) for claim in claims]))
+    return [(claim.seq, claim.fence) in fences for claim in claims]
+
+
 def admit(tx: Transaction, rows: list[Row]) -> None:
     """The rows have the columns of the query's batch."""
     tx.batch("admit_work", rows, owner=tx.owner, now=tx.now)

@@ -125,6 +125,11 @@ RETURNING seq;
 SELECT w.seq, fence, state, agent, id, session, named, serial, reply, incident, reason
 FROM batch CROSS JOIN fiamme.work w WHERE w.seq = batch.seq AND w.owner = :owner $LOCK;
 
+-- name: claimed_fences
+-- batch: seq int
+SELECT w.seq, fence FROM batch CROSS JOIN fiamme.work w
+WHERE w.seq = batch.seq AND w.state = 'claimed';
+
 -- name: work_row
 SELECT seq, fence, state, agent, id, session, named, serial, reply, incident, reason
 FROM fiamme.work WHERE seq = :seq $LOCK;

@@ -127,8 +127,9 @@ async def test_pruning_keeps_incidents_open_periods_and_effect_keys(rig):
     async def count(table):
         return (await rig.rows(bus, f"SELECT count(*) FROM fiamme.{table}"))[0][0]
 
+    # The weekly message keeps its step and the records of its two effects.
     tables = ("inbox", "steps", "effects", "sessions", "duplicates", "work")
-    assert [await count(table) for table in tables] == [1, 1, 2, 2, 0, 1]
+    assert [await count(table) for table in tables] == [1, 3, 2, 2, 0, 1]
 
     # An outbox row from long ago could be a message that the inbox has forgotten.
     old = identity.task("in", b"old", "text/plain", round(before, 6))

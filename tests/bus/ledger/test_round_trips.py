@@ -60,7 +60,7 @@ def test_the_usual_transactions_take_three_at_most(database, open_database, monk
     committed, committing = cost(attempts.commit, successes)
 
     assert committed == [True] * count
-    assert (admitting, saving, beginning, ending, committing) == (3, 2, 2, 1, 2)
+    assert (admitting, saving, beginning, ending, committing) == (3, 2, 2, 1, 3)
 
 
 def test_many_keys_take_few_of_the_servers_locks(database, application, open_database):

@@ -9,7 +9,8 @@ import pytest
 
 from fiamme.bus.ledger.blocking import SyncLedger
 from fiamme.bus.ledger.queries import queries
-from fiamme.bus.store import claims, work
+from fiamme.bus.ledger.user_sql import Statement
+from fiamme.bus.store import attempts, claims, work
 from fiamme.bus.store.claims import InboundMessage, Subscription
 from fiamme.protocols.lifecycle import TRANSITIONS, State, diagram
 from fiamme.protocols.wire import headers, identity
@@ -119,6 +120,24 @@ def test_a_write_changes_nothing_once_its_claim_is_lost(write, name, reclaimed):
         assert message.snapshot() == before
 
     write(try_late)
+
+
+def test_a_users_sql_does_not_run_once_the_claim_is_lost(write):
+    def commit_late(tx):
+        late, timely = Message(tx, "late"), Message(tx, "timely")
+        late.force(State.CLAIMED)
+        work.take_back(tx, late.name, crashed=False)
+        fails, passes = (
+            Statement(f"DELETE FROM {t} WHERE 1 = 0", {}) for t in ("no_such_table", "notes")
+        )
+        tx.database.run_sql("CREATE TEMPORARY TABLE notes (text TEXT)", {})
+        successes = [
+            attempts.Success(work.Completion(message.claim, 1.0), None, False, [], [statement])
+            for message, statement in ((late, fails), (timely, passes))
+        ]
+        return attempts.commit(tx, successes)
+
+    assert write(commit_late) == [False, True]
 
 
 GUARD = re.compile(
