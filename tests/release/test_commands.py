@@ -104,7 +104,9 @@ def test_exit_codes_and_json_are_the_releases(release, stored):
     _, release_json = run_lines(release, stored, JSON_LINES)
     statuses, printed = run_lines(TODAY, stored, LINES)
     assert statuses == LINES
-    assert changes(release_json, printed, may_differ=MAY_DIFFER) == []
+    # A correction: the release left the messages behind a `serial` key out of the backlog.
+    corrected = ["$.status --json.backlog[6].in_ledger was 0, and is 3"]
+    assert changes(release_json, printed, may_differ=MAY_DIFFER) == corrected
 
 
 def test_run_logs_json_answers_and_stops_with_0(stored):
