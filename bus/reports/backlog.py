@@ -38,7 +38,7 @@ class Backlog(Struct, frozen=True, kw_only=True):
     in_ledger: int
     """Due in this ledger, where nothing expires. That includes those behind a `serial` key."""
     postponed: int
-    """In this ledger, and not due until their next attempt."""
+    """In this ledger, and not due until their delay ends or their next attempt."""
     oldest_age: float | None
     retention: float
     nearing: bool

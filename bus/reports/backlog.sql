@@ -1,6 +1,6 @@
 -- name: waiting_by_handler
-SELECT agent, handler, count(CASE WHEN state = 'blocked' OR due <= :now THEN 1 END),
-    count(CASE WHEN state = 'ready' AND due > :now THEN 1 END)
+SELECT agent, handler, count(CASE WHEN due <= :now THEN 1 END),
+    count(CASE WHEN state <> 'parked' AND due > :now THEN 1 END)
 FROM fiamme.work WHERE state IN ('ready', 'blocked', 'parked') GROUP BY agent, handler;
 
 -- name: oldest_unsent

@@ -51,6 +51,7 @@ class _Row(NamedTuple):
     reason: str | None
     parent: str | None
     due: float
+    fence: int
     waits: int
     """1 if it is parked in a wait or a sleep."""
     finished: float | None = None
@@ -107,7 +108,9 @@ def _read(tx: Transaction, ids: Collection[str]) -> dict[str, _Session]:
 
 def _pending(session: _Session, subscribers: Subscribers, now: float) -> Iterator[Pending]:
     for row in session.rows:
-        if row.state == "blocked":
+        if row.state in ("ready", "blocked") and row.due > now and not row.fence:
+            yield Pending("delay", row.subject, None, due=row.due)
+        elif row.state == "blocked":
             yield Pending("serial", row.subject, row.agent)
         elif row.state == "ready" and row.due > now:
             yield Pending("retry", row.subject, row.agent, due=row.due)

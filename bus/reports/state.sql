@@ -1,6 +1,7 @@
 -- name: state_unfinished
 -- batch: session text
 SELECT w.session, w.id, w.agent, w.subject, w.source, w.time, w.state, w.reason, w.parent, w.due,
+    w.fence,
     CASE WHEN w.state = 'parked' AND EXISTS (
         SELECT 1 FROM fiamme.waits t WHERE t.handling = w.seq AND t.state = 'open') THEN 1 ELSE 0 END
 FROM batch CROSS JOIN fiamme.work w WHERE w.session = batch.session;
@@ -8,7 +9,7 @@ FROM batch CROSS JOIN fiamme.work w WHERE w.session = batch.session;
 -- name: state_finished
 -- batch: session text
 SELECT i.session, i.id, i.agent, i.subject, i.source, i.time, i.outcome, i.reason, NULL, NULL,
-    0, i.finished, i.sent
+    0, 0, i.finished, i.sent
 FROM batch CROSS JOIN fiamme.inbox i WHERE i.session = batch.session;
 
 -- The outbox has no index on sessions, so one pass serves them all.

@@ -88,6 +88,8 @@ async def test_a_delay_and_a_retry_say_until_when(rig):
     for retry, words in ((0, "pack delayed until"), (1, "order to be tried again by clerk until")):
         state, text = await told(bus, await handled(bus, [clerk(later)], retry))
         assert (state, words in text) == ("waiting", True)
+    state, text = await told(bus, await handled(bus, [clerk(later)], 2, delay="1h"))
+    assert (state, "order delayed until" in text) == ("waiting", True)
 
 
 async def test_a_cancelled_message_leaves_its_session_cancelled(rig):

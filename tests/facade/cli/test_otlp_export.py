@@ -191,3 +191,20 @@ def test_a_disabled_sdk_exports_nothing(cli, project, collector):
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, "OTEL_SDK_DISABLED": "true"}
     cli("publish", "jobs", "{}", env=env)
     assert collector.spans == collector.metrics == []
+
+
+async def test_the_backlog_gauge_leaves_a_running_worker(cli, bus, collector):
+    Path("slow.py").write_text(
+        "import asyncio, fiamme\n"
+        'slow = fiamme.Agent("slow")\n'
+        '@slow.on("jobs", serial=lambda n: n % 2)\n'
+        "async def work(n): await asyncio.sleep(600)\n"
+    )
+
+    def gauge():
+        return [point.value for point in collector.metrics if point.name == "fiamme.backlog"]
+
+    cli.start("run", "slow.py", env={"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url})
+    await eventually(gauge)
+    await bus.publish_many("jobs", range(50))
+    await eventually(lambda: 48 in gauge())
