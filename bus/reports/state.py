@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.store.decisions import INCIDENT_CANCELLED
 from fiamme.bus.store.sessions import verdicts_on
 from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.envelope import Envelope
@@ -14,7 +15,7 @@ from fiamme.protocols.wire.verdicts import Verdict, blocking_verdict
 
 from .subscribers import Subscribers
 
-State = Literal["waiting", "running", "parked", "held", "done", "ended", "cancelled"]
+State = Literal["waiting", "running", "parked", "held", "done", "ended", "cancelled", "skipped"]
 Cause = Literal["broker", "outbox", "delay", "retry", "serial", "queue"]
 
 SENDING_SECONDS = 1.0
@@ -160,10 +161,12 @@ def _state(session: _Session, pending: list[Pending]) -> SessionState:
         state = "ended"
     elif _has_cancelled(session):
         state = "cancelled"
+    elif rows and all(row.state == "skipped" for row in rows):
+        state = "skipped"
     else:
         state = "done" if rows else "waiting"
     finished = None
-    if state in ("done", "ended", "cancelled"):
+    if state in ("done", "ended", "cancelled", "skipped"):
         times = [row.finished for row in rows if row.finished]
         finished = max([*times, verdict.time] if verdict and verdict.final else times)
         pending = []
@@ -185,11 +188,11 @@ def _parked(rows: list[_Row]) -> set[tuple[str, str]]:
 
 
 def _has_cancelled(session: _Session) -> bool:
-    """A sub-task that ended or was given up does not count, nor does a reused key's earlier run."""
+    """Whether a person cancelled one of its messages. A reused key's earlier run does not count."""
     begun = max((row.time for row in session.rows if row.id == session.id), default=0.0)
     return any(
         row.state == "skipped"
-        and not (row.reason or "").startswith("sub-task ")
+        and (row.reason or "").endswith(INCIDENT_CANCELLED)
         and (row.id == session.id or (row.finished or 0.0) >= begun)
         for row in session.rows
     )

@@ -15,6 +15,9 @@ from . import effects, incidents, journal, outbox, sessions, stalls, verdicts, w
 from .effects import EffectId
 from .incidents import Incident
 
+INCIDENT_CANCELLED = "was cancelled"
+"""Ends the reason of a message that a person skipped. Stored ledgers have it, and reports read it."""
+
 
 class Target(NamedTuple):
     kind: Literal["incident", "session"]
@@ -115,7 +118,7 @@ def cancel(tx: Transaction, target: Target) -> list[Incident]:
         if incident.whole_session and incident.session:
             _cancel_session(tx, incident.session)
         for (seq,) in tx.run("held_work", id=incident.id):
-            reason = f"{incident.kind} incident {incident.id[:12]} was cancelled"
+            reason = f"{incident.kind} incident {incident.id[:12]} {INCIDENT_CANCELLED}"
             work.skip(tx, work.load(tx, seq), reason, whole_session=False)
         incidents.close(tx, incident.id, "cancelled")
     return concerned

@@ -11,6 +11,7 @@ from fiamme.bus.reports.session import session_report
 from fiamme.bus.reports.subscribers import subscribers
 from fiamme.cli.render.session import describe_session
 from fiamme.client import core_of
+from tests.agents.conftest import Rig
 from tests.support import eventually
 
 
@@ -104,6 +105,21 @@ async def test_a_cancelled_message_leaves_its_session_cancelled(rig):
     assert (await told(bus, session))[0] == "held"
     await bus.cancel((await bus.incidents())[0].id)
     assert (await told(bus, session))[0] == "cancelled"
+
+
+async def test_a_tick_that_overlapped_is_skipped_and_not_done(fiamme_harness):
+    nightly = Agent("nightly")
+
+    @nightly.every("0 3 * * *", overlap="skip")
+    async def run(_):
+        raise Retry("1h")
+
+    async with fiamme_harness(nightly) as harness:
+        for _ in range(2):
+            await harness.tick(nightly)
+            await harness.settle(advance=0)
+        [(session,)] = await Rig.rows(harness.bus, "SELECT session FROM fiamme.inbox")
+        assert (await told(harness.bus, session))[0] == "skipped"
 
 
 async def test_limits_are_those_that_held_it_and_a_resume_keeps_the_total(rig):
