@@ -16,7 +16,7 @@ from .effects import EffectId
 from .incidents import Incident
 
 INCIDENT_CANCELLED = "was cancelled"
-"""Ends the reason of a message that a person skipped. Stored ledgers have it, and reports read it."""
+"""Ends the stored reason of a message that a person cancelled. Reports look for it."""
 
 
 class Target(NamedTuple):
