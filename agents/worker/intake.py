@@ -48,7 +48,7 @@ class Intake:
 
     def close(self) -> None:
         self.consumer.close()
-        self._queue.expect(-self._downloads.close())
+        self._queue.expect_from_broker(-self._downloads.close(), 0)
 
     def follow(self, binding: Binding) -> None:
         self.binding, rule = binding, binding.rule
@@ -68,7 +68,7 @@ class Intake:
             self.consumer.acknowledge([delivery.ack])
             return
         if self._downloads.waiting or (not delivery.body and reference_in(delivery.headers)):
-            self._queue.expect(1)
+            self._queue.expect_from_broker(1, 0)
             self._downloads.add(delivery)
             return
         if not self._pulled:
@@ -83,7 +83,7 @@ class Intake:
     async def _claim_downloaded(self, delivery: Delivery) -> None:
         """A body that does not fit in memory yet waits in the ledger, for any replica."""
         self._queue.backlog |= self._queue.is_full
-        self._queue.expect(0, len(delivery.body))
+        self._queue.expect_from_broker(0, len(delivery.body))
         await asyncio.wait([self._submit([delivery])])
 
     def _submit(self, deliveries: list[Delivery]) -> asyncio.Future[list[Claim]]:
@@ -126,7 +126,7 @@ class Intake:
             except Exception:
                 key = None  # the attempt meets the same error, and reports it
             inbound.serial = None if key in envelope.chain.holds else key
-        if handler.priority:
+        if handler.priority and not missing:
             with contextlib.suppress(Exception):  # the attempt reports it
                 inbound.head_start = handler.head_start(handler.decode(body, envelope.content_type))
         if rate := settings.rate_limit(subject):

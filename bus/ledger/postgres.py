@@ -58,8 +58,9 @@ _CASTS = {
     "text": "r->>{}",
     "int": "(r->>{})::bigint",
     "real": "(r->>{})::float8",
-    "bytes": "decode(r->>{}, 'base64')",
+    "bytes": "decode(r->>{0}, 'base64')",
 }
+_LARGE_BYTES = 2**20
 # Connection, resources, shutdown, I/O, read-only server, idle too long, deadlock.
 _PASSING = ("08", "53", "57P", "58", "25006", "25P03", "40")
 _TIMEOUTS = ("55P03", "57014")
@@ -294,8 +295,22 @@ class Postgres(Database):
         params = self._escaped(params)
         if queries()[query].columns:
             rows = self._charset.escape_rows(batch) if self._charset else batch
-            params = {**params, "batch": msgspec.json.encode(rows).decode()}
+            if len(document := msgspec.json.encode(rows)) > _LARGE_BYTES:
+                del document
+                return self._add_large(query, params, rows)
+            params = {**params, "batch": document.decode()}
         return self._add(_statement(query, self.schema, self._writing), params)
+
+    def _add_large(self, query: str, params: Params, rows: Sequence[Row]) -> Command:
+        """Large bodies go as parameters of their own. In JSON they are slow, and have a limit."""
+        values, batch = dict(params), [list(row) for row in rows]
+        for row in batch:
+            for column, value in enumerate(row):
+                if isinstance(value, bytes) and len(value) > _LARGE_BYTES:
+                    row[column] = name = f"large_{len(values) - len(params)}"
+                    values[name] = value
+        sql = _statement(query, self.schema, self._writing, len(values) - len(params))
+        return self._add(sql, values | {"batch": msgspec.json.encode(batch).decode()})
 
     def _escaped(self, params: Params) -> Params:
         self._connected()
@@ -418,11 +433,15 @@ def _without_locks(sql: str) -> str:
 
 
 @cache
-def _statement(query: str, schema: str, writing: bool) -> str:
+def _statement(query: str, schema: str, writing: bool, large: int = 0) -> str:
     text, columns = queries()[query][:2]
     if columns:
+        casts = _CASTS
+        if large:  # base64 has no underscore, so no body is taken for one of these names
+            cases = " ".join(f"WHEN 'large_{n}' THEN :large_{n}" for n in range(large))
+            casts = casts | {"bytes": f"CASE r->>{{0}} {cases} ELSE {casts['bytes']} END"}
         # One JSON document is several times cheaper to send than an array for each column.
-        fields = [f"{_CASTS[kind].format(n)} AS {name}" for n, (name, kind) in enumerate(columns)]
+        fields = [f"{casts[kind].format(n)} AS {name}" for n, (name, kind) in enumerate(columns)]
         source = "jsonb_array_elements(CAST(:batch AS jsonb)) AS r"
         text = f"WITH batch AS (SELECT {', '.join(fields)} FROM {source}) {text}"
     return _translate(text if writing else _without_locks(text), schema)
