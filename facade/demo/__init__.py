@@ -1,1 +1,1 @@
-"""`fiamme demo`: duplicates, two crashes and a loop, with real processes."""
+"""`fiamme demo`: duplicates, crashes, an approval and a loop, with real processes."""

@@ -1,4 +1,4 @@
-"""The demo's agents. They run in its folder, where two files stand in for the outside world."""
+"""The demo's agents. They run in its folder, where three files stand in for the outside world."""
 
 import asyncio
 import os
@@ -11,7 +11,7 @@ import msgspec
 from fiamme.agents.agent import Agent
 from fiamme.agents.context.context import Context
 
-BLOG, BILL = "blog.txt", "model-bill.txt"
+BLOG, BILL, BANK = "blog.txt", "model-bill.txt", "refunds.txt"
 TO_BE_KILLED = "FIAMME_DEMO_TO_BE_KILLED"
 AT_CRASH_POINT = "kill me now"
 
@@ -28,9 +28,9 @@ async def exit_with_the_demo() -> AsyncIterator[None]:
     yield
 
 
-writer, reviewer, publisher, alice, bob = (
+writer, reviewer, publisher, clerk, alice, bob = (
     Agent(name, lifespan=exit_with_the_demo)
-    for name in ("writer", "reviewer", "publisher", "alice", "bob")
+    for name in ("writer", "reviewer", "publisher", "clerk", "alice", "bob")
 )
 
 
@@ -49,6 +49,12 @@ async def review(article: Article, ctx: Context) -> None:
 @publisher.on("articles.ready")
 async def post(article: Article, ctx: Context) -> None:
     await ctx.effect("post", post_to_blog, article, check=find_on_blog)
+
+
+@clerk.on("refunds.requested")
+async def refund(order: int, ctx: Context) -> None:
+    if await ctx.wait("approval", order, ask=f"Refund order {order}?", returns=bool):
+        await ctx.effect("refund", _append, BANK, str(order), key=str(order))
 
 
 @alice.on("chat.alice")

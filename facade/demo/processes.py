@@ -65,6 +65,9 @@ class Processes:
             await self.until(f"the {self._running[process]} to start work", reached)
         finally:
             line.cancel()
+        await self.kill(process)
+
+    async def kill(self, process: Process) -> None:
         process.kill()
         await process.wait()
         del self._running[process]

@@ -1,4 +1,4 @@
-"""The demo's two scenarios, the text that it prints, and the counts that it checks."""
+"""The demo's three scenarios, the text that it prints, and the counts that it checks."""
 
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -14,6 +14,7 @@ from fiamme.demo import agents
 from fiamme.demo.processes import Processes
 
 TRIGGERS = 5
+ORDER = 1042
 
 
 class Figure(NamedTuple):
@@ -37,6 +38,7 @@ def figures(night: SessionReport, chat: SessionReport, folder: Path) -> list[Fig
         Figure("  and on the model's bill", len(agents.lines_of(folder / agents.BILL)), 1),
         Figure("articles published", posts, 1),
         Figure("  and on the blog", len(agents.lines_of(folder / agents.BLOG)), 1),
+        Figure("refunds paid", len(agents.lines_of(folder / agents.BANK)), 1),
         Figure("loops stopped", sum(incident.kind == "loop" for incident in chat.incidents), 1),
     ]
 
@@ -58,6 +60,7 @@ class Demo:
     async def run(self) -> list[Figure]:
         night = await self._nightly_article()
         self._trace(night)
+        self._trace(await self._approval())
         chat = await self._thanking_loop()
         self._trace(chat)
         return figures(night, chat, self._folder)
@@ -86,8 +89,21 @@ class Demo:
         await processes.start("publisher")
         return await self._session(receipt.session, "the article")
 
+    async def _approval(self) -> SessionReport:
+        say("", Line("2. A refund that needs a manager's approval", "bold"), "")
+        clerk = await self._processes.start("clerk")
+        receipt = await self._bus.publish("refunds.requested", ORDER)
+        [wait] = await self._processes.until("the clerk's question", self._bus.waits)
+        await self._processes.kill(clerk)
+        say(f'   The clerk asks "{wait.ask}"  ' + Line(f"kill -9 {clerk.pid}", "red"))
+        for _ in range(2):
+            await self._bus.signal(wait.name, wait.key, True)
+        say("   The manager approves twice while it is down. Then it is restarted.")
+        await self._processes.start("clerk")
+        return await self._session(receipt.session, "the refund")
+
     async def _thanking_loop(self) -> SessionReport:
-        say("", Line("2. Two agents that would thank each other for ever", "bold"))
+        say("", Line("3. Two agents that would thank each other for ever", "bold"))
         receipt = await self._bus.publish("chat.alice", "Here is the report.")
         return await self._session(receipt.session, "the thanks to stop")
 

@@ -32,7 +32,7 @@ def command(
         typer.Option("--keep-in", metavar="FOLDER", help="Leave its data in this new folder."),
     ] = None,
 ) -> None:
-    """Watch duplicates, two crashes and a loop being handled, in real processes.
+    """Watch duplicates, crashes, an approval and a loop being handled, in real processes.
 
     It uses a broker and a ledger of its own, and exits non-zero if a promise is not kept.
     """

@@ -66,7 +66,8 @@ def test_it_keeps_its_promises_shows_them_and_leaves_nothing(demo, tmp_path):
     assert httpx.get(said.split()[-1], follow_redirects=True, trust_env=False).status_code == 200
     process.send_signal(signal.SIGINT)
     assert process.wait() == 0
-    assert len(re.findall("kill -9", said)) == len(re.findall("(?m)^Session ", said)) == 2
+    assert len(re.findall("kill -9", said)) == len(re.findall("(?m)^Session ", said)) == 3
+    assert re.search(r"refunds paid +1\n", said)
     assert re.search(r"triggers +5\n.*stopped +4\n", said)
     assert re.search(r"articles published +1\n.*on the blog +1\n", said)
     assert "alice → bob → alice" in said
@@ -82,7 +83,7 @@ def test_a_second_article_fails_it_and_kept_data_can_be_explored(demo):
     assert "not as promised: and on the blog" in process.stdout.read()
     assert process.wait() == 1
     outputs = subprocess.check_output([*FIAMME, "outputs", "--json"], cwd="kept")
-    assert [output["agent"] for output in json.loads(outputs)] == ["publisher"]
+    assert sorted(output["agent"] for output in json.loads(outputs)) == ["clerk", "publisher"]
     assert "is not empty" in demo("--keep-in", "kept").stdout.read()
 
 
