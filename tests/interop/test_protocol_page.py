@@ -98,7 +98,7 @@ async def test_node_and_the_product_agree_on_canonical_bodies(node_folder):
 
 def test_the_page_names_every_header_and_field():
     optional = {f.name: "x" for f in msgspec.structs.fields(Envelope) if not f.required}
-    optional["period_ends"] = 1.0
+    optional["period_ends"] = optional["due"] = 1.0
     chain = Chain(v=1, started=1.0)
     envelope = Envelope(id="x", session="x", subject="x", time=1.0, chain=chain, **optional)
     blocks = [headers.render(envelope), Answer("held", b"", "x", "x", "x", True).headers("x")]
