@@ -16,7 +16,7 @@ from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.relay.notices import Notices
 from fiamme.bus.relay.outbox import Outbox
 from fiamme.bus.relay.signals import Signals
-from fiamme.bus.store import pauses, waits
+from fiamme.bus.store import pauses, settling, waits
 from fiamme.bus.store.decisions import Target
 from fiamme.bus.store.waits import Wait
 from fiamme.protocols.errors import UsageError
@@ -116,6 +116,7 @@ class Admin:
 
     async def decide(self, logic: Callable[[Transaction], R]) -> R:
         result = await self.ledger.write(logic)
+        await settling.settle_all(self.ledger)
         if not await self._outbox.flush(FLUSH_SECONDS):
             log.warning("it is recorded, and other ledgers will hear once an agent can send it")
         return result

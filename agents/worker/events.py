@@ -7,6 +7,7 @@ from fiamme.bus.ledger.transaction import Event
 from fiamme.bus.store.events import (
     DuplicateStopped,
     LeaseLapsed,
+    MessagesLeft,
     UsageRead,
     VerdictRead,
     WorkerLost,
@@ -18,13 +19,20 @@ from fiamme.bus.telemetry.metrics import AGENT
 from fiamme.protocols.settings.rules import DEFAULT_CLASS
 from fiamme.protocols.wire.headers import TRACEPARENT
 
+from .maintenance import Maintenance
 from .poller import Poller
 from .scheduler import Scheduler
 
 log = logging.getLogger("fiamme")
 
 
-def dispatch(events: list[Event], services: Services, scheduler: Scheduler, poller: Poller) -> None:
+def dispatch(
+    events: list[Event],
+    services: Services,
+    scheduler: Scheduler,
+    poller: Poller,
+    maintenance: Maintenance,
+) -> None:
     for event in events:
         match event:
             case UsageRead():
@@ -35,6 +43,8 @@ def dispatch(events: list[Event], services: Services, scheduler: Scheduler, poll
                 services.signals.on_event(event)
             case WorkReady():
                 poller.wake()
+            case MessagesLeft():
+                maintenance.messages_left.set()
             case DuplicateStopped():
                 _report_duplicate(services, event)
             case IncidentOpened(incident, trace_id):

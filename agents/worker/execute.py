@@ -39,7 +39,6 @@ from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.notices import Answer
 from fiamme.protocols.wire.outgoing import answer_to
 from fiamme.protocols.wire.references import reference_in, without_reference
-from fiamme.protocols.wire.verdicts import Verdict
 
 from .outcome import Decision, decide
 from .quarantine import crashes_too_often
@@ -237,12 +236,9 @@ async def _record(attempt: Attempt, decision: Decision) -> Outcome:
         attempt.add_event("postponed", seconds=decision.retry.after)
         if claim.retries >= retries.MOST_RETRIES and attempt.journal.unsaved:
             attempt.journal.unsaved.events.clear()  # or the ledger would grow for ever
-    heard = attempt.guard.verdicts() if isinstance(action, SessionHeld) else []
-    logic = partial(_apply_to_batch, claim=claim, decision=decision, heard=heard)
-    write = partial(attempts.fenced, claim=claim, entries=attempt.journal.take(), logic=logic)
     stops = isinstance(action, SessionHeld) and action.found
     with services.sessions.stopping.counting(claim.envelope.session) if stops else nullcontext():
-        outcome = await services.ledger.write(write) or Outcome.TAKEN_OVER
+        outcome = await _write(attempt, decision) or Outcome.TAKEN_OVER
     if outcome is Outcome.TAKEN_OVER:
         log.warning(
             "%s lost its claim on a message to %s, which another worker took over when this one's "
@@ -262,24 +258,21 @@ async def _record(attempt: Attempt, decision: Decision) -> Outcome:
     return outcome
 
 
-def _apply_to_batch(
-    tx: Transaction, row: Work, claim: Claim, decision: Decision, heard: list[Verdict]
-) -> Outcome:
-    outcome = _apply(tx, row, claim, decision, heard)
-    if claim.batch and outcome is Outcome.HELD:
-        batches.hold_earlier(tx, claim)
-    return outcome
-
-
-def _apply(
-    tx: Transaction, row: Work, claim: Claim, decision: Decision, heard: list[Verdict]
-) -> Outcome:
+def _write(attempt: Attempt, decision: Decision) -> Awaitable[Outcome | None]:
+    ledger, claim, entries = attempt.services.ledger, attempt.claim, attempt.journal.take()
     match decision.action:
         case SessionHeld(found):
-            return verdicts.stop(tx, row, claim, heard, found)
+            failure = attempts.Failure(claim, entries, found, False, attempt.guard.verdicts())
         case Problem() as problem:
-            failed = decision.reason is not None
-            return verdicts.hold_unless_cancelled(tx, row, claim.envelope, problem, failed=failed)
+            failure = attempts.Failure(claim, entries, problem, decision.reason is not None, [])
+        case _:
+            logic = partial(_apply, claim=claim, decision=decision)
+            return ledger.write(partial(attempts.fenced, claim=claim, entries=entries, logic=logic))
+    return ledger.submit(attempts.hold, failure)
+
+
+def _apply(tx: Transaction, row: Work, claim: Claim, decision: Decision) -> Outcome:
+    match decision.action:
         case Park(names, waited):
             return waits.park(tx, row, claim.envelope, names, waited)
         case QueueBehind(serial):

@@ -1,22 +1,24 @@
-"""A worker's housekeeping: pruning, rerouting, and watching the backlog."""
+"""A worker's housekeeping: pruning, rerouting, settling, and watching the backlog."""
 
 import asyncio
 import contextlib
 import logging
 import time
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import anyio
 
 from fiamme.agents.attempt.services import Services
 from fiamme.agents.spec import AgentSpec
-from fiamme.bus.ledger.database import Unavailable
 from fiamme.bus.reports.backlog import backlogs, outbox_age
 from fiamme.bus.store import clock, orphans, schedules
 from fiamme.bus.store.pruning import prune
+from fiamme.bus.store.settling import settle_all
 from fiamme.bus.telemetry.metrics import AGENT
 from fiamme.protocols.errors import BrokerError, FiammeError
+from fiamme.protocols.text import describe_error
 
 log = logging.getLogger("fiamme")
 
@@ -32,13 +34,39 @@ class Maintenance:
     def __init__(self, services: Services, agents: list[AgentSpec]) -> None:
         self._services, self._agents = services, agents
         self._warned: dict[tuple[str, str], tuple[tuple[int, bool], float]] = {}
+        self._failed: dict[str, float] = {}
+        """When each chore's failure was last logged."""
+        self.messages_left = asyncio.Event()
 
     async def run(self) -> None:
+        ledger, streams = self._services.ledger, self._services.broker.streams
         while True:
-            with contextlib.suppress(Unavailable, BrokerError):
-                await prune(self._services.ledger, self._services.broker.streams.rules)
-                await self._free_stranded()
+            await self._try("pruning", prune(ledger, streams.rules))
+            await self._try("rerouting", self._free_stranded(ledger.chore))
             await self._sleep(PRUNE_SECONDS)
+
+    async def settle(self) -> None:
+        """Finish large decisions: this worker's at once, and those of a process that died."""
+        while True:
+            with anyio.move_on_after(PRUNE_SECONDS):
+                await self.messages_left.wait()
+            await self._settle()
+
+    async def _settle(self) -> None:
+        self.messages_left.clear()
+        await self._try("resuming and cancelling", settle_all(self._services.ledger))
+
+    async def _try(self, name: str, chore: Awaitable[None]) -> None:
+        """Messages do not depend on housekeeping, so its failure never stops the worker."""
+        try:
+            await chore
+        except BrokerError:
+            pass  # the connection logs its own trouble
+        except Exception as error:
+            now = time.monotonic()
+            if name not in self._failed or now > self._failed[name] + REMIND_SECONDS:
+                self._failed[name] = now
+                log.warning("%s failed, and will be tried again: %s", name, describe_error(error))
 
     async def follow_deploy(self) -> None:
         """Bring what waits in the ledger in line with this worker's code. Call it at the start."""
@@ -52,10 +80,10 @@ class Maintenance:
             await self._services.ledger.write(
                 partial(schedules.set_within, agent=agent.name, within=within)
             )
-        await self._free_stranded()
+        await self._free_stranded(self._services.ledger.write)
+        await self._settle()  # a run that ends when it is idle must see these messages
 
-    async def _free_stranded(self) -> None:
-        write = self._services.ledger.write
+    async def _free_stranded(self, write: Callable[..., Awaitable[object]]) -> None:
         reviews = [
             partial(
                 orphans.review,
@@ -71,8 +99,7 @@ class Maintenance:
     async def watch_backlog(self) -> None:
         try:
             while True:
-                with contextlib.suppress(FiammeError):  # other tasks log an outage
-                    await self._check_backlog()
+                await self._try("checking the backlog", self._check_backlog())
                 await self._sleep(GAUGE_SECONDS if self._services.metrics else WATCH_SECONDS)
         finally:
             # A short run may not have finished a check, and the next run starts from its mark.

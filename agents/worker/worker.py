@@ -189,6 +189,7 @@ class Worker:
         await self._subscriptions.start(self._tasks)
         self._tasks.start(self._poller.run, "poller")
         self._tasks.start(self._maintenance.run, "maintenance")
+        self._tasks.start(self._maintenance.settle, "settling")
         self._tasks.start(self._maintenance.watch_backlog, "backlog")
         self._tasks.start(self.watchdog.run, "watchdog")
         self._tasks.start(Responder(broker, LedgerView(broker, ledger), self._tasks).run, "queries")
@@ -262,7 +263,7 @@ class Worker:
             self._poller.wake()
 
     def _on_events(self, committed: list[Event]) -> None:
-        events.dispatch(committed, self.services, self.scheduler, self._poller)
+        events.dispatch(committed, self.services, self.scheduler, self._poller, self._maintenance)
         self._outbox.on_events(committed)
 
     def _on_verdict(self, _: bytes, __: bytes, block: bytes | None, body: bytes) -> None:

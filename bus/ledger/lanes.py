@@ -88,6 +88,8 @@ class Lanes:
             outcome = await writer.call(writer.commit_in_lane, group, lane.turns)
             error = outcome.results
             if isinstance(error, Unavailable) and not isinstance(error, Crowded):
+                if group[0].optional:  # it may be too slow, and would delay the main connection
+                    return self._finish(outcome)
                 await asyncio.gather(self._await_ledger(), return_exceptions=True)
                 outcome = await writer.call(writer.commit_in_lane, group, lane.turns)
             if isinstance(outcome.results, Unavailable):  # the main connection waits, and says why

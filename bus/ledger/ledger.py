@@ -97,6 +97,7 @@ class Ledger:
         lazy: bool = False,
         provisional: bool = False,
         lane: str | None = None,
+        optional: bool = False,
     ) -> asyncio.Future[R]:
         """Resolves once the write is durable. Cancelling the future does not stop the write.
 
@@ -110,7 +111,7 @@ class Ledger:
         if self._closed:
             done.set_exception(LedgerError("the ledger is closed; use it inside its `async with`"))
             return done
-        request = Request(operation, item, done, provisional)
+        request = Request(operation, item, done, provisional, optional)
         if lane and self._database.concurrent:
             self._lanes.submit(lane, request)
             return done
@@ -133,6 +134,10 @@ class Ledger:
         self, logic: Callable[[Transaction], R], *, lane: str | None = None
     ) -> asyncio.Future[R]:
         return self.submit(_each, logic, lane=lane)
+
+    def chore(self, logic: Callable[[Transaction], R]) -> asyncio.Future[R]:
+        """Housekeeping, which has a lane of its own. It fails rather than wait out any trouble."""
+        return self.submit(_each, logic, lane="(housekeeping)", optional=True)
 
     def beat(self) -> asyncio.Future[Any]:
         """Let the owner renew its lease. On PostgreSQL that waits for no other write."""
@@ -189,7 +194,9 @@ class Ledger:
                 blocked: list[Request] = []
                 for outcome in await writer.call(writer.commit_in_order, requests):
                     if isinstance(outcome.results, Unavailable) and self.retry_on_outage:
-                        blocked += outcome.requests
+                        blocked += [each for each in outcome.requests if not each.optional]
+                        chores = [each for each in outcome.requests if each.optional]
+                        self._finish(outcome._replace(requests=chores))
                         if str(outcome.results) != trouble:
                             trouble = str(outcome.results)
                             log.error("%s. Nothing is lost; work waits until it clears", trouble)

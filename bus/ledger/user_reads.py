@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import aiosqlite
 
+from fiamme.bus.background import unawaited
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.settings.addresses import is_postgres
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 POSTGRES_CONNECTIONS = 8
 SQLITE_CONNECTIONS = 4
+INTERRUPT_SECONDS = 0.05
 
 _READS_ONLY = "ctx.db.fetch only reads; write with ctx.db.stage, which commits with the handler"
 
@@ -73,30 +75,37 @@ class _SqlitePool:
         self._limit = asyncio.Semaphore(SQLITE_CONNECTIONS)
         self._idle: list[aiosqlite.Connection] = []
         self._connections: list[aiosqlite.Connection] = []
-        self._queries: set[asyncio.Task[Rows]] = set()
+        self._queries: dict[asyncio.Task[Rows], asyncio.Event] = {}
+        """Each running query, and the event that interrupts it."""
 
     async def fetch(self, query: Statement) -> Rows:
         # Cancelling a caller does not stop its SQL, so a task keeps the connection until that ends.
         await self._limit.acquire()
-        task = asyncio.create_task(self._run(query))
-        self._queries.add(task)
-        task.add_done_callback(self._queries.discard)
-        return await asyncio.shield(task)
+        abandoned = asyncio.Event()
+        task = unawaited(asyncio.create_task(self._run(query, abandoned)))
+        self._queries[task] = abandoned
+        task.add_done_callback(self._queries.pop)
+        try:
+            return await asyncio.shield(task)
+        finally:
+            abandoned.set()
 
     async def close(self) -> None:
         while self._queries:
-            for connection in self._connections:
-                await connection.interrupt()
-            await asyncio.wait(self._queries, timeout=0.05)
+            for abandoned in self._queries.values():
+                abandoned.set()
+            await asyncio.wait(self._queries)
         for connection in self._connections:
             await connection.close()
 
-    async def _run(self, query: Statement) -> Rows:
+    async def _run(self, query: Statement, abandoned: asyncio.Event) -> Rows:
         try:
             connection = self._idle.pop() if self._idle else await self._connect()
+            interrupter = asyncio.create_task(_interrupt(connection, abandoned))
             try:
                 rows = await connection.execute_fetchall(query.sql, for_sqlite(query.params))
             finally:
+                interrupter.cancel()
                 self._idle.append(connection)
         finally:
             self._limit.release()
@@ -108,3 +117,10 @@ class _SqlitePool:
         connection.row_factory = sqlite3.Row
         await connection.execute("PRAGMA query_only = ON")
         return connection
+
+
+async def _interrupt(connection: aiosqlite.Connection, abandoned: asyncio.Event) -> None:
+    await abandoned.wait()
+    while True:  # an interrupt does nothing to a query that has not yet begun
+        await connection.interrupt()
+        await asyncio.sleep(INTERRUPT_SECONDS)

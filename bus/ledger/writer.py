@@ -37,6 +37,8 @@ class Request(Struct):
     item: Any
     done: asyncio.Future[Any]
     provisional: bool = False
+    optional: bool = False
+    """It fails if the ledger is unavailable to it, where other requests wait."""
 
 
 class Outcome(NamedTuple):

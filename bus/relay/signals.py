@@ -50,6 +50,8 @@ class Signals:
             consumer.close()
 
     async def follow(self, agent: str) -> None:
+        if agent in self._consumers:
+            return  # the lock lets one waiter through for each turn of the event loop
         async with self._starting:
             if agent not in self._consumers:
                 consumer = PullConsumer(

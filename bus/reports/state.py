@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.store.decisions import INCIDENT_CANCELLED
 from fiamme.bus.store.sessions import verdicts_on
+from fiamme.bus.store.settling import INCIDENT_CANCELLED
 from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.envelope import Envelope
 from fiamme.protocols.wire.verdicts import Verdict, blocking_verdict

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from itertools import compress
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from fiamme.bus.ledger.database import Conflict
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.ledger.user_sql import Statement
+from fiamme.protocols.lifecycle import Outcome
 from fiamme.protocols.wire.outgoing import Outgoing
+from fiamme.protocols.wire.verdicts import Verdict
 
 from . import batches, journal, outbox, sessions, verdicts, work
+from .incidents import Case, Problem
 from .journal import Entries
 from .sessions import UsageDelta
 from .work import Claim, Completion, Work
@@ -26,6 +29,16 @@ class Success(msgspec.Struct):
     """The message re-entered a handler, and the handler published."""
     messages: list[Outgoing]
     statements: list[Statement]
+
+
+class Failure(NamedTuple):
+    """An attempt whose message has a problem of its own, or whose session may not go on."""
+
+    claim: Claim
+    entries: Entries | None
+    cause: Problem | verdicts.Stop | None
+    failed: bool
+    heard: list[Verdict]
 
 
 def commit(tx: Transaction, successes: list[Success]) -> list[bool]:
@@ -73,6 +86,22 @@ def fenced(
     """Write the entries and run `logic`, or return None if the claim was lost."""
     [row] = save(tx, [(claim, entries)])
     return logic(tx, row) if row else None
+
+
+def hold(tx: Transaction, failures: list[Failure]) -> list[Outcome | None]:
+    """Hold many messages in a few statements. None where the claim was lost."""
+    rows = save(tx, [(each.claim, each.entries) for each in failures])
+    cases, stopped = [], []
+    for row, (claim, _, cause, failed, heard) in zip(rows, failures, strict=True):
+        if row and isinstance(cause, Problem):
+            cases.append(Case(row, claim.envelope, cause, failed))
+        elif row and not isinstance(cause, Problem):
+            stopped.append(verdicts.Stopped(row, claim, heard, cause))
+    outcomes = verdicts.hold_unless_cancelled(tx, cases) | verdicts.stop_all(tx, stopped)
+    for row, (claim, *_) in zip(rows, failures, strict=True):
+        if row and claim.batch and outcomes[row.seq] is Outcome.HELD:
+            batches.hold_earlier(tx, claim)
+    return [outcomes[row.seq] if row else None for row in rows]
 
 
 def save(tx: Transaction, attempts: list[tuple[Claim, Entries | None]]) -> list[Work | None]:

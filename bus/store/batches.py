@@ -73,9 +73,11 @@ def commit_earlier(tx: Transaction, leader: Completion) -> None:
 
 def hold_earlier(tx: Transaction, claim: Claim) -> None:
     leader: Work = work.load(tx, claim.seq)
-    for row in [work.load(tx, seq) for seq in _earlier(tx, claim)]:
-        if leader.incident and work.hold(tx, row, leader.incident, leader.reason or ""):
-            incidents.answer_held(tx, row.reply, leader.incident, leader.reason or "")
+    if leader.incident:
+        rows = work.load_all(tx, [(seq,) for seq in _earlier(tx, claim)])
+        holds = [work.Hold(row, leader.incident, leader.reason or "") for row in rows]
+        for held in work.hold(tx, holds):
+            incidents.answer_held(tx, held.work.reply, held.incident, held.reason)
 
 
 def _earlier(tx: Transaction, claim: Claim) -> list[int]:

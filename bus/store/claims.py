@@ -20,7 +20,7 @@ from fiamme.protocols.wire.verdicts import Verdict, blocking_verdict
 
 from . import duplicates, incidents, sessions, verdicts, work
 from .events import DuplicateStopped, wake
-from .incidents import Problem
+from .incidents import Case, Problem
 from .work import Claim
 
 
@@ -201,11 +201,11 @@ def _admit(
             inbound.headers, inbound.body, e.tenant, due,
         ))  # fmt: skip
     work.admit(tx, rows)
-    for seq, inbound, cause in stopped:
-        if isinstance(cause, Problem):
-            incidents.hold(tx, work.load(tx, seq), inbound.envelope, cause)
-        elif cause:
-            verdicts.enforce(tx, work.load(tx, seq), inbound.envelope, cause)
+    if stopped:
+        loaded = work.load_all(tx, [(seq,) for seq, _, _ in stopped])
+        causes = [(row, i.envelope, why) for row, (_, i, why) in zip(loaded, stopped, strict=True)]
+        incidents.hold(tx, [Case(r, e, why) for r, e, why in causes if isinstance(why, Problem)])
+        verdicts.enforce(tx, [(r, e, why) for r, e, why in causes if isinstance(why, Verdict)])
 
 
 def _stale(inbound: InboundMessage) -> Problem:

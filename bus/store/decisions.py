@@ -1,4 +1,7 @@
-"""A person's decision to resume or cancel an incident or a session. Both are safe to repeat."""
+"""A person's decision to resume or cancel an incident or a session. Both are safe to repeat.
+
+Each moves one batch of a large incident's messages, and leaves the rest to `settling`.
+"""
 
 import re
 from collections.abc import Sequence
@@ -11,12 +14,9 @@ from fiamme.protocols.errors import UsageError
 from fiamme.protocols.wire.fingerprints import fingerprint
 from fiamme.protocols.wire.outgoing import freed_notice
 
-from . import effects, incidents, journal, outbox, sessions, stalls, verdicts, waits, work
+from . import effects, incidents, journal, outbox, sessions, settling, stalls, verdicts, waits
 from .effects import EffectId
 from .incidents import Incident
-
-INCIDENT_CANCELLED = "was cancelled"
-"""Ends the stored reason of a message that a person cancelled. Reports look for it."""
 
 
 class Target(NamedTuple):
@@ -76,7 +76,6 @@ def resume(
     for incident in still_open:
         if question := incident.evidence.get("question"):
             waits.discard_answer(tx, incident.id, question)
-        journal.mark_resumed(tx, incident.id, incident.kind)
         if incident.whole_session and incident.state == "open" and incident.session:
             _resume_session(tx, incident.session, intent)
         elif incident.evidence.get("rule") in ("max_tokens", "max_cost"):  # after an ending
@@ -117,10 +116,8 @@ def cancel(tx: Transaction, target: Target) -> list[Incident]:
     if incident.closed is None:
         if incident.whole_session and incident.session:
             _cancel_session(tx, incident.session)
-        for (seq,) in tx.run("held_work", id=incident.id):
-            reason = f"{incident.kind} incident {incident.id[:12]} {INCIDENT_CANCELLED}"
-            work.skip(tx, work.load(tx, seq), reason, whole_session=False)
         incidents.close(tx, incident.id, "cancelled")
+        settling.settle(tx, incident.id)
     return concerned
 
 

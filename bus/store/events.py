@@ -13,6 +13,10 @@ class WorkReady(Event, frozen=True):
     """A message or an outbox row now waits in the ledger for a worker to take it."""
 
 
+class MessagesLeft(Event, frozen=True):
+    """A closed incident may still hold messages, which `settling` must move."""
+
+
 class RowsToSend(Event, frozen=True):
     """Outbox rows, by number, that this process now owns and must publish."""
 

@@ -3,7 +3,7 @@
 import os
 import re
 from base64 import b64encode
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -17,7 +17,8 @@ from fiamme.protocols.wire.fingerprints import fingerprint
 from fiamme.protocols.wire.notices import INCIDENT_SUBJECT, Answer
 from fiamme.protocols.wire.outgoing import Outgoing
 
-from . import outbox, work
+from . import journal, outbox, work
+from .events import MessagesLeft
 from .work import Work
 
 SHOWN_MESSAGES = 20
@@ -80,6 +81,16 @@ class Problem(msgspec.Struct, frozen=True):
     whole_session: bool = False
 
 
+class Case(NamedTuple):
+    """A message that has a problem."""
+
+    row: Work
+    envelope: Envelope
+    problem: Problem
+    failed: bool = False
+    known_as: str | None = None
+
+
 def open_incident(
     tx: Transaction,
     problem: Problem,
@@ -136,25 +147,28 @@ def close(tx: Transaction, id: str, state: Literal["resumed", "cancelled"]) -> N
     tx.run("close_incident", id=id, state=state, now=tx.now)
 
 
-def hold(
-    tx: Transaction,
-    row: Work,
-    envelope: Envelope,
-    problem: Problem,
-    *,
-    failed: bool = False,
-    known_as: str | None = None,
-) -> None:
-    """Put a message in the incident for this problem."""
-    incident = open_incident(tx, problem, row.agent, envelope, known_as=known_as)
-    reason = printable(problem.reason)
-    if until := problem.evidence.get("until"):
-        tx.run("set_incident_expiry", id=incident, expires=until)
-    # A caller goes on waiting for a sub-task that will resume by itself.
-    if work.hold(tx, row, incident, reason, failed=failed) and not (
-        until and envelope.chain.scopes
-    ):
-        answer_held(tx, row.reply, incident, reason)
+def hold(tx: Transaction, cases: list[Case]) -> None:
+    """Put each message in the incident for its problem."""
+    ids: dict[tuple[str, ...], str] = {}
+    holds, expiries, patient = [], {}, set()
+    for row, envelope, problem, failed, known_as in cases:
+        if problem.signature not in ids:
+            ids[problem.signature] = open_incident(
+                tx, problem, row.agent, envelope, known_as=known_as
+            )
+        holds.append(work.Hold(row, ids[problem.signature], printable(problem.reason), failed))
+        if until := problem.evidence.get("until"):
+            expiries[ids[problem.signature]] = until
+            if envelope.chain.scopes:  # its caller waits for a sub-task that will resume by itself
+                patient.add(row.seq)
+    for id, until in expiries.items():
+        tx.run("set_incident_expiry", id=id, expires=until)
+    callers: dict[tuple[str, str], list[str]] = {}
+    for held in work.hold(tx, holds):
+        if held.work.reply and held.work.seq not in patient:
+            callers.setdefault((held.incident, held.reason), []).append(held.work.reply)
+    for (incident, reason), tokens in callers.items():
+        answer_held(tx, " ".join(tokens), incident, reason)
 
 
 def answer_held(tx: Transaction, tokens: str | None, incident: str, reason: str) -> None:
@@ -167,7 +181,19 @@ def answer_held(tx: Transaction, tokens: str | None, incident: str, reason: str)
 
 def release(tx: Transaction, incident: str) -> None:
     close(tx, incident, "resumed")  # first, as it waits for a message that is joining
-    work.resume(tx, incident)
+    for _, kind, state, *_ in tx.run("incident", id=incident):
+        if state == "resumed":
+            resume_batch(tx, incident, kind)
+
+
+def resume_batch(tx: Transaction, incident: str, kind: str) -> bool:
+    """The oldest messages go first. True if there may be more."""
+    numbers = tx.run("next_held", id=incident, limit=work.BATCH)
+    journal.mark_resumed(tx, numbers, kind)
+    work.resume(tx, numbers)
+    if more := len(numbers) == work.BATCH:
+        tx.events.append(MessagesLeft())
+    return more
 
 
 def load(tx: Transaction, id: str, *, payloads: bool = False) -> Incident:

@@ -39,3 +39,10 @@ SELECT body FROM fiamme.work WHERE seq = :seq;
 
 -- name: close_incident
 UPDATE fiamme.incidents SET state = :state, closed = :now WHERE id = :id AND closed IS NULL;
+
+-- name: next_held
+SELECT seq FROM fiamme.work WHERE incident = :id ORDER BY seq LIMIT :limit;
+
+-- name: unsettled_incidents
+SELECT id FROM fiamme.incidents i
+WHERE closed IS NOT NULL AND EXISTS (SELECT 1 FROM fiamme.work w WHERE w.incident = i.id);

@@ -67,12 +67,12 @@ def write_late_step(tx: Transaction, step: Record) -> None:
     tx.run("write_late_step", **step._asdict())
 
 
-def mark_resumed(tx: Transaction, incident: str, kind: str) -> None:
+def mark_resumed(tx: Transaction, messages: list[Row], kind: str) -> None:
     """After `failed`, steps may run again. After `diverged`, the new path is accepted."""
     if kind in ("failed", "diverged"):
-        tx.run("mark_resumed", incident=incident, kind=kind)
+        tx.batch("mark_resumed", messages, kind=kind)
     if kind == "diverged":
-        tx.run("forget_failures", incident=incident)
+        tx.batch("forget_failures", messages)
 
 
 def forget_steps(tx: Transaction, messages: list[int], names: Sequence[str]) -> None:

@@ -25,17 +25,19 @@ FROM fiamme.work WHERE seq = :seq
 ON CONFLICT (handling, kind, name) DO NOTHING;
 
 -- name: mark_resumed
+-- batch: seq int
 UPDATE fiamme.steps
 SET resumed = :kind, version = CASE WHEN :kind = 'diverged' THEN NULL ELSE version END
-WHERE handling IN (SELECT seq FROM fiamme.work WHERE incident = :incident);
+WHERE handling IN (SELECT seq FROM batch);
 
 -- name: adopt_records
 UPDATE fiamme.steps SET version = :version
 WHERE handling = :seq AND resumed = 'diverged' AND version IS NULL;
 
 -- name: forget_failures
+-- batch: seq int
 DELETE FROM fiamme.steps
-WHERE kind = 'failure' AND handling IN (SELECT seq FROM fiamme.work WHERE incident = :incident);
+WHERE kind = 'failure' AND handling IN (SELECT seq FROM batch);
 
 -- name: forget_record
 DELETE FROM fiamme.steps WHERE handling = :seq AND kind = :kind AND name = :name;

@@ -5,11 +5,13 @@ Open incidents and their messages, open periods, effect keys and each schedule's
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.transaction import Transaction
+from fiamme.protocols.errors import LedgerError
 from fiamme.protocols.settings.rules import Rules
 
 from . import clock, stalls
@@ -21,7 +23,15 @@ BURST_ROWS = 100_000  # the inbox may grow by this much before pruning gives up 
 MARGIN_SECONDS = 1.0  # the broker expires a message a moment late
 REST_PER_SECOND_OF_WORK = 9
 DAY = 86400.0
-LANE = "(housekeeping)"
+_SMALL_TABLES = (
+    "workers",
+    "admissions",
+    "commits",
+    "clocks",
+    "spending",
+    "estimates",
+    "limit_turns",
+)
 
 
 class _Progress(NamedTuple):
@@ -32,12 +42,39 @@ class _Progress(NamedTuple):
 
 
 async def prune(ledger: Ledger, rules: Rules) -> None:
-    """In small transactions, with rests between, unless the inbox keeps growing meanwhile."""
+    """In small transactions, with rests between, unless the inbox keeps growing meanwhile.
+
+    A part that fails stops no other. Its error is raised at the end.
+    """
     retention = {rule.name: rule.retention for rule in rules.all()}
     longest = max(retention.values())
-    for rule in {*retention, *await ledger.read(_rules_in_use)}:
-        await _prune_rule(ledger, rule, retention.get(rule, longest))
-    await ledger.write(partial(_prune_the_rest, retention=longest), lane=LANE)
+    jobs: list[Callable[[], Awaitable[None]]] = [
+        *(
+            partial(_prune_rule, ledger, rule, retention.get(rule, longest))
+            for rule in {*retention, *await ledger.read(_rules_in_use)}
+        ),
+        *(partial(_prune_table, ledger, table, longest) for table in ("questions", "incidents")),
+        partial(_prune_table, ledger, "verdicts", max(longest, DAY)),
+        partial(ledger.chore, partial(_prune_the_rest, retention=max(longest, DAY))),
+    ]
+    errors = []
+    for job in jobs:
+        try:
+            await job()
+        except LedgerError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+async def _prune_table(ledger: Ledger, table: str, retention: float) -> None:
+    def prune_chunk(tx: Transaction) -> int:
+        return len(tx.run(f"prune_{table}", cutoff=clock.read(tx).passed - retention, limit=CHUNK))
+
+    started = time.perf_counter()
+    while await ledger.chore(prune_chunk) == CHUNK:
+        await asyncio.sleep(time.perf_counter() - started)
+        started = time.perf_counter()
 
 
 async def _prune_rule(ledger: Ledger, rule: str, retention: float) -> None:
@@ -45,7 +82,7 @@ async def _prune_rule(ledger: Ledger, rule: str, retention: float) -> None:
     while True:
         limit = LARGEST_CHUNK if growth > BURST_ROWS else CHUNK
         chunk = partial(_prune_chunk, rule=rule, retention=retention, limit=limit, after=newest)
-        if not (progress := await ledger.write(chunk, lane=LANE)):
+        if not (progress := await ledger.chore(chunk)):
             return
         newest, growth = progress.newest, max(0, growth + progress.added - limit)
         if growth <= BURST_ROWS:
@@ -78,18 +115,7 @@ def _prune_chunk(
 
 
 def _prune_the_rest(tx: Transaction, retention: float) -> None:
-    now = clock.read(tx).passed
-    stalls.end(tx, tx.run("expired_stalls", cutoff=now - max(retention, DAY)))
-    tx.run("prune_questions", cutoff=now - retention)
-    tx.run("prune_incidents", cutoff=now - retention)
-    for table in (
-        "verdicts",
-        "workers",
-        "admissions",
-        "commits",
-        "clocks",
-        "spending",
-        "estimates",
-        "limit_turns",
-    ):
-        tx.run(f"prune_{table}", cutoff=now - max(retention, DAY))
+    cutoff = clock.read(tx).passed - retention
+    stalls.end(tx, tx.run("expired_stalls", cutoff=cutoff))
+    for table in _SMALL_TABLES:
+        tx.run(f"prune_{table}", cutoff=cutoff)

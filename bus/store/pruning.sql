@@ -26,7 +26,7 @@ WHERE s.session IN (SELECT session FROM fiamme.inbox WHERE seq IN (SELECT seq FR
     AND NOT EXISTS (
         SELECT 1 FROM fiamme.inbox i
         WHERE i.session = s.session AND i.seq NOT IN (SELECT seq FROM batch))
-    AND s.session NOT IN (SELECT session FROM fiamme.outbox WHERE session IS NOT NULL);
+    AND NOT EXISTS (SELECT 1 FROM fiamme.outbox o WHERE o.session = s.session AND o.owner IS NULL);
 
 -- name: delete_inbox
 -- batch: seq int
@@ -51,15 +51,23 @@ DELETE FROM fiamme.duplicates WHERE token IN (
 RETURNING 1;
 
 -- name: prune_incidents
-DELETE FROM fiamme.incidents
-WHERE closed < :cutoff OR (closed IS NULL AND state = 'observed' AND opened < :cutoff
-    AND kind NOT IN ('unattended', 'overdue'));
+DELETE FROM fiamme.incidents WHERE id IN (
+    SELECT id FROM fiamme.incidents i
+    WHERE (closed < :cutoff OR (closed IS NULL AND state = 'observed' AND opened < :cutoff
+            AND kind NOT IN ('unattended', 'overdue')))
+        AND NOT EXISTS (SELECT 1 FROM fiamme.work w WHERE w.incident = i.id)
+    LIMIT :limit $SKIP_LOCKED)
+RETURNING 1;
 
 -- name: prune_verdicts
-DELETE FROM fiamme.verdicts AS v WHERE v.time < :cutoff AND v.state <> 'held'
-    AND NOT EXISTS (SELECT 1 FROM fiamme.inbox i WHERE i.session = v.session)
-    AND NOT EXISTS (SELECT 1 FROM fiamme.work w WHERE w.session = v.session)
-    AND v.session NOT IN (SELECT session FROM fiamme.outbox WHERE session IS NOT NULL);
+DELETE FROM fiamme.verdicts WHERE scope IN (
+    SELECT scope FROM fiamme.verdicts v WHERE v.time < :cutoff AND v.state <> 'held'
+        AND NOT EXISTS (SELECT 1 FROM fiamme.inbox i WHERE i.session = v.session)
+        AND NOT EXISTS (SELECT 1 FROM fiamme.work w WHERE w.session = v.session)
+        AND NOT EXISTS (
+            SELECT 1 FROM fiamme.outbox o WHERE o.session = v.session AND o.owner IS NULL)
+    LIMIT :limit $SKIP_LOCKED)
+RETURNING 1;
 
 -- name: prune_workers
 DELETE FROM fiamme.workers WHERE state <> 'running' AND seen < :cutoff;

@@ -1,6 +1,6 @@
 """Holding, resuming, ending and cancelling a whole session, here and in every other ledger."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,8 +14,8 @@ from fiamme.protocols.wire.outgoing import verdict_notice
 from fiamme.protocols.wire.verdicts import Verdict, VerdictState, blocking_verdict, next_generation
 
 from . import incidents, journal, outbox, sessions, stalls, work
-from .events import VerdictRead
-from .incidents import Problem
+from .events import MessagesLeft, VerdictRead
+from .incidents import Case, Problem
 from .work import Claim, Work
 
 SHOWN_REPEATS = 8
@@ -89,6 +89,9 @@ def apply(tx: Transaction, verdict: Verdict) -> None:
     if state == "resumed":
         tx.run("rebase_session", session=session)
     open_incidents = tx.run("incidents_of_session", session=session)
+    if state == "cancelled" and verdict.scope == session:
+        for id, _ in open_incidents:
+            _cancel_if_large(tx, id, verdict)
     if verdict.final:
         _skip_waiting(tx, session, [verdict])
     if state == "cancelled" and verdict.scope == session:
@@ -103,15 +106,25 @@ def apply(tx: Transaction, verdict: Verdict) -> None:
             incidents.release(tx, id)
 
 
+def _cancel_if_large(tx: Transaction, incident: str, verdict: Verdict) -> None:
+    """Leave the messages to `settling`, if they are many and the verdict covers them all."""
+    if tx.value("held_count", id=incident) > work.BATCH:
+        incidents.lock(tx, incident)
+        if not tx.run("held_beyond", id=incident, session=verdict.session, time=verdict.time):
+            incidents.close(tx, incident, "cancelled")
+            tx.events.append(MessagesLeft())
+
+
 def _skip_waiting(tx: Transaction, session: str, final: list[Verdict]) -> None:
     """`end_session` skips ready and blocked messages; `cancel` also skips held ones."""
-    by_scope, emptied = {verdict.scope: verdict for verdict in final}, set()
+    by_scope, reasons = {verdict.scope: verdict for verdict in final}, {}
     for seq, subject, block, state in tx.run("idle_work_of_session", session=session):
         verdict = blocking_verdict(by_scope, headers.read(subject, block))
         if verdict and (state != State.HELD or verdict.state == "cancelled"):
-            row = work.load(tx, seq)
-            work.skip(tx, row, why_skipped(verdict), whole_session=True)
-            emptied.add(row.incident)
+            reasons[seq] = why_skipped(verdict)
+    rows = work.load_all(tx, [(seq,) for seq in reasons])
+    work.skip_all(tx, [work.Skip(row, reasons[row.seq], whole_session=True) for row in rows])
+    emptied = {row.incident for row in rows}
     for id in filter(None, emptied):
         incidents.lock(tx, id)
         if not (tx.value("held_count", id=id) or incidents.load(tx, id).whole_session):
@@ -136,27 +149,33 @@ def end(tx: Transaction, envelope: Envelope, reason: str) -> None:
     issue(tx, scope, envelope.session, "ended", begun, reason=reason, spared=spared)
 
 
-def enforce(tx: Transaction, row: Work, envelope: Envelope, verdict: Verdict) -> Outcome:
-    """Skip or hold a message that `verdict` blocks."""
-    if verdict.final:
-        work.skip(tx, row, why_skipped(verdict), whole_session=True)
-        return Outcome.SKIPPED
-    problem = _session_problem(verdict.kind or "loop", envelope, verdict.reason, {})
-    incidents.hold(tx, row, envelope, problem, known_as=verdict.incident)
-    return Outcome.HELD
+def enforce(tx: Transaction, blocked: list[tuple[Work, Envelope, Verdict]]) -> dict[int, Outcome]:
+    """Skip or hold each message, which its verdict blocks. Gives the outcomes by number."""
+    skips, cases = [], []
+    for row, envelope, verdict in blocked:
+        if verdict.final:
+            skips.append(work.Skip(row, why_skipped(verdict), whole_session=True))
+        else:
+            problem = _session_problem(verdict.kind or "loop", envelope, verdict.reason, {})
+            cases.append(Case(row, envelope, problem, known_as=verdict.incident))
+    work.skip_all(tx, skips)
+    incidents.hold(tx, cases)
+    return {row.seq: Outcome.SKIPPED if v.final else Outcome.HELD for row, _, v in blocked}
 
 
-def hold_unless_cancelled(
-    tx: Transaction, row: Work, envelope: Envelope, problem: Problem, *, failed: bool
-) -> Outcome:
+def hold_unless_cancelled(tx: Transaction, cases: list[Case]) -> dict[int, Outcome]:
     """A cancelled session or sub-task opens no incident, unless a person must settle an effect."""
-    sessions.lock(tx, envelope.session)
-    scopes = envelope.session, *envelope.chain.scopes
-    verdict = blocking_verdict(sessions.verdicts_on(tx, scopes), envelope)
-    if verdict and verdict.state == "cancelled" and problem.kind != "in_doubt":
-        return enforce(tx, row, envelope, verdict)
-    incidents.hold(tx, row, envelope, problem, failed=failed)
-    return Outcome.HELD
+    sessions.lock(tx, *[case.envelope.session for case in cases])
+    scopes = {s for case in cases for s in (case.envelope.session, *case.envelope.chain.scopes)}
+    in_force, cancelled, held = sessions.verdicts_on(tx, scopes), [], []
+    for case in cases:
+        verdict = blocking_verdict(in_force, case.envelope)
+        if verdict and verdict.state == "cancelled" and case.problem.kind != "in_doubt":
+            cancelled.append((case.row, case.envelope, verdict))
+        else:
+            held.append(case)
+    incidents.hold(tx, held)
+    return {case.row.seq: Outcome.HELD for case in held} | enforce(tx, cancelled)
 
 
 class Stop(msgspec.Struct, frozen=True):
@@ -168,6 +187,37 @@ class Stop(msgspec.Struct, frozen=True):
     generation: int
     """The resume that the finding took into account."""
     evidence: dict[str, Any] = {}
+
+
+class Stopped(NamedTuple):
+    """The arguments of `stop`."""
+
+    row: Work
+    claim: Claim
+    heard: list[Verdict]
+    found: Stop | None
+
+
+def stop_all(tx: Transaction, messages: list[Stopped]) -> dict[int, Outcome]:
+    """Like `stop`. Once a session's first message has had its turn, the others share statements."""
+    outcomes: dict[int, Outcome] = {}
+    sessions.lock(tx, *[each.claim.envelope.session for each in messages])
+    turns: set[tuple[str, bytes]] = set()
+    later = []
+    for each in messages:
+        if (turn := (each.claim.envelope.session, msgspec.json.encode(each.heard))) in turns:
+            later.append(each)
+        else:
+            turns.add(turn)
+            outcomes[each.row.seq] = stop(tx, *each)
+    in_force = sessions.refresh(tx, [each.claim.envelope for each in later], fresh=False)
+    blocked = [
+        (each.row, each.claim.envelope, verdict)
+        for each in later
+        if (verdict := blocking_verdict(in_force, each.claim.envelope))
+    ]
+    outcomes |= enforce(tx, blocked)
+    return outcomes | {e.row.seq: stop(tx, *e) for e in later if e.row.seq not in outcomes}
 
 
 def stop(
@@ -185,7 +235,8 @@ def stop(
         problem = _breach_problem(tx, claim, found)
         if latest and latest.final and latest.covers(envelope):
             # Hold this message alone, because holding the session would undo its ending.
-            incidents.hold(tx, row, envelope, msgspec.structs.replace(problem, whole_session=False))
+            alone = msgspec.structs.replace(problem, whole_session=False)
+            incidents.hold(tx, [Case(row, envelope, alone)])
             return Outcome.HELD
         blocking = issue(
             tx,
@@ -200,7 +251,7 @@ def stop(
     if not blocking:
         work.postpone(tx, row, 0)
         return Outcome.POSTPONED
-    return enforce(tx, row, envelope, blocking)
+    return enforce(tx, [(row, envelope, blocking)])[row.seq]
 
 
 def observe(tx: Transaction, claim: Claim, found: Stop) -> None:

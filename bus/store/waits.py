@@ -117,7 +117,7 @@ def park(
     sessions.lock(tx, envelope.session)
     scopes = envelope.session, *envelope.chain.scopes
     if (verdict := blocking_verdict(sessions.verdicts_on(tx, scopes), envelope)) and verdict.final:
-        return verdicts.enforce(tx, row, envelope, verdict)
+        return verdicts.enforce(tx, [(row, envelope, verdict)])[row.seq]
     tx.lock("question", *(wait.question for wait in of_message(tx, row.seq) if wait.question))
     open_waits = [wait for wait in of_message(tx, row.seq) if wait.state == "open"]
     cancel(tx, row, [wait.name for wait in open_waits if wait.name not in names])

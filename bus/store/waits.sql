@@ -86,13 +86,17 @@ WHERE w.session = :session AND t.handling = w.seq AND t.state = 'open' AND q.id 
 ORDER BY t.opened LIMIT :limit OFFSET :offset;
 
 -- name: drop_waits
-UPDATE fiamme.waits SET state = 'dropped' WHERE handling = :seq AND state = 'open'
-RETURNING name;
+-- batch: seq int
+UPDATE fiamme.waits SET state = 'dropped' WHERE handling IN (SELECT seq FROM batch) AND state = 'open'
+RETURNING handling, name;
 
 -- name: delete_waits
 -- batch: seq int
 DELETE FROM fiamme.waits WHERE handling IN (SELECT seq FROM batch);
 
 -- name: prune_questions
-DELETE FROM fiamme.questions AS q
-WHERE q.used < :cutoff AND NOT EXISTS (SELECT 1 FROM fiamme.waits w WHERE w.question = q.id);
+DELETE FROM fiamme.questions WHERE id IN (
+    SELECT id FROM fiamme.questions q
+    WHERE q.used < :cutoff AND NOT EXISTS (SELECT 1 FROM fiamme.waits w WHERE w.question = q.id)
+    LIMIT :limit $SKIP_LOCKED)
+RETURNING 1;

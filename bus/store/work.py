@@ -20,6 +20,8 @@ from . import journal, outbox
 from .events import wake
 
 QUARANTINE_AFTER_CRASHES = 2
+BATCH = 500
+"""How many held messages one transaction resumes or skips."""
 NO_RESULT = Answer("ok", b"null", "application/json")
 
 
@@ -68,11 +70,31 @@ class Completion(msgspec.Struct, gc=False):
     result: Answer | None = None
 
 
+class Skip(NamedTuple):
+    work: Work
+    reason: str
+    whole_session: bool = False
+
+
+class Hold(NamedTuple):
+    work: Work
+    incident: str
+    reason: str
+    failed: bool = False
+    """The attempt counts against the handler's `attempts`."""
+
+
 def load(tx: Transaction, seq: int) -> Work:
     """The row is locked. If it has gone since the caller saw it, the transaction starts again."""
-    for row in tx.run("work_row", seq=seq):
-        return Work(*row)
-    raise Conflict
+    return load_all(tx, [(seq,)])[0]
+
+
+def load_all(tx: Transaction, numbers: list[Row]) -> list[Work]:
+    """Like `load`. The rows come in the order of `numbers`."""
+    found = {row[0]: Work(*row) for row in tx.batch("work_row", numbers)}
+    if len(found) < len(numbers):
+        raise Conflict
+    return [found[seq] for (seq,) in numbers]
 
 
 def owned(tx: Transaction, claims: list[Claim]) -> list[Work | None]:
@@ -131,13 +153,28 @@ def commit_with(tx: Transaction, work: Work, leader: Completion) -> None:
 
 
 def skip(tx: Transaction, work: Work, reason: str, *, whole_session: bool) -> None:
-    if work.fence and (dropped := [name for (name,) in tx.run("drop_waits", seq=work.seq)]):
-        reason += f"; its wait was dropped: {', '.join(dropped[:5])}"
-    row = work.seq, work.fence, None, reason, None, None, None
-    for reply in _finish(tx, work.state, State.SKIPPED, [row]).values():
-        if work.named:
-            outbox.add(tx, freed_notice(work.id))
-        outbox.answer(tx, reply, Answer("skipped", reason.encode(), whole_session=whole_session))
+    skip_all(tx, [Skip(work, reason, whole_session)])
+
+
+def skip_all(tx: Transaction, skips: list[Skip]) -> None:
+    """It takes a few statements, however many messages there are."""
+    dropped: dict[int, list[str]] = {}
+    for seq, name in tx.batch("drop_waits", [(s.work.seq,) for s in skips if s.work.fence]):
+        dropped.setdefault(seq, []).append(name)
+    by_state: dict[str, dict[Row, Skip]] = {}
+    for each in skips:
+        if names := dropped.get(each.work.seq):
+            note = f"; its wait was dropped: {', '.join(names[:5])}"
+            each = each._replace(reason=each.reason + note)
+        by_state.setdefault(each.work.state, {})[each.work[:2]] = each
+    for state, group in by_state.items():
+        rows = [(*key, None, each.reason, None, None, None) for key, each in group.items()]
+        for key, reply in _finish(tx, state, State.SKIPPED, rows).items():
+            work, reason, whole_session = group[key]
+            if work.named:
+                outbox.add(tx, freed_notice(work.id))
+            answer = Answer("skipped", reason.encode(), whole_session=whole_session)
+            outbox.answer(tx, reply, answer)
 
 
 def _finish(tx: Transaction, source: str, target: State, rows: list[Row]) -> dict[Row, str | None]:
@@ -187,15 +224,21 @@ def unpark(tx: Transaction, numbers: list[Row]) -> None:
         wake(tx)
 
 
-def hold(tx: Transaction, work: Work, incident: str, reason: str, *, failed: bool = False) -> bool:
-    guard = {"seq": work.seq, "fence": work.fence, "state": work.state}
-    held = tx.run("hold_work", **guard, incident=incident, reason=reason, failed=int(failed))
-    journal.add_event(tx, [seq for (seq,) in held], "held", incident=incident, reason=reason)
-    return bool(held)
+def hold(tx: Transaction, holds: list[Hold]) -> list[Hold]:
+    """Gives those that took effect."""
+    rows = [(*h.work[:3], h.incident, h.reason, int(h.failed)) for h in holds]
+    moved = {seq for (seq,) in tx.batch("hold_work", rows)}
+    held = [each for each in holds if each.work.seq in moved]
+    alike: dict[tuple[str, str], list[int]] = {}
+    for each in held:
+        alike.setdefault((each.incident, each.reason), []).append(each.work.seq)
+    for (incident, reason), numbers in alike.items():
+        journal.add_event(tx, numbers, "held", incident=incident, reason=reason)
+    return held
 
 
-def resume(tx: Transaction, incident: str) -> None:
-    resumed = tx.run("resume_work", incident=incident, now=tx.now)
+def resume(tx: Transaction, numbers: list[Row]) -> None:
+    resumed = tx.batch("resume_work", numbers, now=tx.now)
     journal.add_event(tx, [seq for seq, _ in resumed], "resumed")
     unblock(tx, *{serial for _, serial in resumed if serial})
     wake(tx)

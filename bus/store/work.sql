@@ -88,18 +88,22 @@ UPDATE fiamme.work SET state = 'ready', due = :now, waited = waited + (:now - pa
 WHERE seq IN (SELECT seq FROM batch) AND state = 'parked';
 
 -- name: hold_work
-UPDATE fiamme.work
-SET state = 'held', owner = NULL, on_trial = 0, incident = :incident, reason = :reason,
-    failures = failures + :failed
-WHERE seq = :seq AND fence = :fence AND state = :state AND state <> 'held'
+-- batch: number int, fence int, state text, incident text, reason text, failed int
+UPDATE fiamme.work AS w
+SET state = 'held', owner = NULL, on_trial = 0, incident = b.incident, reason = b.reason,
+    failures = failures + b.failed
+FROM batch b
+WHERE w.seq IN (SELECT number FROM batch) AND w.seq = b.number AND w.fence = b.fence
+    AND w.state = b.state AND w.state <> 'held'
 RETURNING seq;
 
 -- name: resume_work
+-- batch: seq int
 UPDATE fiamme.work
 SET state = CASE WHEN serial IS NULL THEN 'ready' ELSE 'blocked' END,
     incident = NULL, reason = NULL, failures = 0, crashes = 0, retries_in_a_row = 0,
     due = CASE WHEN fence = 0 THEN greatest(due, :now) ELSE :now END -- a task keeps its delay
-WHERE incident = :incident AND state = 'held'
+WHERE seq IN (SELECT seq FROM batch) AND state = 'held'
 RETURNING seq, serial;
 
 -- Only a key's oldest message is unblocked, so a held one keeps the later ones waiting.
@@ -131,8 +135,9 @@ SELECT w.seq, fence FROM batch CROSS JOIN fiamme.work w
 WHERE w.seq = batch.seq AND w.state = 'claimed';
 
 -- name: work_row
+-- batch: seq int
 SELECT seq, fence, state, agent, id, session, named, serial, reply, incident, reason
-FROM fiamme.work WHERE seq = :seq $LOCK;
+FROM fiamme.work WHERE seq IN (SELECT seq FROM batch) $LOCK;
 
 -- name: delete_work
 -- batch: seq int

@@ -162,7 +162,7 @@ async def test_pruning_does_not_rest_while_the_inbox_grows(rig, monkeypatch):
     await handle(20)
     age = "UPDATE fiamme.inbox SET kept_from = kept_from - 7200"
     await ledger.write(lambda tx: tx.database.run_sql(age, {}))
-    busy = SimpleNamespace(read=ledger.read, write=write_among_deliveries)
+    busy = SimpleNamespace(read=ledger.read, chore=write_among_deliveries)
     await prune(busy, Rules(default=Rule(retention=3600)))
     assert await rig.rows(bus, "SELECT count(*) FROM fiamme.inbox") == [(len(seen) - 20,)]
 

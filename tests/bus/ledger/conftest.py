@@ -1,7 +1,7 @@
 import psycopg
 import pytest
 
-from tests.agents.conftest import rig  # noqa: F401
+from tests.agents.conftest import lite, rig  # noqa: F401
 from tests.agents.crashes.conftest import database, open_site, postgres_site, site  # noqa: F401
 from tests.release.conftest import release  # noqa: F401
 

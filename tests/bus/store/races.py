@@ -28,7 +28,7 @@ from fiamme.bus.store.claims import InboundMessage, Subscription
 from fiamme.bus.store.decisions import Target
 from fiamme.bus.store.effects import EffectId
 from fiamme.bus.store.events import DuplicateStopped
-from fiamme.bus.store.incidents import Problem
+from fiamme.bus.store.incidents import Case, Problem
 from fiamme.bus.store.leases import Lease
 from fiamme.protocols.calendar.units import Rate
 from fiamme.protocols.loops.budgets import Breach
@@ -128,8 +128,8 @@ queue_behind = fenced(lambda tx, row, _: work.queue_behind(tx, row, "key"))
 skip = fenced(lambda tx, row, _: work.skip(tx, row, "ended", whole_session=False))
 hold = fenced(
     lambda tx, row, claim: verdicts.hold_unless_cancelled(
-        tx, row, claim.envelope, FAILED, failed=True
-    )
+        tx, [Case(row, claim.envelope, FAILED, failed=True)]
+    )[row.seq]
 )
 stop = fenced(lambda tx, row, claim: verdicts.stop(tx, row, claim, [], TOO_FAR))
 ask = fenced(
