@@ -22,7 +22,11 @@ def paused_agents(tx: Transaction) -> dict[str, float]:
 
 def acknowledge(tx: Transaction, since: float) -> None:
     """This worker starts no message of an agent that was paused by then."""
-    tx.run("acknowledge_pauses", owner=tx.owner, since=since)
+    tx.defer(_acknowledge, [since])  # last, because the heartbeat needs the same row
+
+
+def _acknowledge(tx: Transaction, times: list[float]) -> None:
+    tx.run("acknowledge_pauses", owner=tx.owner, since=max(times))
 
 
 def is_acknowledged(tx: Transaction, since: float) -> bool:

@@ -15,7 +15,9 @@ from fiamme.bus.store import (
     decisions,
     duplicates,
     effects,
+    ordering,
     outbox,
+    permits,
     pruning,
     runs,
     schedules,
@@ -31,6 +33,7 @@ from fiamme.bus.store.events import DuplicateStopped
 from fiamme.bus.store.incidents import Case, Problem
 from fiamme.bus.store.leases import Lease
 from fiamme.protocols.calendar.units import Rate
+from fiamme.protocols.flow import Limit, Reservation
 from fiamme.protocols.loops.budgets import Breach
 from fiamme.protocols.wire import headers, identity
 from fiamme.protocols.wire.notices import DuplicateNotice
@@ -82,8 +85,12 @@ def commit(tx, claim, ending=None):
     return attempts.commit(tx, [_SUCCESSES.setdefault((claim.seq, tx.database), success)])
 
 
+def take_due(tx):
+    return claims.take_due(tx, "agent", "in", 10, 1000)
+
+
 def take(tx, _=None):
-    return len(claims.take_due(tx, "agent", "in", 10, 1000))
+    return len(take_due(tx))
 
 
 def take_over(tx, _=None):
@@ -137,7 +144,7 @@ ask = fenced(
         waits.poll(tx, row, waits.Request("w", QUESTION, b"1", None, 999), 0)[0].state
     )
 )
-park = fenced(lambda tx, row, _: waits.park(tx, row, ["w"], 0))
+park = fenced(lambda tx, row, claim: waits.park(tx, row, claim.envelope, ["w"], 0))
 copy = quietly(admit, copy=1)
 
 
@@ -407,6 +414,54 @@ def one_idle(tx):
     return claim
 
 
+def take_in_order(tx, _=None, handler="in", fair=False, debounce=None, slots=None):
+    order = ordering.Order(fair, None, debounce, slots and (lambda tenant: slots))
+    return ordering.take_due(tx, "agent", handler, 10, 1000, order)
+
+
+def counting(take, **options):
+    return lambda tx, _: len(take(tx, **options))
+
+
+def retrying(take, **options):
+    def run(tx, _):
+        for claim in take(tx, **options):
+            work.postpone(tx, work.load(tx, claim.seq), 60)
+
+    return run
+
+
+def one_tenant_and_two_handlers(tx):
+    ready(tx)
+    admit(tx, key="n", wanted=False)
+    tx.database.run_sql("UPDATE fiamme.work SET tenant = 'acme', handler = key", {})
+
+
+def both_yielded(tx):
+    pair = two_claims(tx)
+    tx.database.run_sql("UPDATE fiamme.work SET tenant = 'acme', yielded = 1", {})
+    for claim in pair:
+        claim.envelope.tenant = "acme"
+    return pair
+
+
+def burst(tx):
+    """The message that would lead the batch is the one that `cancel_session` skips."""
+    admit(tx, key="ahead", serial="key", wanted=False)
+    admit(tx, serial="key")
+
+
+def reserve(tx, claim):
+    budgets = [permits.Budget("max_cost", 1.5)]
+    ticket = permits.Ticket(claim.envelope.key, claim, None, False, Reservation(1.0, None), budgets)
+    return permits.request(tx, [(ticket, None)], [], {}, []).granted
+
+
+def enter_limit(tx, claim):
+    ticket = permits.Ticket(claim.envelope.key, claim, "api", False, Reservation(None, None), [])
+    return permits.request(tx, [(ticket, None)], [], {"api": Limit(concurrency=1)}, []).granted
+
+
 def finish_a_copy(tx, _):
     if claim := admit(tx, copy=1):
         commit(tx, claim)
@@ -427,15 +482,7 @@ OTHERS = {
         session_done, partial(prune, limit=1), partial(prune, limit=1), "pruning._prune_chunk"
     ),
     "a failure and a takeover": Race(admit, hold, take_over, "owned_work"),
-    "two polls, and a retry": Race(
-        ready,
-        take,
-        lambda tx, _: [
-            work.postpone(tx, work.load(tx, claim.seq), 60)
-            for claim in claims.take_due(tx, "agent", "in", 10, 1000)
-        ],
-        "due_work",
-    ),
+    "two polls, and a retry": Race(ready, take, retrying(take_due), "due_work"),
     "a poll and a cancel": Race(ready, take, cancel_session, "idle_work_of_session"),
     "one serial key": Race(nothing, serial(), serial(key="n"), "claims.receive"),
     "a serial key is freed": Race(
@@ -521,6 +568,37 @@ OTHERS = {
         lambda tx, claim: blocked.stop(tx, claim, [], TOO_FAR),
         "lock_idle_work",
         a_may_pass=True,
+    ),
+    "parking and a cancel": Race(asking, park, cancel_session, "waits.park"),
+    "two ordered polls, and a retry": Race(
+        ready, counting(take_in_order), retrying(take_in_order), "due_work_of_others"
+    ),
+    "two fair polls, and a retry": Race(
+        ready,
+        counting(take_in_order, fair=True),
+        retrying(take_in_order, fair=True),
+        "due_work_of_tenant",
+    ),
+    "a tenant's last slot": Race(
+        one_tenant_and_two_handlers,
+        counting(take_in_order, handler="m", slots=1),
+        counting(take_in_order, handler="n", slots=1),
+        "ordering.take_due",
+    ),
+    "regaining a tenant's last slot": Race(
+        both_yielded,
+        on(0, ordering.regain_slot, slots=1),
+        on(1, ordering.regain_slot, slots=1),
+        "ordering.regain_slot",
+    ),
+    "a batch and a cancel": Race(
+        burst, counting(take_in_order, debounce=1), cancel_session, "batches._leader"
+    ),
+    "the rest of a budget": Race(
+        two_claims, on(0, reserve), on(1, reserve), "permits._accounts", "a"
+    ),
+    "the last place under a limit": Race(
+        two_claims, on(0, enter_limit), on(1, enter_limit), "permits.request", "a"
     ),
     "two ticks": Race(nothing, tick, tick, "schedules.last_tick"),
     "two runs of a schedule": Race(

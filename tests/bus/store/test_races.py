@@ -59,8 +59,8 @@ def remove(guard, monkeypatch):
     """A guard is a query that locks rows or is expected to give some, or a function's locks."""
     statement, expect = driver._statement, Transaction.expect
 
-    def without_row_locks(query, schema, writing):
-        return statement(query, schema, writing and query != guard)
+    def without_row_locks(query, schema, writing, *rest):
+        return statement(query, schema, writing and query != guard, *rest)
 
     def without_expecting(tx, count, query, rows=(), /, **params):
         if query == guard:

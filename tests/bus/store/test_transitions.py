@@ -122,6 +122,17 @@ def test_a_write_changes_nothing_once_its_claim_is_lost(write, name, reclaimed):
     write(try_late)
 
 
+def test_a_message_steps_back_only_if_it_has_not_been_claimed_since(write):
+    def try_late(tx):
+        message = Message(tx, "stale")
+        message.force(State.READY)
+        work.give_back(tx, work.claim(tx, [(message.claim.seq,)]))
+        work.step_back(tx, message.row)
+        assert message.snapshot()[0] == State.READY
+
+    write(try_late)
+
+
 def test_a_users_sql_does_not_run_once_the_claim_is_lost(write):
     def commit_late(tx):
         late, timely = Message(tx, "late"), Message(tx, "timely")
@@ -161,6 +172,7 @@ def test_one_of_those_tests_fails_without_any_guard(tmp_path, monkeypatch, name,
 
     with SyncLedger(str(tmp_path / "l.db"), "fiamme") as store, pytest.raises(WRONG):
         test_a_transition_moves_a_message_from_its_sources_and_from_nowhere_else(store.write)
+        test_a_message_steps_back_only_if_it_has_not_been_claimed_since(store.write)
         for move, reclaimed in product(FENCED, (False, True)):
             test_a_write_changes_nothing_once_its_claim_is_lost(store.write, move, reclaimed)
 
