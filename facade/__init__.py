@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fiamme.agents.agent import Agent as Agent
     from fiamme.agents.agent import Message as Message
     from fiamme.agents.context.context import Context as Context
+    from fiamme.agents.context.current import current as current
     from fiamme.agents.errors import Reject as Reject
     from fiamme.agents.errors import Retry as Retry
     from fiamme.agents.once import once as once
@@ -57,6 +58,7 @@ else:
         "TaskFailed": "protocols.errors",
         "UsageError": "protocols.errors",
         "Wait": "bus.store.waits",
+        "current": "agents.context.current",
         "log_context": "bus.telemetry.logs",
         "once": "agents.once",
     }

@@ -31,6 +31,7 @@ from .calls import CallGroup
 from .db import Db
 from .drift import Drift
 from .permit import Permit
+from .turns import Turns
 from .waits import Waits
 
 T = TypeVar("T")
@@ -39,11 +40,12 @@ T = TypeVar("T")
 class Context:
     """Made by Fiamme for each attempt at a message. It works until the handler returns."""
 
-    __slots__ = ("_attempt", "_drift", "_earlier", "_turns", "_waits")
+    __slots__ = ("_attempt", "_drift", "_earlier", "_loops", "_turns", "_waits")
 
     def __init__(self, attempt: Attempt, earlier: Sequence[Any] = ()) -> None:
         self._attempt, self._earlier = attempt, earlier
         self._drift: Drift | None = None
+        self._loops: Turns | None = None
         self._turns = 0
         self._waits: Waits | None = None
 
@@ -106,8 +108,8 @@ class Context:
 
     @property
     def stalled(self) -> bool:
-        """The chain is going round without progress, and will be held unless that changes."""
-        return self._attempt.guard.examination.stalled
+        """The chain, or the latest turn's loop, goes round without progress, and may be held."""
+        return self._attempt.guard.examination.stalled or bool(self._loops and self._loops.stalled)
 
     @property
     def token(self) -> str:
@@ -320,6 +322,14 @@ class Context:
     def emit(self, data: object) -> None:
         """Send a chunk to the readers of `bus.stream` now. It works in steps and their threads."""
         self._attempt.emit(data)
+
+    async def turn(self, speaker: str, content: object, *, loop: str = "") -> None:
+        """Show the loop-breaker one turn of a loop inside this handler. It may hold the session.
+
+        `loop` tells apart the loops of one handler.
+        """
+        self._loops = self._loops or Turns(self._attempt)
+        await self._loops.take(speaker, content, loop)
 
     def spend(self, *, tokens: int = 0, cost: float = 0.0) -> None:
         """Count against the session's budget. A replayed step's spending is not counted again."""

@@ -22,6 +22,7 @@ from fiamme.agents.attempt.interruptions import (
 from fiamme.agents.attempt.stalls import report_overrun
 from fiamme.agents.context import budgets
 from fiamme.agents.context.context import Context
+from fiamme.agents.context.current import current_context
 from fiamme.agents.context.permit import pause_limits
 from fiamme.agents.errors import Interrupted, Reject
 from fiamme.bus.failpoints import Failpoint
@@ -136,6 +137,7 @@ async def _earlier_payloads(attempt: Attempt) -> list[Any]:
 
 async def _run_handler(attempt: Attempt, payload: Any, earlier: Sequence[Any]) -> Any:
     ctx, handler, claim = Context(attempt, earlier), attempt.handler, attempt.claim
+    current_context.set(ctx)
     attempt.enter_handler()
     try:
         if attempt.agent.meter.available:

@@ -1,0 +1,1 @@
+"""What the adapters share. It is internal, and imports no framework."""

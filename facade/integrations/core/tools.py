@@ -1,0 +1,64 @@
+"""A tool call as an effect or a step, and its approval as a wait."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any
+
+from fiamme.protocols.codec.results import INFERRED
+from fiamme.protocols.errors import UsageError
+from fiamme.protocols.text import printable
+
+from .chat import ToolCall
+from .delegation import ToolRun, outside_tool
+from .scope import scope, shortened
+
+DENIED = "A person refused this tool call, so it was not run."
+Run = Callable[[], Awaitable[Any]]
+
+
+class Tools:
+    def __init__(self, read_only: Iterable[str], idempotent: Iterable[str]) -> None:
+        self._read_only = tool_names("read_only", read_only)
+        self._idempotent = tool_names("idempotent", idempotent)
+
+    def may_repeat(self, name: str) -> bool:
+        return name in self._read_only or name in self._idempotent
+
+    async def call(
+        self, call: ToolCall, run: Run, not_done_on: tuple[type[BaseException], ...] = ()
+    ) -> Any:
+        ctx, _, names = scope()
+
+        async def record(name: str, function: Run) -> Any:
+            async def with_arguments(_: object) -> Any:
+                return await function()
+
+            if call.name in self._read_only:
+                return await ctx.step(name, with_arguments, call.arguments, returns=INFERRED)
+            idempotent = call.name in self._idempotent
+            return await ctx.effect(
+                name, function, idempotent=idempotent, not_done_on=not_done_on, returns=INFERRED
+            )
+
+        async with outside_tool():
+            with names.using(names.of_tool(call)) as name:
+                return await ToolRun(run).through(partial(record, name))
+
+
+async def approved(call: ToolCall) -> bool:
+    """Wait for a person's yes or no."""
+    ctx, _, names = scope()
+    async with outside_tool():
+        message = ctx.effect_key(shortened(names.of_tool(call)))[:16]
+        key, ask = (
+            f"{message}-{printable(call.id)[:64]}",
+            {"tool": call.name, "arguments": call.arguments},
+        )
+        return bool(await ctx.wait("approval", key, ask=ask, returns=bool))
+
+
+def tool_names(option: str, given: Iterable[str]) -> frozenset[str]:
+    names = [None] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f'{option}= takes a list of tool names, such as {option}=["search"]')
+    return frozenset(map(str, names))

@@ -1,0 +1,59 @@
+import pytest
+
+from fiamme import Agent, Bus
+
+from .model_server import ModelServer
+
+
+@pytest.fixture
+def model():
+    with ModelServer() as server:
+        yield server
+
+
+@pytest.fixture
+def open_bus(nats, namespace, tmp_path):
+    def make(embed=None, **settings):
+        worker = {"first_retry": "10ms", "settle": "10ms"}
+        config = {"namespace": namespace, "worker": worker, **settings}
+        return Bus(nats.url, ledger=tmp_path / "ledger.db", config=config, embed=embed)
+
+    return make
+
+
+class Desk:
+    """An agent whose handler calls `run`, and fails after it in its first `failures` attempts."""
+
+    def __init__(self, run, failures=0, version="1"):
+        self.agent, self.answers = Agent("desk", version=version), []
+
+        @self.agent.on("tickets")
+        async def settle(ticket: str, ctx):
+            self.answers.append(await run(ticket))
+            if len(self.answers) <= failures:
+                raise OSError("the disk hiccuped")
+            return self.answers[-1]
+
+
+class Shop:
+    """Tools, and what they did."""
+
+    def __init__(self):
+        self.done = []
+
+    async def refund(self, order: str) -> str:
+        self.done.append(f"refund {order}")
+        return f"refunded {order}"
+
+    async def look_up(self, order: str) -> str:
+        self.done.append(f"look up {order}")
+        return f"{order} is on its way"
+
+    @property
+    def tools(self):
+        return [self.refund, self.look_up]
+
+
+@pytest.fixture
+def shop():
+    return Shop()
