@@ -29,26 +29,35 @@ async def idle(rig: Rig) -> Figures:
 
 
 async def parked(rig: Rig, count: int) -> Figures:
-    """One worker parks every handler. Its memory counts from before the first task."""
+    """One worker parks every handler. A second starts on that ledger, and gets the signals."""
     count, delays = rig.scaled(count), []
     async with rig.bench() as bench:
         await bench.load("ours.approvals", count)
-        async with (
-            Bus(bench.broker.url, config={}) as bus,
-            bench.start("ours.approvals") as worker,
-        ):
+        async with bench.start("ours.approvals") as worker:
             before = worker.resident_bytes()
             worker.go()
             await bench.sql.wait_for_count("fiamme.work WHERE state = 'parked'", count, worker)
             percent = await percent_of_a_core(rig, worker)
             grown = worker.resident_bytes() - before
+        async with (
+            Bus(bench.broker.url, config={}) as bus,
+            bench.start("ours.approvals") as worker,
+        ):
+            worker.go()
+            await asyncio.sleep(2)
+            restarted = worker.resident_bytes() - before
             for number in range(SIGNALS):
                 began = time.time()
                 await bus.signal("approval", number * (count // SIGNALS), True)
                 await bench.stream.wait_for_outputs(number + 1, [worker])
                 delays.append(await bench.stream.time_stored(last_by_subj=PREFIX + OUTPUTS) - began)
         await bench.stream.check_outputs(SIGNALS)
-    return {"grown_mb": grown / 1e6, "percent": percent, "signal_ms": median(delays) * 1000}
+    return {
+        "grown_mb": grown / 1e6,
+        "restarted_mb": restarted / 1e6,
+        "percent": percent,
+        "signal_ms": median(delays) * 1000,
+    }
 
 
 async def outage(rig: Rig, count: int, size: int) -> Figures:

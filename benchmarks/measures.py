@@ -91,7 +91,8 @@ MEASURES = {
         row(
             "100,000 parked handlers",
             "fiamme-parked",
-            "{grown_mb:.1f} MB more memory, {percent:.2f}% of a core",
+            "{percent:.2f}% of a core; {grown_mb:.1f} MB more memory in the worker that parked "
+            "them, {restarted_mb:.1f} MB in a new one",
         ),
         row("A signal to one of them", "fiamme-parked", "Median {signal_ms:.1f} ms"),
     ],
