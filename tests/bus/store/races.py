@@ -3,6 +3,7 @@
 import time
 from functools import partial
 from itertools import combinations_with_replacement
+from unittest.mock import patch
 
 from msgspec.structs import replace
 
@@ -15,12 +16,14 @@ from fiamme.bus.store import (
     decisions,
     duplicates,
     effects,
+    incidents,
     ordering,
     outbox,
     permits,
     pruning,
     runs,
     schedules,
+    settling,
     stalls,
     verdicts,
     waits,
@@ -462,6 +465,50 @@ def enter_limit(tx, claim):
     return permits.request(tx, [(ticket, None)], [], {"api": Limit(concurrency=1)}, []).granted
 
 
+def resumed_but_still_held(tx):
+    held(tx)
+    incidents.close(tx, id := incident_of(tx).id, "resumed")
+    return id
+
+
+def settle_and_fail_again(tx, id):
+    settling.settle(tx, id)
+    for claim in take_due(tx):
+        hold(tx, claim)
+
+
+def cancel_as_large(tx, _):
+    with patch.object(work, "BATCH", 0):
+        hear(1000, "cancelled")(tx, _)
+
+
+def stop_together(tx, claim):
+    [outcome] = attempts.hold(tx, [attempts.Failure(claim, None, TOO_FAR, False, [])])
+    return outcome
+
+
+def pruning_of(table):
+    def run(tx, _):
+        tx.run(f"prune_{table}", cutoff=tx.now + 60, limit=10)
+
+    return run
+
+
+def closed_incident(tx):
+    incidents.close(tx, id := incidents.open_incident(tx, FAILED, "agent", None), "resumed")
+    return id
+
+
+def reopen(tx, id):
+    incidents.open_incident(tx, FAILED, "agent", None, known_as=id)
+
+
+def unused_question(tx):
+    claim = asking(tx)
+    tx.batch("delete_waits", [(claim.seq,)])
+    return claim
+
+
 def finish_a_copy(tx, _):
     if claim := admit(tx, copy=1):
         commit(tx, claim)
@@ -503,7 +550,7 @@ OTHERS = {
         "a",
     ),
     "joining and resuming": Race(held_apart, hold, resume, "open_incident_with"),
-    "joining and cancelling": Race(held_apart, hold, cancel, "decisions._concerned lock_incident"),
+    "joining and cancelling": Race(held_apart, hold, cancel),
     "joining and cancelling a session": Race(held_apart, hold, cancel_session),
     "joining and hearing of a cancel": Race(held_apart, hold, hear(1000, "cancelled")),
     "reading a row, and a poll": Race(ready, take, skip_if_ready, "work_row", a_may_pass=True),
@@ -599,6 +646,23 @@ OTHERS = {
     ),
     "the last place under a limit": Race(
         two_claims, on(0, enter_limit), on(1, enter_limit), "permits.request", "a"
+    ),
+    "two decisions": Race(held, resume, cancel, "decisions._concerned lock_incident"),
+    "settling twice": Race(
+        resumed_but_still_held, settling.settle, settle_and_fail_again, "settling.settle"
+    ),
+    "joining and cancelling a large incident": Race(
+        held_apart, hold, cancel_as_large, "verdicts._cancel_if_large"
+    ),
+    "two stops in groups": Race(two_claims, on(0, stop_together), on(1, stop_together), b_is="a"),
+    "expiry of a verdict": Race(
+        partial(hear(1, "resumed"), _=None), pruning_of("verdicts"), hear(2), "prune_verdicts"
+    ),
+    "expiry of an incident": Race(
+        closed_incident, pruning_of("incidents"), reopen, "prune_incidents"
+    ),
+    "expiry of a question": Race(
+        unused_question, pruning_of("questions"), ask, "prune_questions", "a"
     ),
     "two ticks": Race(nothing, tick, tick, "schedules.last_tick"),
     "two runs of a schedule": Race(

@@ -17,6 +17,8 @@ from .races import OTHERS, TRANSITIONS
 from .racing import Track
 
 HELPERS = ("lock", "_lock", "_lock_and_read")
+EARLY = {"verdicts.stop_all"}
+"""These take at once, to save retries, locks that another guard takes anyway."""
 GUARDS = [(guard, name) for name, race in OTHERS.items() for guard in race.guards.split()]
 
 
@@ -52,7 +54,7 @@ def test_every_guard_has_a_race_that_needs_it():
                 if any(call.rpartition(".")[2] in HELPERS for call in calls):
                     guards.add(f"{file.stem}.{node.name}")
 
-    assert guards == {guard for guard, _ in GUARDS}, "add a race for it to races.py"
+    assert guards - EARLY == {guard for guard, _ in GUARDS}, "add a race for it to races.py"
 
 
 def remove(guard, monkeypatch):
