@@ -5,7 +5,7 @@ COPY protocols /src/protocols
 COPY bus /src/bus
 COPY agents /src/agents
 COPY facade /src/facade
-RUN pip install --no-cache-dir -c /src/constraints.txt "/src[postgres]" \
+RUN pip install --no-cache-dir -c /src/constraints.txt "/src[postgres,http]" \
     && rm -r /src \
     && useradd --uid 10001 --create-home fiamme \
     && install -d -o fiamme /app /app/.fiamme
@@ -14,4 +14,4 @@ WORKDIR /app
 COPY examples examples
 USER fiamme
 ENV PYTHONUNBUFFERED=1
-CMD ["fiamme", "run", "examples/night_shift.py"]
+CMD ["fiamme", "run", "examples/night_shift.py", "--http", "0.0.0.0:9464"]

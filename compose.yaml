@@ -25,9 +25,9 @@ x-agents: &agents
   init: true
   stop_grace_period: 40s # longer than the 30 s that running handlers get to finish
   healthcheck:
-    test: [CMD, fiamme, status, --check]
-    interval: 30s
-    timeout: 15s
+    <<: *checks
+    test: [CMD, python, -c, "import urllib.request as u; u.build_opener(u.ProxyHandler({})).open('http://127.0.0.1:9464/readyz')"]
+    retries: 3
     start_period: 30s
 
 x-tracing: &tracing

@@ -135,6 +135,7 @@ class Agent:
     ) -> Callable[[F], F]:
         """Register `async (tick, ctx)`, run once for each tick across restarts and replicas.
 
+        `cron` has five fields, or six that start with seconds.
         `tick` is an aware datetime, in `timezone` or else the settings' one. Of the ticks that
         passed while no replica ran, `missed` runs the "latest", "all", or none ("skip").
 

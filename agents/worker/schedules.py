@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from datetime import datetime
 
 import msgspec
 from msgspec.structs import replace
@@ -10,12 +11,15 @@ from msgspec.structs import replace
 from fiamme.agents.attempt.services import Services
 from fiamme.agents.handler import Schedule, Tick
 from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.reports.schedules import Definition
 from fiamme.bus.store import claims, clock, schedules, work
 from fiamme.bus.store.claims import InboundMessage, Subscription
 from fiamme.bus.store.stalls import Stall
 from fiamme.protocols.calendar.durations import format_duration
+from fiamme.protocols.calendar.periods import time_zone
 from fiamme.protocols.calendar.ticks import Cron
 from fiamme.protocols.codec.content import JSON
+from fiamme.protocols.settings.rules import Rule
 from fiamme.protocols.wire import headers, identity
 from fiamme.protocols.wire.fingerprints import fingerprint
 
@@ -34,6 +38,14 @@ class Ticker:
         self.cron = Cron(schedule.cron, schedule.timezone or services.settings.timezone)
         self._services, self._schedule = services, schedule
         self._awake_since: float | None = None
+        self.definition = Definition(
+            name=schedule.name,
+            pattern=self.handler.pattern,
+            function=getattr(self.handler.function, "__name__", schedule.cron),
+            cron=schedule.cron,
+            timezone=self.cron.timezone,
+            intent=schedule.intent,
+        )
 
     async def run(self, accepting: Callable[[], bool]) -> None:
         while accepting():
@@ -105,7 +117,7 @@ class Ticker:
         )
 
     def _id(self, tick: float) -> str:
-        return fingerprint("tick", self.agent, self._schedule.name, f"{tick:.0f}")
+        return _tick_id(self.agent, self._schedule.name, tick)
 
     def _due(self, last: float, now: float) -> list[float]:
         if self._schedule.missed == "all":
@@ -125,16 +137,25 @@ class Ticker:
         return [] if latest is None else [latest]
 
     def _message(self, tick: float, now: float) -> InboundMessage:
-        agent, subject = self.agent, self.handler.pattern
-        moment = self.cron.local(tick)
-        body = msgspec.json.encode(Tick(moment, self.cron.timezone))
-        envelope = identity.task(
-            subject, body, JSON, round(now, 6), intent=self._schedule.intent, by_content=False
-        )
-        envelope.id = envelope.session = envelope.dedup_key = self._id(tick)
-        envelope.source = "schedule"
         rule = self._services.broker.streams.rules.default
-        subscription = Subscription(agent, rule.name, rule.retention)
-        return InboundMessage(
-            subscription, subject, envelope, headers.render(envelope), body, int(now * 1e9), False
-        )
+        return tick_message(self.agent, self.definition, rule, tick, now)
+
+
+def tick_message(
+    agent: str, schedule: Definition, rule: Rule, tick: float, now: float
+) -> InboundMessage:
+    subject, moment = schedule.pattern, datetime.fromtimestamp(tick, time_zone(schedule.timezone))
+    body = msgspec.json.encode(Tick(moment, schedule.timezone))
+    envelope = identity.task(
+        subject, body, JSON, round(now, 6), intent=schedule.intent, by_content=False
+    )
+    envelope.id = envelope.session = envelope.dedup_key = _tick_id(agent, schedule.name, tick)
+    envelope.source = "schedule"
+    subscription = Subscription(agent, rule.name, rule.retention)
+    return InboundMessage(
+        subscription, subject, envelope, headers.render(envelope), body, int(now * 1e9), False
+    )
+
+
+def _tick_id(agent: str, name: str, tick: float) -> str:
+    return fingerprint("tick", agent, name, f"{tick:.0f}")

@@ -31,6 +31,7 @@ from fiamme.bus.relay.outbox import Outbox
 from fiamme.bus.relay.signals import Signals
 from fiamme.bus.reports.progress import LedgerView
 from fiamme.bus.reports.queries import Responder
+from fiamme.bus.reports.schedules import define
 from fiamme.bus.store import stalls
 from fiamme.bus.store.agent_tables import create_tables
 from fiamme.bus.store.leases import Lease
@@ -180,6 +181,9 @@ class Worker:
         await self._notices.catch_up(10)
         await ledger.write(services.lease.take_over)
         await self._maintenance.follow_deploy()
+        for name in (agent.spec.name for agent in self.agents):
+            own = [ticker.definition for ticker in self.tickers if ticker.agent == name]
+            await ledger.write(partial(define, agent=name, schedules=own))
         for ticker in self.tickers if self._options.run_schedules else ():
             await ticker.tick()
             self._tasks.start(partial(ticker.run, lambda: self.scheduler.accepting), "schedule")

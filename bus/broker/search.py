@@ -1,7 +1,8 @@
-"""Searching the streams for a session that no ledger has recorded yet."""
+"""Searching the streams for a message: by its session, or by when it was stored."""
 
 from collections.abc import AsyncIterator
 
+from fiamme.protocols.subjects import matches
 from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.envelope import Envelope
 
@@ -10,6 +11,7 @@ from .jetstream import Stored
 
 SEARCHED_MESSAGES = 10_000
 _AT_ONCE = 32
+_CLOCK_ERROR = 2e-6  # times are read to the microsecond
 
 
 async def find_session(broker: Broker, prefix: str) -> tuple[Envelope, Stored] | None:
@@ -34,3 +36,24 @@ async def newest(broker: Broker, stream: str) -> AsyncIterator[Stored]:
             queries = [(stream, {"seq": seq}) for seq in numbers[start : start + _AT_ONCE]]
             for stored in filter(None, await broker.jetstream.messages(queries)):
                 yield stored
+
+
+async def stored_at(broker: Broker, subject: str, time: float) -> AsyncIterator[tuple[str, Stored]]:
+    """The messages that were stored at that time, in each stream that could hold the subject."""
+    jetstream, names, rules = broker.jetstream, broker.names, broker.streams.rules
+    streams = [names.stream(rule.name) for rule in rules.holding(subject)]
+    streams += [r.stream or names.plain_stream for r in rules.plain if matches(r.pattern, subject)]
+    for stream in dict.fromkeys(streams):
+        info = await jetstream.stream_info(stream)
+        low, high = (0, info["state"]["last_seq"]) if info else (0, 0)
+        while low < high:  # every message up to `low` is too early
+            middle = (low + high) // 2
+            found = await jetstream.first(stream, ">", middle)
+            if found and found.time < time - _CLOCK_ERROR:
+                low = found.sequence
+            else:
+                high = middle
+        async for stored in jetstream.walk(stream, ">", low):
+            if stored.time > time + _CLOCK_ERROR:
+                break
+            yield stream, stored

@@ -19,6 +19,7 @@ from fiamme.protocols.secrets import redact
 from fiamme.protocols.settings.addresses import is_postgres
 
 from .backlog import Backlog, backlogs
+from .schedules import ScheduleStatus, schedule_statuses
 from .session import Duplicates
 from .waiting import dropped_duplicates
 
@@ -101,6 +102,7 @@ class Status(msgspec.Struct, kw_only=True):
     ledger: LedgerStatus | None = None
     agents: list[AgentStatus] = []
     backlog: list[Backlog] = []
+    schedules: list[ScheduleStatus] = []
     outbox: OutboxStatus = msgspec.field(default_factory=OutboxStatus)
     incidents: Incidents = msgspec.field(default_factory=Incidents)
     duplicates: Duplicates = msgspec.field(default_factory=Duplicates)
@@ -178,6 +180,7 @@ def ledger_status(tx: Transaction) -> Status:
         setattr(status.duplicates_by_rule.setdefault(rule, Duplicates()), layer, count)
         layers[layer] += count
     status.duplicates = Duplicates(layers["broker"], layers["inbox"])
+    status.schedules = schedule_statuses(tx)
     status.problems = _problems(status)
     return status
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from opentelemetry import metrics, trace
 
 if TYPE_CHECKING:
+    from opentelemetry.sdk.metrics.export import MetricReader
     from opentelemetry.sdk.resources import Resource
 
 log = logging.getLogger("fiamme")
@@ -30,7 +31,9 @@ QUIET_SECONDS = 600.0
 
 
 class Export:
-    def __init__(self) -> None:
+    def __init__(self, scraped: "MetricReader | None" = None) -> None:
+        """`scraped` also gets the metrics, whatever exporters the variables name."""
+        self._scraped = scraped
         self._shutdowns: list[Callable[[], object]] = []
         self._last_delivery = 0.0
         self._instance = str(uuid.uuid4())
@@ -38,12 +41,16 @@ class Export:
     def start(self) -> None:
         """Set each provider that is asked for, unless the user's code has set one already."""
         if _variable("OTEL_SDK_DISABLED") == "true":
+            if self._scraped:
+                log.warning("/metrics has none of Fiamme's metrics; unset OTEL_SDK_DISABLED")
             return
         try:
             if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
                 self._start_traces(_exporters("TRACES"))
             if type(metrics.get_meter_provider()).__name__ == "_ProxyMeterProvider":
                 self._start_metrics(_exporters("METRICS"))
+            elif self._scraped:
+                self._join_users_provider(self._scraped)
         except (ValueError, OSError, RuntimeError) as error:
             log.warning("telemetry is not exported: %s; check the OTEL_* variables", error)
 
@@ -97,8 +104,17 @@ class Export:
         trace.set_tracer_provider(provider)
         self._shutdowns.append(provider.shutdown)
 
+    def _join_users_provider(self, reader: "MetricReader") -> None:
+        if add := getattr(metrics.get_meter_provider(), "add_metric_reader", None):
+            add(reader)
+        else:
+            log.warning(
+                "/metrics has none of Fiamme's metrics, since your MeterProvider takes no further "
+                "reader; give it a PrometheusMetricReader, or upgrade opentelemetry-sdk"
+            )
+
     def _start_metrics(self, wanted: set[str]) -> None:
-        if not wanted:
+        if not (wanted or self._scraped):
             return
         from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
         from opentelemetry.sdk.metrics import MeterProvider, export
@@ -106,7 +122,7 @@ class Export:
         logging.getLogger(OTLPMetricExporter.__module__).addFilter(_RateLimit())
         # People scale on the backlog's gauge, and the SDK's default is a minute.
         interval = None if os.environ.get("OTEL_METRIC_EXPORT_INTERVAL") else 5000
-        readers = [
+        readers: list[MetricReader] = [
             export.PeriodicExportingMetricReader(
                 OTLPMetricExporter()
                 if name == "otlp"
@@ -115,6 +131,7 @@ class Export:
             )
             for name in wanted
         ]
+        readers += [self._scraped] if self._scraped else []
         provider = MeterProvider(readers, resource=self._resource(), shutdown_on_exit=False)
         metrics.set_meter_provider(provider)
         self._shutdowns.append(provider.shutdown)

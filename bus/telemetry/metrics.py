@@ -2,6 +2,8 @@
 
 from opentelemetry import metrics
 
+from .gauges import Gauge
+
 AGENT = "messaging.consumer.group.name"
 """The conventions' label for an agent. Fiamme's own metrics use it too, so series can be joined."""
 
@@ -30,8 +32,8 @@ class Metrics:
         self.tokens = counter("fiamme.tokens", "{token}")
         self.cost = counter("fiamme.cost")
         self.drift = histogram("fiamme.drift", explicit_bucket_boundaries_advisory=DRIFT_BUCKETS)
-        self.backlog = meter.create_gauge("fiamme.backlog", "{message}")
-        self.outbox_age = meter.create_gauge("fiamme.outbox.age", "s")
+        self.backlog = Gauge(meter, "fiamme.backlog", "{message}")
+        self.outbox_age = Gauge(meter, "fiamme.outbox.age", "s")
 
     @staticmethod
     def if_wanted() -> "Metrics | None":

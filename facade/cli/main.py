@@ -19,6 +19,8 @@ SECTIONS = {
     "Do work": {
         "run": "Run the agents in a file or module",
         "publish": "Publish a task, or a file of tasks",
+        "tick": "Start a schedule's tick by hand",
+        "rerun": "Publish a session's task again, as a new session",
         "once": "Run a command once for a key or a period, with no broker",
     },
     "See what happened": {

@@ -29,6 +29,14 @@ ConfigOption = Annotated[
         help="The settings. Default: FIAMME_CONFIG, the nearest fiamme.toml.",
     ),
 ]
+HttpOption = Annotated[
+    str | None,
+    typer.Option(
+        "--http",
+        metavar="[HOST:]PORT",
+        help="Serve /healthz, /readyz and /metrics, on loopback unless a host is given.",
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

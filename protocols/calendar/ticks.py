@@ -72,6 +72,16 @@ class Cron:
                 none_after = middle
         return tick
 
+    def before(self, moment: float) -> float:
+        """The last tick at or before `moment`."""
+        span = float(_DAY)
+        while (tick := self.latest(moment - span, moment)) is None:
+            span *= 2
+        return tick
+
+    def is_tick(self, moment: float) -> bool:
+        return self.after(moment - 1) == moment
+
     def local(self, tick: float) -> datetime:
         return datetime.fromtimestamp(tick, self._zone)
 

@@ -4,20 +4,24 @@ import asyncio
 import io
 import logging
 import sys
+import time
 from enum import StrEnum
+from functools import partial
 from typing import Annotated
 
 import typer
 from msgspec.structs import replace
 
-from fiamme.agents.agent import Agent, spec_of
-from fiamme.agents.worker.worker import Options
+from fiamme.agents.agent import Agent
+from fiamme.agents.spec import AgentSpec
+from fiamme.agents.worker.worker import Options, Worker
 from fiamme.bus.config import load_project
 from fiamme.bus.telemetry.export import Export
 from fiamme.bus.telemetry.logs import log_context
 from fiamme.cli.input.loading import in_users_code, load_agents
-from fiamme.cli.options import ConfigOption, LedgerOption, UrlOption, seconds
+from fiamme.cli.options import ConfigOption, HttpOption, LedgerOption, UrlOption, seconds
 from fiamme.cli.process import shutdown
+from fiamme.cli.process.probes import Probes
 from fiamme.cli.process.shutdown import Stopper
 from fiamme.cli.render import logs
 from fiamme.cli.render.terminal import complain
@@ -69,6 +73,7 @@ def command(
     log_level: Annotated[
         Level, typer.Option(case_sensitive=False, help="The lowest level that is logged.")
     ] = Level.info,
+    http: HttpOption = None,
     url: UrlOption = None,
     ledger: LedgerOption = None,
     config: ConfigOption = None,
@@ -82,6 +87,10 @@ def command(
     export, loop, status = Export(), asyncio.new_event_loop(), 0
     try:
         limit = None if max_runtime is None else seconds(max_runtime, "--max-runtime")
+        probes = None if http is None else Probes(http)
+        if probes:
+            export = Export(probes.prometheus.reader)
+            log.info("serving /healthz, /readyz and /metrics at %s", probes.url)
         agents = load_agents(targets)
         core = Core(load_project(url, ledger, config))
         if grace is not None:
@@ -89,7 +98,7 @@ def command(
         # Start exporting after the lifespans, so that a provider set by a lifespan is used.
         options = Options(max_messages=max_messages, before_start=export.start)
         asyncio.set_event_loop(loop)
-        loop.run_until_complete(_serve(core, agents, options, until_idle, limit))
+        loop.run_until_complete(_serve(core, agents, options, until_idle, limit, probes))
     except Exception as error:
         explained = error if isinstance(error, FiammeError) else in_users_code(error)
         if explained is None:
@@ -106,16 +115,25 @@ def command(
 
 
 async def _serve(
-    core: Core, agents: list[Agent], options: Options, until_idle: bool, limit: float | None
+    core: Core,
+    agents: list[Agent],
+    options: Options,
+    until_idle: bool,
+    limit: float | None,
+    probes: Probes | None,
 ) -> None:
     task = asyncio.current_task()
     assert task
     stopper = Stopper(task, core.project.settings.worker.grace)
     stopper.listen()
+    if probes:
+        probes.watch_loop(core.project.settings.worker.lease)
     try:
         async with core, core.worker(agents, options) as worker:
             stopper.ready = True
-            log.info("ready: %s", "; ".join(map(_describe, agents)))
+            if probes:
+                probes.not_ready = partial(_not_ready, worker, stopper)
+            log.info("ready: %s", "; ".join(_describe(worker, a.spec) for a in worker.agents))
             if limit is not None:
                 shutdown.after(limit, lambda: stopper.stop("--max-runtime"))
             finished = asyncio.create_task(worker.until_finished(or_idle=until_idle))
@@ -136,8 +154,18 @@ async def _serve(
     log.info("stopped")
 
 
-def _describe(agent: Agent) -> str:
-    return f"{agent.name} on {', '.join(spec_of(agent).handlers)}"
+def _not_ready(worker: Worker, stopper: Stopper) -> str | None:
+    if stopper.requested.is_set() or not worker.scheduler.accepting:
+        return "draining"
+    return None if worker.services.broker.connection.up.is_set() else "the broker is away"
+
+
+def _describe(worker: Worker, agent: AgentSpec) -> str:
+    sources = [pattern for pattern, handler in agent.handlers.items() if not handler.schedule]
+    for cron in (ticker.cron for ticker in worker.tickers if ticker.agent == agent.name):
+        tick = cron.local(cron.after(time.time()))
+        sources.append(f'"{cron.expression}" (next tick {tick.isoformat()})')
+    return f"{agent.name} on {', '.join(sources)}"
 
 
 def _set_grace(core: Core, grace: float) -> None:

@@ -2,17 +2,21 @@
 
 import asyncio
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Annotated
 
 import typer
 
 from fiamme.bus.config import Project, load_project
+from fiamme.bus.reports.schedules import ScheduleStatus
 from fiamme.bus.reports.status import AgentStatus, Status, other_ledgers, status_report
 from fiamme.bus.store import stalls
 from fiamme.cli.actions.project import open_connections
-from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
+from fiamme.cli.options import ConfigOption, HttpOption, JsonOption, LedgerOption, UrlOption
 from fiamme.cli.render.terminal import Line, Style, complain, print_json, say, table
 from fiamme.cli.render.words import count, span
+from fiamme.protocols.calendar.periods import time_zone
+from fiamme.protocols.errors import UsageError
 
 _STYLES: dict[str, Style] = {"live": "green", "stuck": "red", "silent": "red"}
 
@@ -24,6 +28,7 @@ def command(
     strict: Annotated[
         bool, typer.Option("--strict", help="Count unattended and overdue work as problems.")
     ] = False,
+    http: HttpOption = None,
     as_json: JsonOption = False,
     url: UrlOption = None,
     ledger: LedgerOption = None,
@@ -37,8 +42,16 @@ def command(
     --check. Open incidents do not count, nor does an agent that was stopped on purpose.
 
     --strict adds unattended and overdue work. It sees an overdue tick even if no agent runs.
+
+    --http keeps running, and gives Prometheus these figures, also while no agent runs.
     """
     project = load_project(url, ledger, config)
+    if http is not None:
+        if check or as_json:
+            raise UsageError("--http keeps running, so it does not go with --check or --json")
+        from fiamme.cli.actions.monitor import serve
+
+        return serve(project, http)
     status, unreachable = asyncio.run(_read(project, strict))
     if check and not status.ledger:
         status.problems.append("there is no ledger here to check; run an agent, or give --ledger")
@@ -72,6 +85,10 @@ def _lines(status: Status, unreachable: str | None) -> Iterator[Line | str]:
     if replicas := list(_replica_rows(status)):
         yield ""
         yield from table(("REPLICA OF", "STATE", "PROCESS", "HEARD", "DOING"), replicas)
+    if status.schedules:
+        yield ""
+        titles = "SCHEDULE", "CRON", "LAST TICK", "NEXT TICK", ""
+        yield from table(titles, (_schedule_row(s, status.time) for s in status.schedules))
     yield ""
     yield from table((), _totals(status, unreachable))
     if status.problems:
@@ -84,6 +101,17 @@ def _agent_row(agent: AgentStatus) -> list[Line | str]:
     counts = agent.running, waiting, agent.delayed, agent.held, agent.parked
     state = Line(agent.state, _STYLES.get(agent.state, "dim"))
     return [agent.name, state, *(f"{number:,}" for number in counts), ", ".join(agent.patterns)]
+
+
+def _schedule_row(schedule: ScheduleStatus, now: float) -> list[Line | str]:
+    zone = time_zone(schedule.timezone)
+    last, upcoming = (
+        f"{datetime.fromtimestamp(tick, zone):%Y-%m-%d %H:%M:%S %Z}" if tick else "none yet"
+        for tick in (schedule.last_tick, schedule.next_tick)
+    )
+    late = "not started" if schedule.next_tick < now - 1 else ""
+    note = Line("overdue", "red") if schedule.overdue else late
+    return [f"{schedule.agent}.{schedule.function}", schedule.cron, last, upcoming, note]
 
 
 def _replica_rows(status: Status) -> Iterator[list[Line | str]]:

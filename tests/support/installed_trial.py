@@ -1,0 +1,97 @@
+"""Use an installed Fiamme in an empty folder. The arguments are the extras that it has."""
+
+import contextlib
+import io
+import json
+import os
+import pkgutil
+import re
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+import fiamme
+from fiamme.cli import main
+
+FIAMME = [sys.executable, "-m", "fiamme"]
+LIBRARIES = {
+    "drift": ["huggingface_hub", "onnxruntime", "tokenizers"],
+    "llm": ["genai_prices"],
+}
+PROGRAM = """
+from msgspec import Struct
+from fiamme import Agent
+
+class Order(Struct):
+    id: int
+
+agent = Agent("clerk")
+
+@agent.on("orders")
+async def take(order: Order, ctx):
+    ctx.spend(tokens=1)
+    return await ctx.step("double", lambda: order.id * 2)
+
+@agent.every("*/30 * * * * *")
+async def often(tick):
+    pass
+"""
+
+
+def printed(*arguments, status=0):
+    output = io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        try:
+            main.main(arguments)
+        except SystemExit as exit:
+            assert exit.code == status, f"fiamme {' '.join(arguments)}: {output.getvalue()}"
+    return output.getvalue()
+
+
+def try_imports(extras):
+    for module in pkgutil.walk_packages(fiamme.__path__, "fiamme."):
+        # These need a framework or pytest, which are the user's own.
+        if not re.match(r"fiamme\.(__main__|integrations\.|pytest_plugin)", module.name):
+            import_module(module.name)
+    for extra in extras:
+        for library in LIBRARIES.get(extra, ()):
+            import_module(library)
+
+
+def try_help():
+    for name in main.COMMANDS:
+        for words in ([], *([each] for each in getattr(main.load_command(name), "commands", ()))):
+            assert "Usage:" in printed(name, *words, "--help")
+        assert "--help" in printed(name, "--no-such-option", status=2)
+
+
+def try_telemetry():
+    """A worker with spans and metrics logs no warning."""
+    Path("clerk.py").write_text(PROGRAM)
+    Path("fiamme.toml").touch()
+    command = [*FIAMME, "run", "clerk.py", "--http", "0", "--log-format", "json"]
+    env = os.environ | {"OTEL_TRACES_EXPORTER": "console", "OTEL_METRICS_EXPORTER": "console"}
+    with open("log", "w") as log, subprocess.Popen(command, stderr=log, env=env) as worker:
+        try:
+            for id in (1, 2):
+                order = [*FIAMME, "publish", "orders", json.dumps({"id": id}), "--wait"]
+                assert int(subprocess.check_output(order)) == id * 2
+            [url] = re.findall(r"http://127.0.0.1:\d+", Path("log").read_text())[:1]
+            metrics = build_opener(ProxyHandler({})).open(f"{url}/metrics").read().decode()
+        finally:
+            worker.terminate()
+    logged = Path("log").read_text()
+    assert worker.returncode == 0 and not re.search('"level": ?"(warn|err|crit)', logged, re.I), logged
+    for name in ("fiamme_outbox_age_seconds", "messaging_client_consumed_messages_total"):
+        assert re.search(rf"^{name}\b", metrics, re.MULTILINE), metrics
+    assert 'le="3600' in metrics, "the histograms lack Fiamme's buckets"
+
+
+if __name__ == "__main__":
+    with subprocess.Popen([*FIAMME, "demo"]) as demo:
+        try_imports(sys.argv[1:])
+        try_help()
+        try_telemetry()
+    sys.exit(demo.returncode)
