@@ -163,7 +163,11 @@ class Sqlite(Database):
                 with contextlib.suppress(OSError):
                     shutil.copymode(self.path, helper)
         connection = sqlite3.connect(
-            self.path, 0, isolation_level=None, check_same_thread=False, cached_statements=512
+            self.path,
+            timeout=0,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=512,
         )
         try:
             for pragma in (

@@ -4,7 +4,6 @@ from opentelemetry import metrics
 
 from .gauges import Gauge
 
-
 REPLICA_STATE = "fiamme.replica.state"
 SCHEDULE = "fiamme.schedule"
 

@@ -61,7 +61,7 @@ class Site:
                 return connection.execute(TABLE.sub(rf"{schema}_ledger.\1", sql)).fetchall()
         # Read-only, so that recovering the log of a killed worker is left to the next one.
         address = f"{Path(self.ledger).as_uri()}?mode=ro"
-        with contextlib.closing(sqlite3.connect(address, 30, uri=True)) as connection:
+        with contextlib.closing(sqlite3.connect(address, timeout=30, uri=True)) as connection:
             return connection.execute(TABLE.sub(rf"{schema}__\1", sql)).fetchall()
 
     def count(self, rows):
@@ -92,7 +92,7 @@ class Site:
 
     @contextlib.contextmanager
     def write_lock(self):
-        with contextlib.closing(sqlite3.connect(self.ledger, 30)) as connection:
+        with contextlib.closing(sqlite3.connect(self.ledger, timeout=30)) as connection:
             connection.execute("BEGIN IMMEDIATE")
             yield
 

@@ -10,14 +10,14 @@ import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
-from urllib.request import ProxyHandler, build_opener
+from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 
 import fiamme
 from fiamme.cli import main
 
 FIAMME = [sys.executable, "-m", "fiamme"]
 LIBRARIES = {
-    "drift": ["huggingface_hub", "onnxruntime", "tokenizers"],
+    "drift": ["fiamme.bus.meter.model", "huggingface_hub", "onnxruntime", "tokenizers"],
     "llm": ["genai_prices"],
 }
 PROGRAM = """
@@ -52,8 +52,10 @@ def printed(*arguments, status=0):
 
 def try_imports(extras):
     for module in pkgutil.walk_packages(fiamme.__path__, "fiamme."):
-        # These need a framework or pytest, which are the user's own.
-        if not re.match(r"fiamme\.(__main__|integrations\.|pytest_plugin)", module.name):
+        # These need a framework, pytest or an extra.
+        if not re.match(
+            r"fiamme\.(__main__|bus\.meter\.model|integrations\.|pytest_plugin)", module.name
+        ):
             import_module(module.name)
     for extra in extras:
         for library in LIBRARIES.get(extra, ()):
@@ -83,10 +85,22 @@ def try_telemetry():
         finally:
             worker.terminate()
     logged = Path("log").read_text()
-    assert worker.returncode == 0 and not re.search('"level": ?"(warn|err|crit)', logged, re.I), logged
+    assert worker.returncode == 0 and not re.search('"level": ?"(warn|err|crit)', logged, re.I), (
+        logged
+    )
     for name in ("fiamme_outbox_age_seconds", "messaging_client_consumed_messages_total"):
         assert re.search(rf"^{name}\b", metrics, re.MULTILINE), metrics
     assert 'le="3600' in metrics, "the histograms lack Fiamme's buckets"
+
+
+def try_dashboard():
+    with subprocess.Popen([*FIAMME, "ui", "--no-open"], stdout=subprocess.PIPE, text=True) as ui:
+        try:
+            opener = build_opener(ProxyHandler({}), HTTPCookieProcessor())
+            assert b"<html" in opener.open(ui.stdout.readline().split()[-1]).read()
+        finally:
+            ui.terminate()
+    assert ui.returncode == 0
 
 
 if __name__ == "__main__":
@@ -94,4 +108,5 @@ if __name__ == "__main__":
         try_imports(sys.argv[1:])
         try_help()
         try_telemetry()
+        try_dashboard()
     sys.exit(demo.returncode)

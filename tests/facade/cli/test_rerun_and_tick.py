@@ -60,7 +60,7 @@ async def test_a_rerun_repeats_only_the_effects_without_a_key(cli, project, ledg
         ["charge"],
     ]
     trace = cli("trace", rerun["session"]).stdout
-    assert "charge" in trace and order.session[:12] in trace
+    assert "effect charge (key A-1): skipped, done earlier" in trace
 
 
 async def test_another_clients_task_can_be_rerun_while_the_broker_has_it(cli, bus, nats, namespace):
