@@ -18,7 +18,7 @@ def refund(order: str) -> str:
     return f"order {order} is refunded"
 
 
-assistant = create_agent("openai:gpt-5", [refund], middleware=[Durable()])
+assistant = create_agent("openai:gpt-6.1-sol", [refund], middleware=[Durable()])
 support = Agent("support")
 
 

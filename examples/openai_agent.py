@@ -21,7 +21,7 @@ def refund(order: str) -> str:
     return f"order {order} is refunded"
 
 
-assistant = durable(agents.Agent("assistant", model="gpt-5", tools=[refund]))
+assistant = durable(agents.Agent("assistant", model="gpt-6.1-sol", tools=[refund]))
 support = Agent("support")
 
 

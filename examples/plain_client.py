@@ -17,4 +17,4 @@ support = Agent("support")
 
 @support.on("tickets.new")
 async def settle(ticket: str) -> str:
-    return (await openai.responses.create(model="gpt-5", input=ticket)).output_text
+    return (await openai.responses.create(model="gpt-6.1-sol", input=ticket)).output_text

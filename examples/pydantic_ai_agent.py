@@ -18,7 +18,7 @@ def refund(order: str) -> str:
     return f"order {order} is refunded"
 
 
-assistant = pydantic_ai.Agent("openai:gpt-5", tools=[refund], capabilities=[Durable()])
+assistant = pydantic_ai.Agent("openai:gpt-6.1-sol", tools=[refund], capabilities=[Durable()])
 support = Agent("support")
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from fiamme import Agent, Bus
+from fiamme import Bus
 
 from .model_server import ModelServer
 
@@ -19,20 +19,6 @@ def open_bus(nats, namespace, tmp_path):
         return Bus(nats.url, ledger=tmp_path / "ledger.db", config=config, embed=embed)
 
     return make
-
-
-class Desk:
-    """An agent whose handler calls `run`, and fails after it in its first `failures` attempts."""
-
-    def __init__(self, run, failures=0, version="1"):
-        self.agent, self.answers = Agent("desk", version=version), []
-
-        @self.agent.on("tickets")
-        async def settle(ticket: str, ctx):
-            self.answers.append(await run(ticket))
-            if len(self.answers) <= failures:
-                raise OSError("the disk hiccuped")
-            return self.answers[-1]
 
 
 class Shop:

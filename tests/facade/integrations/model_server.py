@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 INPUT_TOKENS, OUTPUT_TOKENS = 1000, 100
+TOKENS = INPUT_TOKENS + OUTPUT_TOKENS
 REMINDER = "[Task reminder]"
 
 

@@ -1,9 +1,9 @@
 """One suite for every adapter, on the real libraries."""
 
 import asyncio
-import secrets
 import socket
 import threading
+import time
 import zlib
 from datetime import datetime, timedelta
 
@@ -12,12 +12,12 @@ import uvicorn
 from mcp.server.mcpserver import MCPServer
 
 import fiamme
-from fiamme import TaskFailed, UsageError
+from fiamme import UsageError
 from tests.support.waiting import eventually
 
-from .conftest import Desk
+from .desk import Desk, held, refunding, settle
 from .drivers import ADAPTERS, API_KEY, EVERY_API, FRAMEWORKS, HEADER, build
-from .model_server import INPUT_TOKENS, OUTPUT_TOKENS, Reply
+from .model_server import INPUT_TOKENS, OUTPUT_TOKENS, TOKENS, Reply
 
 pytestmark = pytest.mark.once_only
 each_api = pytest.mark.parametrize("adapter", EVERY_API)
@@ -25,29 +25,7 @@ each_adapter = pytest.mark.parametrize("adapter", ADAPTERS)
 each_framework = pytest.mark.parametrize("adapter", FRAMEWORKS)
 streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
-TOKENS = INPUT_TOKENS + OUTPUT_TOKENS
 DOLLAR_A_CALL = {"own": {"input": 500, "output": 5000}}
-
-
-def refunding(asked):
-    """Refunds the order that starts the prompt. No two of its answers are the same."""
-    if not asked.results:
-        return Reply(calls=[("refund", {"order": asked.prompt.split()[0]})])
-    return Reply(f"Done: {'; '.join(asked.results)} ({secrets.token_hex(4)})")
-
-
-async def settle(bus, ticket="A17", **options):
-    """Returns the answer, and the finished session."""
-    receipt = await bus.publish("tickets", ticket, key="1", **options)
-    return await bus.result(receipt.session, timeout="100s"), await bus.session(receipt.session)
-
-
-async def held(bus, kind, ticket="A17", **options):
-    with pytest.raises(TaskFailed, match=kind):
-        await settle(bus, ticket, **options)
-    [incident] = await bus.incidents()
-    assert incident.kind == kind
-    return incident
 
 
 @each_api
@@ -99,6 +77,22 @@ async def test_runs_side_by_side_with_a_429_and_a_clock_replay_the_same(
     assert all(f"refunded {order}" in answer for order, answer in answers.items())
     assert (len(model.asked), session.tokens) == (5, 4 * TOKENS)
     assert len(shop.done) == (4 if adapter.startswith("http") else 2)
+
+
+@each_adapter
+async def test_a_429_pauses_the_limit(adapter, model, open_bus):
+    """The SDK does not retry here, so only the limit can delay the handler's next attempt."""
+    times = []
+
+    def script(_):
+        times.append(time.monotonic())
+        return Reply(status=429, retry_after="0.5") if len(times) == 1 else Reply("Hello.")
+
+    model.script = script
+    desk = Desk(build(adapter, model.url, options={"limit": "vendor"}, retries=0))
+    async with open_bus(limits={"vendor": {"tokens": "9000/s"}}) as bus, bus.running(desk.agent):
+        await settle(bus)
+    assert times[1] - times[0] >= 0.5
 
 
 @each_adapter
