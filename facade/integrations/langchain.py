@@ -10,15 +10,16 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt.tool_node import ToolCallRequest
+from langgraph.types import Command
 
 from fiamme.protocols.errors import UsageError
 
 from .core import wire
-from .core.chat import Answer, Request, Said, ToolCall, Usage
+from .core.chat import Answer, Request, Said, ToolCall, Usage, as_text
 from .core.models import Exchange, Models, emit_text
 from .core.prices import PriceList
 from .core.scope import in_handler
-from .core.tools import DENIED, Tools, approved, tool_names
+from .core.tools import DENIED, UNRECORDED, Tools, approved, tool_names
 
 __all__ = ["Durable"]
 
@@ -76,7 +77,11 @@ class Durable(AgentMiddleware[Any, Any, Any]):
             return await handler(request)
         if call.name in self._approve and not await approved(call):
             return ToolMessage(DENIED, tool_call_id=call.id, name=call.name, status="error")
-        return await self._tools.call(call, lambda: handler(request), (GraphInterrupt,))
+        result = await self._tools.call(call, lambda: handler(request), (GraphInterrupt,))
+        if isinstance(result, ToolMessage | Command | list):
+            return result
+        text = UNRECORDED if result is None else as_text(result)
+        return ToolMessage(text, tool_call_id=call.id, name=call.name)
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., T]) -> T:
         _refuse_blocking_run()

@@ -20,7 +20,7 @@ from .core.delegation import outside_tool
 from .core.models import Exchange, Models, emit_text
 from .core.prices import PriceList
 from .core.scope import in_handler, scope
-from .core.tools import DENIED, Tools, approved
+from .core.tools import DENIED, UNRECORDED, Tools, approved
 
 __all__ = ["Durable"]
 
@@ -170,6 +170,8 @@ class _Backend(engine.DurableOperationBackend[Any]):
                 stored = await self.calls.call(Exchange(request, lambda _: body(), _answer, Any))
             case engine.ToolsetCallToolId():
                 stored = await self.tools.call(_running_call(params.ctx, params.name), body)
+                if not (isinstance(stored, dict) and "kind" in stored):
+                    stored = {"kind": "tool_return", "result": stored or UNRECORDED}
             case other:
                 name = engine.JournalOperationNamer(self.agent).operation_name(other)
                 if run:

@@ -67,7 +67,7 @@ async def test_the_settings_apply(loops, observed, fiamme_harness):
     agent, _ = talker(lambda _: circles(20))
     async with fiamme_harness(agent, config={"loops": loops}) as harness:
         assert await harness.request("talk") == "done"
-        assert len(await harness.incidents(state="observed")) == observed
+        assert len(await harness.incidents(include_settled=True)) == observed
 
 
 async def test_a_speaker_needs_a_name(fiamme_harness):

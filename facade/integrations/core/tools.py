@@ -13,6 +13,8 @@ from .delegation import ToolRun, outside_tool
 from .scope import scope, shortened
 
 DENIED = "A person refused this tool call, so it was not run."
+UNRECORDED = "The tool ran, but its result was not recorded."
+"""For an effect that was in doubt, and that a person has confirmed."""
 Run = Callable[[], Awaitable[Any]]
 
 

@@ -4,6 +4,7 @@ A line of input describes one worker, and a line of output gives its exit code.
 """
 
 import asyncio
+import gc
 import json
 import os
 import signal
@@ -65,6 +66,7 @@ def main():
     with ModelServer() as model:  # the libraries load much on first use
         for adapter in ADAPTERS:
             asyncio.run(build(adapter, model.url)("Hello"))
+    gc.freeze()  # or each fork copies the whole heap
     for line in sys.stdin:
         folder, *job = json.loads(line)
         if not (pid := os.fork()):
@@ -72,6 +74,7 @@ def main():
             asyncio.run(work(*job))
             os._exit(0)
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+    os._exit(0)  # unloading the libraries is slow too
 
 
 if __name__ == "__main__":

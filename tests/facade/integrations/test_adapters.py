@@ -295,8 +295,10 @@ async def test_a_tool_that_raises_is_in_doubt(adapter, model, shop, open_bus):
     desk = Desk(build(adapter, model.url, tools=[refund]))
     async with open_bus() as bus, bus.running(desk.agent):
         incident = await held(bus, "in_doubt")
-    assert "no reply from the bank" in incident.reason
-    assert (len(shop.done), len(model.asked)) == (1, 1)
+        assert "no reply from the bank" in incident.reason and len(model.asked) == 1
+        await bus.resume(incident.id, happened=True)
+        assert (await settle(bus))[0].startswith("Done")
+    assert (len(shop.done), len(model.asked)) == (1, 2)
 
 
 @each_framework

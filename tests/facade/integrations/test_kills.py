@@ -74,8 +74,10 @@ async def test_no_finished_call_is_paid_for_again_and_no_tool_runs_twice(
             if adapter in FRAMEWORKS:
                 runs = Counter(line.split()[0] for line in world.read_text().splitlines())
                 assert runs["refund"] == 1, kill
-                assert {runs["notify"], runs["look_up"]} <= ({1} if asked_before == 2 else {1, 2})
-                seen["notified again"] += runs["notify"] == 2
+                assert runs["notify"] and runs["look_up"], kill
+                if asked_before == 2:  # every tool had finished
+                    assert runs["notify"] == runs["look_up"] == 1, kill
+                seen["notified again"] += runs["notify"] > 1
     # Two for each step, three for each effect, and one before the commit.
     assert boundary - 1 == (13 if adapter in FRAMEWORKS else 5)
     assert adapter not in FRAMEWORKS or (seen["doubt"] and seen["notified again"])

@@ -25,8 +25,8 @@ class Engine:
 
     name = "Fiamme"
 
-    def __init__(self, bus, ledger, tables):
-        self.bus, self.ledger, self.tables = bus, ledger, tables
+    def __init__(self, open_bus, ledger, tables):
+        self.open_bus, self.ledger, self.tables = open_bus, ledger, tables
         self.worker = Agent("engine")
 
         @self.worker.on("runs")
@@ -48,14 +48,16 @@ class Engine:
         for unit in run.units[after:] if after else ():
             self.sql("DELETE FROM {}steps WHERE name = ? AND kind IN ('step', 'effect')", unit)
             self.sql("DELETE FROM {}effects WHERE name = ?", unit)
-        [incident] = await self.bus.incidents()
-        await self.bus.resume(incident.id)
         return await self.outcome(run.id)
 
     async def outcome(self, key):
         self.output = None
-        with pytest.raises(TaskFailed, match="keep the journal"):
-            await self.bus.request("runs", self.prompt, key=key, timeout="100s")
+        async with self.open_bus() as bus, bus.running(self.worker):
+            for incident in await bus.incidents():
+                await bus.resume(incident.id)
+            with pytest.raises(TaskFailed, match="keep the journal"):
+                await bus.request("runs", self.prompt, key=key, timeout="100s")
+        assert self.output is not None
         rows = self.sql(
             "SELECT name FROM {}steps WHERE kind IN ('step', 'effect') ORDER BY started"
         )
@@ -68,11 +70,8 @@ class Engine:
 
 class TestConformance(DurableEngineSuite):
     @pytest.fixture
-    async def engine(self, open_bus, tmp_path, namespace):
-        async with open_bus() as bus:
-            engine = Engine(bus, tmp_path / "ledger.db", f"fiamme_{namespace}__")
-            async with bus.running(engine.worker):
-                yield engine
+    def engine(self, open_bus, tmp_path, namespace):
+        return Engine(open_bus, tmp_path / "ledger.db", f"fiamme_{namespace}__")
 
     @pytest.fixture
     def anyio_backend(self):
