@@ -38,7 +38,8 @@ class Background:
 
     def start(self, function: Callable[[], Awaitable[object]], name: str) -> anyio.CancelScope:
         """Returns a scope that cancels this task alone. A closed group starts nothing."""
-        scope = anyio.CancelScope()
+        # Once sniffio is installed, anyio finds its backend only inside a task, and not in a timer.
+        scope = type(self._group.cancel_scope)() if self._group else anyio.CancelScope()
 
         async def run() -> None:
             with scope:
@@ -47,8 +48,17 @@ class Background:
                 except Exception as error:
                     self._on_failure(error)
 
-        if self._group and self._host and not self._host.done():
-            self._group.start_soon(run, name=f"fiamme {name}")
+        def spawn() -> None:
+            if self._group and self._host and not self._host.done():
+                self._group.start_soon(run, name=f"fiamme {name}")
+
+        async def spawn_from_a_task() -> None:
+            spawn()
+
+        if asyncio.current_task():
+            spawn()
+        else:
+            unawaited(asyncio.create_task(spawn_from_a_task()))
         return scope
 
     async def close(self) -> None:
