@@ -36,7 +36,7 @@ groups:
           summary: "{{ $labels.fiamme_schedule }} of {{ $labels.messaging_consumer_group_name }} was not done in time."
 
       - alert: FiammeBacklogOld
-        expr: fiamme_backlog_age_seconds > 900
+        expr: fiamme_backlog_age_seconds > 900 unless on (messaging_consumer_group_name) fiamme_paused == 1
         for: 5m
         labels: { severity: warning }
         annotations:

@@ -33,9 +33,11 @@ async def check_tenant(attempt: Attempt, budget: Budget) -> None:
 def by_period(attempt: Attempt, tokens: int, cost: float) -> list[Spent]:
     """An amount counts for today, and for the period of its tenant's budget."""
     claim, budget = attempt.claim, tenant_budget(attempt)
-    today = _period(attempt.services.settings, "day").label
-    periods = {today, budget.period} if budget else {today}
-    return [Spent(each, claim.envelope.tenant or "", claim.agent, tokens, cost) for each in periods]
+    today = _period(attempt.services.settings, "day")
+    spent = Spent(today.label, claim.envelope.tenant or "", claim.agent, tokens, cost, today.ends)
+    if budget and budget.period != today.label:
+        return [spent, spent._replace(period=budget.period, day_ends=None)]
+    return [spent]
 
 
 def refuse(attempt: Attempt, over: Over, wanted: float | None) -> NoReturn:

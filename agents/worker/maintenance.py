@@ -13,6 +13,7 @@ import anyio
 from fiamme.agents.attempt.services import Services
 from fiamme.agents.spec import AgentSpec
 from fiamme.bus.reports.backlog import backlogs, outbox_age
+from fiamme.bus.reports.flow_gauges import FlowGauges
 from fiamme.bus.store import clock, orphans, schedules
 from fiamme.bus.store.pruning import prune
 from fiamme.bus.store.settling import settle_all
@@ -36,6 +37,7 @@ class Maintenance:
         self._warned: dict[tuple[str, str], tuple[tuple[int, bool], float]] = {}
         self._failed: dict[str, float] = {}
         """When each chore's failure was last logged."""
+        self._flow = FlowGauges(services.settings) if services.metrics else None
         self.messages_left = asyncio.Event()
 
     async def run(self) -> None:
@@ -125,6 +127,8 @@ class Maintenance:
                 labels = {AGENT: backlog.agent, "messaging.destination.template": backlog.pattern}
                 metrics.backlog.set(backlog.waiting + backlog.in_ledger, labels)
             metrics.outbox_age.set(await services.ledger.read(outbox_age))
+        if self._flow:
+            await services.ledger.read(partial(self._flow.measure, agents=names, backlogs=ours))
 
     async def _sleep(self, longest: float) -> None:
         shortest = min(rule.retention for rule in self._services.broker.streams.rules.all())

@@ -20,6 +20,7 @@ from fiamme.bus.broker.client import Refused
 from fiamme.bus.broker.jetstream import NANOSECONDS, JetStream, Json, Stored
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.store.pauses import paused_agents
 from fiamme.protocols.calendar.durations import format_duration
 from fiamme.protocols.wire.fingerprints import slug
 
@@ -47,6 +48,7 @@ class Backlog(Struct, frozen=True, kw_only=True):
     expired_at_least: int
     noticed: float | None
     """When the latest loss was noticed."""
+    paused: bool = False
 
     def warnings(self) -> list[str]:
         where, retention = f"on {self.pattern}", format_duration(self.retention)
@@ -60,9 +62,10 @@ class Backlog(Struct, frozen=True, kw_only=True):
             )
         if self.nearing:
             left = format_duration(max(1, round(self.retention - (self.oldest_age or 0))))
+            cure = "unpause the agent" if self.paused else "run the agent, add replicas"
             lines.append(
                 f"{self.waiting} message(s) {where} wait for {self.agent}, and the oldest expires "
-                f"in {left} (retention {retention}); run the agent, add replicas or raise retention"
+                f"in {left} (retention {retention}); {cure} or raise retention"
             )
         return lines
 
@@ -113,11 +116,12 @@ async def backlogs(broker: Broker, ledger: Ledger | None) -> list[Backlog]:
         samples |= await _survey(broker, stream, consumers)
     rows = await ledger.read(lambda tx: tx.run("waiting_by_handler", now=tx.now)) if ledger else []
     counts = {row[:2]: row[2:] for row in rows}
+    paused = await ledger.read(paused_agents) if ledger else {}
     found = []
     for key, own in needed.items():
         backlog = _sum_up(*key, [samples[binding] for binding in own], counts.get(key, (0, 0)))
         copies = await _plain_copies(broker, {binding: samples[binding] for binding in own})
-        found.append(replace(backlog, waiting=backlog.waiting - copies))
+        found.append(replace(backlog, waiting=backlog.waiting - copies, paused=key[0] in paused))
     return found
 
 

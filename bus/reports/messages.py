@@ -11,6 +11,7 @@ from fiamme.bus.store.waits import FOREVER
 from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.envelope import Envelope
 
+from . import flow
 from .outputs import Output, effects_of
 
 PREVIEW_BYTES = 160
@@ -130,6 +131,9 @@ def read_messages(tx: Transaction, session: str) -> tuple[list[TracedMessage], s
         )
         if row[10] == "blocked":
             message.reason = "an earlier message has its serial key"
+    for seq, reason in flow.reasons(tx, session).items():
+        if seq in received:
+            received[seq].reason = reason
     _add_history(tx, session, received)
     messages = [received[seq] for seq in sorted(received)]
     messages += _not_received(tx, session, messages, published)

@@ -13,12 +13,14 @@ from fiamme.bus.broker.registry import AgentRecord
 from fiamme.bus.ledger.ledger import Ledger
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.bus.store.leases import Activity
+from fiamme.bus.store.pauses import paused_agents
 from fiamme.bus.store.processes import is_dead
 from fiamme.protocols.calendar.durations import format_duration
 from fiamme.protocols.secrets import redact
 from fiamme.protocols.settings.addresses import is_postgres
 
 from .backlog import Backlog, backlogs
+from .flow import Spending, Waiting, spent_today, waiting
 from .schedules import ScheduleStatus, schedule_statuses
 from .session import Duplicates
 from .waiting import dropped_duplicates
@@ -63,6 +65,8 @@ class AgentStatus(msgspec.Struct, kw_only=True):
     held: int = 0
     parked: int = 0
     """Handlers in `ctx.wait` or `ctx.sleep`. They are no backlog."""
+    paused: float | None = None
+    """Since when, if it is paused."""
     in_broker: int | None = None
     ledger: str | None = None
     """Where its ledger is, if that is `elsewhere`."""
@@ -105,6 +109,8 @@ class Status(msgspec.Struct, kw_only=True):
     schedules: list[ScheduleStatus] = []
     outbox: OutboxStatus = msgspec.field(default_factory=OutboxStatus)
     incidents: Incidents = msgspec.field(default_factory=Incidents)
+    waiting_for: list[Waiting] = []
+    spent_today: list[Spending] = []
     duplicates: Duplicates = msgspec.field(default_factory=Duplicates)
     duplicates_by_rule: dict[str, Duplicates] = {}
     """Keyed by the rule's name."""
@@ -164,7 +170,11 @@ def ledger_status(tx: Transaction) -> Status:
             agent.delayed += count
         else:
             agent.waiting += count
+    for name, since in paused_agents(tx).items():
+        agents.setdefault(name, AgentStatus(name=name)).paused = since
     status = Status(time=tx.now, agents=[agents[name] for name in sorted(agents)])
+    status.waiting_for, status.spent_today = waiting(tx), spent_today(tx)
+    count_pauses(status)
     [(rows, delayed, due, staged)] = tx.run("report_outbox", now=tx.now)
     status.outbox = OutboxStatus(
         rows - delayed + staged, delayed, tx.now - due if rows > delayed else None
@@ -183,6 +193,15 @@ def ledger_status(tx: Transaction) -> Status:
     status.schedules = schedule_statuses(tx)
     status.problems = _problems(status)
     return status
+
+
+def count_pauses(status: Status) -> None:
+    """Call it again once the agents' backlogs in the broker are known."""
+    status.waiting_for = [each for each in status.waiting_for if each.cause != "pause"] + [
+        Waiting(cause="pause", agent=a.name, count=a.waiting + (a.in_broker or 0), since=a.paused)
+        for a in status.agents
+        if a.paused
+    ]
 
 
 def _agents(tx: Transaction) -> dict[str, AgentStatus]:
@@ -270,5 +289,6 @@ async def _add_broker(status: Status, broker: Broker, ledger: Ledger | None) -> 
         if owner := agents.get(backlog.agent):
             owner.in_broker = (owner.in_broker or 0) + backlog.waiting
         status.problems += backlog.warnings()
+    count_pauses(status)
     if not ledger:
         status.duplicates.broker = await dropped_duplicates(broker)

@@ -21,6 +21,7 @@ from .work import Claim
 
 MOST_AT_ONCE = 256
 UNKNOWN_COUNTS_FOR = 600.0
+_SHORT_OF_BUDGET = -1
 
 
 class Budget(NamedTuple):
@@ -93,9 +94,12 @@ def request(
     round.lost = [ticket.id for (ticket, _), row in zip(new, rows, strict=True) if not row]
     tickets = retried + [ticket for (ticket, _), row in zip(new, rows, strict=True) if row]
     admitted = _within_budgets(tx, tickets, new, round)
+    # A ticket that waits for its budget has a row too, so that reports can show it.
+    states = {t: _SHORT_OF_BUDGET for t in tickets[len(retried) :] if t.id not in round.over}
+    states |= {t: int(t.limit is None) for t in admitted}
     permits = [
-        (t.id, t.claim.seq, t.limit, int(t.limit is None), int(t.fair), *t.reservation)
-        for t in admitted
+        (t.id, t.claim.seq, t.limit, state, int(t.fair), *t.reservation)
+        for t, state in states.items()
     ]
     tx.batch("insert_permits", permits, owner=tx.owner, now=tx.now)
     for ticket in admitted:

@@ -1,23 +1,24 @@
 -- name: insert_permits
 -- batch: id text, seq int, limit_name text, granted int, fair int, cost real, tokens int
-INSERT INTO fiamme.permits (
-    id, owner, agent, session, tenant, limit_name, granted, fair, rank, cost, tokens, since)
-SELECT b.id, :owner, w.agent, w.session, coalesce(w.tenant, ''), b.limit_name, b.granted, b.fair,
-    coalesce(w.rank, w.time), b.cost, b.tokens, :now
+INSERT INTO fiamme.permits AS p (
+    id, owner, agent, session, handling, tenant, limit_name, granted, fair, rank, cost, tokens,
+    since)
+SELECT b.id, :owner, w.agent, w.session, w.seq, coalesce(w.tenant, ''), b.limit_name, b.granted,
+    b.fair, coalesce(w.rank, w.time), b.cost, b.tokens, :now
 FROM batch b CROSS JOIN fiamme.work w WHERE w.seq = b.seq
-ON CONFLICT (id) DO NOTHING;
+ON CONFLICT (id) DO UPDATE SET granted = excluded.granted, since = :now WHERE p.granted < 0;
 
 -- A step with no reservation that has run for very long may be waiting for the others.
 -- name: permits_of_sessions
 -- batch: session text
 SELECT p.session, p.cost, p.tokens FROM batch CROSS JOIN fiamme.permits p
-WHERE p.session = batch.session
+WHERE p.session = batch.session AND p.granted >= 0
     AND (p.since > :recent OR p.cost IS NOT NULL OR p.tokens IS NOT NULL);
 
 -- name: permits_of_tenants
 -- batch: tenant text
 SELECT p.tenant, p.cost FROM batch CROSS JOIN fiamme.permits p
-WHERE p.tenant = batch.tenant AND (p.since > :recent OR p.cost IS NOT NULL);
+WHERE p.tenant = batch.tenant AND p.granted >= 0 AND (p.since > :recent OR p.cost IS NOT NULL);
 
 -- name: estimates_of
 -- batch: scope text

@@ -1,6 +1,5 @@
 """What each agent and tenant has spent in a period."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -13,14 +12,17 @@ class Spent(NamedTuple):
     agent: str
     tokens: int
     cost: float
+    day_ends: float | None = None
+    """None unless the period is a day."""
 
 
 def add(tx: Transaction, amounts: list[Spent]) -> None:
-    totals: defaultdict[tuple[str, str, str], tuple[int, float]] = defaultdict(lambda: (0, 0.0))
-    for period, tenant, agent, tokens, cost in amounts:
-        before = totals[period, tenant, agent]
-        totals[period, tenant, agent] = before[0] + tokens, before[1] + cost
-    tx.batch("add_spending", sorted((*key, *total) for key, total in totals.items()), now=tx.now)
+    totals: dict[tuple[str, str, str], Spent] = {}
+    for each in amounts:
+        if before := totals.get(each[:3]):
+            each = each._replace(tokens=before.tokens + each.tokens, cost=before.cost + each.cost)
+        totals[each[:3]] = each
+    tx.batch("add_spending", [tuple(totals[key]) for key in sorted(totals)], now=tx.now)
 
 
 def of_tenants(tx: Transaction, keys: Iterable[tuple[str, str]]) -> dict[tuple[str, str], float]:

@@ -1,9 +1,10 @@
 -- name: add_spending
--- batch: period text, tenant text, agent text, tokens int, cost real
-INSERT INTO fiamme.spending AS s (period, tenant, agent, tokens, cost, time)
-SELECT period, tenant, agent, tokens, cost, :now FROM batch WHERE true
+-- batch: period text, tenant text, agent text, tokens int, cost real, day_ends real
+INSERT INTO fiamme.spending AS s (period, tenant, agent, tokens, cost, day_ends, time)
+SELECT period, tenant, agent, tokens, cost, day_ends, :now FROM batch WHERE true
 ON CONFLICT (period, tenant, agent) DO UPDATE
-SET tokens = s.tokens + excluded.tokens, cost = s.cost + excluded.cost, time = excluded.time;
+SET tokens = s.tokens + excluded.tokens, cost = s.cost + excluded.cost, time = excluded.time,
+    day_ends = excluded.day_ends;
 
 -- name: tenant_spending
 -- batch: period text, tenant text

@@ -4,7 +4,7 @@ import asyncio
 
 from fiamme.bus.admin import Admin
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.reports.status import Status, status_report, wrong_ledger
+from fiamme.bus.reports.status import Status, count_pauses, status_report, wrong_ledger
 from fiamme.bus.reports.subscribers import Subscribers, recorded_subscribers, subscribers
 from fiamme.protocols.errors import FiammeError
 from fiamme.protocols.text import describe_error
@@ -52,6 +52,7 @@ class StatusPoller:
             if (agent.state, seen.state) == ("stopped", "elsewhere"):
                 agent.state, agent.ledger = "elsewhere", seen.ledger
         status.agents = [agents[name] for name in sorted(agents)]
+        count_pauses(status)
         if problem := wrong_ledger(status.agents):
             status.problems.append(problem)
         status.problems += [line for each in self._latest.backlog for line in each.warnings()]

@@ -5,9 +5,10 @@ CREATE TABLE fiamme.permits (
     owner $ID NOT NULL,
     agent $ID NOT NULL,
     session $ID NOT NULL,
+    handling bigint NOT NULL,           -- its message's number
     tenant $ID NOT NULL,                -- empty if it has none
     limit_name $ID,
-    granted bigint NOT NULL,            -- 0 while it waits in its limit's queue
+    granted bigint NOT NULL,            -- 0 in its limit's queue; -1 while it waits for a budget
     fair bigint NOT NULL,
     rank double precision NOT NULL,     -- its message's
     cost double precision,              -- NULL if it reserved none
@@ -63,8 +64,10 @@ CREATE TABLE fiamme.spending (
     cost double precision NOT NULL,
     base_cost double precision NOT NULL DEFAULT 0,  -- the cost at the latest resume
     time double precision NOT NULL,
+    day_ends double precision,          -- NULL unless the period is a day
     PRIMARY KEY (period, tenant, agent)
 );
+CREATE INDEX index.spending_days ON fiamme.spending (day_ends);
 
 -- An incident that resumes by itself.
 ALTER TABLE fiamme.incidents ADD COLUMN expires double precision;

@@ -6,6 +6,7 @@ from collections import Counter
 
 from fiamme.bus.broker.broker import Broker
 from fiamme.bus.config import Project
+from fiamme.bus.reports.flow_gauges import FlowGauges
 from fiamme.bus.reports.status import Status, status_report
 from fiamme.bus.store import stalls
 from fiamme.bus.telemetry.export import Export
@@ -38,6 +39,7 @@ def serve(project: Project, address: str) -> None:
 class _Monitor:
     def __init__(self, project: Project, probes: Probes) -> None:
         self._project, self._probes, self._gauges = project, probes, StatusGauges()
+        self._flow = FlowGauges(project.settings)
         self._trouble: str | None = "starting"
         probes.not_ready = lambda: self._trouble and "the broker or the ledger has not been read"
 
@@ -81,6 +83,9 @@ class _Monitor:
         problems = status.problems + (await ledger.read(stalls.problems) if ledger else [])
         self._gauges.problems.set(len(problems))
         self._set_gauges(status, await _wakeups(broker, status))
+        if ledger:
+            agents = [agent.name for agent in status.agents if agent.state != "elsewhere"]
+            await ledger.read(lambda tx: self._flow.measure(tx, agents, status.backlog))
         self._report(None)
 
     def _set_gauges(self, status: Status, wakeups: Counter[str]) -> None:

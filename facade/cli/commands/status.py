@@ -13,6 +13,7 @@ from fiamme.bus.reports.status import AgentStatus, Status, other_ledgers, status
 from fiamme.bus.store import stalls
 from fiamme.cli.actions.project import open_connections
 from fiamme.cli.options import ConfigOption, HttpOption, JsonOption, LedgerOption, UrlOption
+from fiamme.cli.render.flow import flow_tables
 from fiamme.cli.render.terminal import Line, Style, complain, print_json, say, table
 from fiamme.cli.render.words import count, span
 from fiamme.protocols.calendar.periods import time_zone
@@ -89,6 +90,7 @@ def _lines(status: Status, unreachable: str | None) -> Iterator[Line | str]:
         yield ""
         titles = "SCHEDULE", "CRON", "LAST TICK", "NEXT TICK", ""
         yield from table(titles, (_schedule_row(s, status.time) for s in status.schedules))
+    yield from flow_tables(status)
     yield ""
     yield from table((), _totals(status, unreachable))
     if status.problems:
@@ -100,6 +102,9 @@ def _agent_row(agent: AgentStatus) -> list[Line | str]:
     waiting = agent.waiting + (agent.in_broker or 0)
     counts = agent.running, waiting, agent.delayed, agent.held, agent.parked
     state = Line(agent.state, _STYLES.get(agent.state, "dim"))
+    if agent.paused:
+        paused = Line("paused", "yellow")
+        state = paused if agent.state == "live" else state + ", " + paused
     return [agent.name, state, *(f"{number:,}" for number in counts), ", ".join(agent.patterns)]
 
 
