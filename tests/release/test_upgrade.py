@@ -78,7 +78,8 @@ def test_today_reports_all_that_the_release_stored(project):
     assert states(stored["close"]) == ["delayed", "done", "unsent", "unsent"]
     assert states(stored["cancelled"]) == ["skipped"]
     assert stored["loop"]["state"] == "held"
-    assert changes(stored, project.todays_reports) == []
+    corrected = ["$.cancelled.state was 'done', and is 'cancelled'"]
+    assert changes(stored, project.todays_reports) == corrected
 
 
 async def test_a_finished_key_stays_finished_and_gives_its_stored_answer(project, bus):
