@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -15,6 +16,7 @@ from fiamme.protocols.errors import BrokerError, LedgerError
 from .scheduler import Scheduler
 
 SOON_SECONDS = 60.0
+LONGEST_PAUSE = 0.25
 
 
 class Idleness:
@@ -38,19 +40,28 @@ class Idleness:
         handlers = self._scheduler.handlers
         pending = await self._ledger.read(partial(outlook.pending, handlers=handlers))
         still = pending.due_in > 0 and before == await self._deliveries() and not self._is_busy()
+        if any(attempt.operations.any_running for attempt in self._scheduler.attempts):
+            pending = pending._replace(claimed=True)
         return pending if still else None
 
     async def until_idle(self) -> None:
         """Until nothing is running, waiting, unsent or due within a minute."""
-        pause, attempts = 0.005, self._scheduler.attempts
+        pause, attempts, looked = 0.005, self._scheduler.attempts, time.monotonic()
         while True:
-            if not (attempts or self._is_busy()):
+            # Most callers get their answer soon, so they are seldom worth a look.
+            if not self._is_busy() and (not attempts or time.monotonic() > looked + LONGEST_PAUSE):
                 with contextlib.suppress(BrokerError, LedgerError):
                     left = await self.pending()
-                    if left and left.due_in > SOON_SECONDS and not (left.claimed or attempts):
+                    idle = left and left.due_in > SOON_SECONDS and not left.claimed
+                    if idle and not self._call_ends_soon():
                         return
-                pause = min(pause * 1.5, 0.25)
+                pause, looked = min(pause * 1.5, LONGEST_PAUSE), time.monotonic()
             await asyncio.sleep(min(pause, 0.02) if attempts or self._is_busy() else pause)
+
+    def _call_ends_soon(self) -> bool:
+        attempt = next(iter(self._scheduler.attempts), None)
+        left = [wait.seconds_left() for wait in attempt.services.waits] if attempt else []
+        return any(seconds is not None and seconds <= SOON_SECONDS for seconds in left)
 
     def _is_busy(self) -> bool:
         queued = not all(queue.is_empty for queue in self._scheduler.queues.values())

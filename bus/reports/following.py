@@ -36,6 +36,8 @@ class Follower:
         self._reading = asyncio.Lock()
 
     async def info(self, session: str) -> SessionInfo | None:
+        if isinstance(session, str) and not SESSION.fullmatch(session):
+            return None
         _check(session)
         view = await self._own()
         return await view.info(session) if view else None

@@ -26,7 +26,7 @@ class Due(NamedTuple):
 
 class Pending(NamedTuple):
     claimed: bool
-    """A worker has claimed a message of these handlers."""
+    """A worker has claimed a message of these handlers, other than a parked sub-task's caller."""
     due_in: float
     """The seconds until anything else is due, or infinity."""
 
@@ -41,6 +41,8 @@ def due(tx: Transaction, handlers: Handlers) -> Due:
 
 def pending(tx: Transaction, handlers: Handlers) -> Pending:
     [(claimed, sending, unsent)] = tx.batch("next_due", list(handlers) or [("", "")], now=tx.now)
+    if claimed:
+        [(claimed,)] = tx.batch("any_claim_not_resting", list(handlers))
     times = list(_next_work(tx, handlers).values())
     times += [tx.now] if sending else [] if unsent is None else [unsent]
     times += [tx.now + left for left in waits.next_parked(tx, _agents(handlers)).values()]

@@ -25,6 +25,25 @@ SELECT
         WHERE o.owner IS NULL AND (o.due <= :now OR o.agent IN (SELECT agent FROM batch))
         ORDER BY o.due LIMIT 1);
 
+-- A caller rests if its sub-task is parked in a wait, is blocked by a parked message, or rests.
+-- name: any_claim_not_resting
+-- batch: agent text, handler text
+SELECT EXISTS (
+    SELECT 1 FROM fiamme.work w
+    WHERE w.state = 'claimed' AND (w.agent, w.handler) IN (SELECT agent, handler FROM batch)
+        AND w.seq NOT IN (
+            WITH RECURSIVE resting (seq, parent, source) AS (
+                SELECT r.seq, r.parent, r.source FROM fiamme.work r
+                WHERE r.session IN (SELECT session FROM fiamme.work WHERE state = 'claimed')
+                    AND (r.state = 'parked' AND EXISTS (
+                            SELECT 1 FROM fiamme.waits t WHERE t.handling = r.seq AND t.state = 'open')
+                        OR r.state = 'blocked' AND EXISTS (
+                            SELECT 1 FROM fiamme.work h WHERE h.serial = r.serial AND h.state = 'parked'))
+                UNION
+                SELECT c.seq, c.parent, c.source FROM resting CROSS JOIN fiamme.work c
+                WHERE c.id = resting.parent AND c.agent = resting.source)
+            SELECT seq FROM resting));
+
 -- name: hasten_work
 UPDATE fiamme.work SET due = due - :seconds WHERE state IN ('ready', 'parked');
 

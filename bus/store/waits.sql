@@ -76,13 +76,14 @@ WHERE t.state = 'open' AND w.seq = t.handling AND w.state = 'claimed';
 SELECT q.name, q.key, q.tenant, q.ask, w.session, w.agent, t.opened, t.due
 FROM fiamme.waits t CROSS JOIN fiamme.work w CROSS JOIN fiamme.questions q
 WHERE t.state = 'open' AND w.seq = t.handling AND q.id = t.question AND q.answered IS NULL
+    AND w.state <> 'held'
 ORDER BY t.opened LIMIT :limit OFFSET :offset;
 
 -- name: open_waits_of_session
 SELECT q.name, q.key, q.tenant, q.ask, w.session, w.agent, t.opened, t.due
 FROM fiamme.work w CROSS JOIN fiamme.waits t CROSS JOIN fiamme.questions q
 WHERE w.session = :session AND t.handling = w.seq AND t.state = 'open' AND q.id = t.question
-    AND q.answered IS NULL
+    AND q.answered IS NULL AND w.state <> 'held'
 ORDER BY t.opened LIMIT :limit OFFSET :offset;
 
 -- name: drop_waits

@@ -438,3 +438,77 @@ async def test_callers_that_do_not_fit_in_memory_wait_in_the_ledger(lite, monkey
         await eventually(some_parked)
         await serve(bus, helper, agent_with(handle))
     assert len(asked) == 10 and await lite.outcomes(bus) == {"done": 20}
+
+
+def callers(answers, **options):
+    """`top` calls `middle`, which calls the clerk."""
+    agent = Agent("callers")
+
+    @agent.on("top")
+    async def top(order, ctx):
+        try:
+            answers.append(await ctx.call("c", "middle", order, **options))
+        except NoAnswer:
+            answers.append("late")
+
+    @agent.on("middle")
+    async def middle(order, ctx):
+        return await ctx.call("c", "in", order)
+
+    return agent
+
+
+async def approve(order, ctx):
+    return await ctx.wait("approval", order)
+
+
+async def test_a_worker_is_idle_while_callers_wait_for_parked_sub_tasks(rig):
+    bus, answers = await rig.bus(), []
+    agents = callers(answers), agent_with(approve, serial=lambda order: "one key")
+    await bus.publish_many("top", [1, 2])
+    for done in range(2):
+        await serve(bus, *agents)
+        [wait] = await bus.waits()
+        assert answers == ["yes"] * done
+        await bus.signal("approval", wait.key, "yes")
+    await serve(bus, *agents)
+    assert answers == ["yes", "yes"]
+
+
+async def test_a_worker_is_not_idle_before_a_callers_timeout(lite):
+    bus, answers = await lite.bus(), []
+    await bus.publish("top", 1)
+    await serve(bus, callers(answers, timeout=1.5), agent_with(approve))
+    assert (answers, await bus.waits()) == (["late"], [])
+
+
+async def test_the_harness_settles_while_a_sub_task_waits():
+    answers = []
+    async with Harness(callers(answers), agent_with(approve)) as harness:
+        await harness.publish("top", 1)
+        await harness.settle()
+        assert answers == []
+        await harness.signal("approval", 1, "yes")
+        await harness.settle()
+    assert answers == ["yes"]
+
+
+async def test_a_wait_that_diverged_is_not_listed_as_open(rig):
+    bus = await rig.bus()
+
+    async def handle(amount, ctx):
+        await ctx.wait("approval", "order 1", ask=amount)
+
+    sessions = []
+    for amount in (10, 9000):
+        sessions.append((await bus.publish("in", amount)).session)
+        await serve(bus, agent_with(handle))
+    assert [(wait.session, wait.ask) for wait in await bus.waits()] == [(sessions[0], 10)]
+    assert (await bus.session(sessions[1])).waits == []
+
+
+async def test_any_text_that_names_no_session_is_unknown(lite):
+    bus = await lite.bus()
+    await bus.publish("in", 1)
+    await serve(bus, agent_with(approve))
+    assert [await bus.session(id) for id in ("0" * 32, "no-such-session", "", "\0")] == [None] * 4
