@@ -20,7 +20,7 @@ from fiamme.bus.telemetry.export import Export
 from fiamme.bus.telemetry.logs import log_context
 from fiamme.cli.input.loading import in_users_code, load_agents
 from fiamme.cli.options import ConfigOption, HttpOption, LedgerOption, UrlOption, seconds
-from fiamme.cli.process import shutdown
+from fiamme.cli.process import event_loop, shutdown
 from fiamme.cli.process.probes import Probes
 from fiamme.cli.process.shutdown import Stopper
 from fiamme.cli.render import logs
@@ -98,7 +98,7 @@ def command(
         # Start exporting after the lifespans, so that a provider set by a lifespan is used.
         options = Options(max_messages=max_messages, before_start=export.start)
         asyncio.set_event_loop(loop)
-        loop.run_until_complete(_serve(core, agents, options, until_idle, limit, probes))
+        event_loop.run_until_complete(loop, _serve(core, agents, options, until_idle, limit, probes))
     except Exception as error:
         explained = error if isinstance(error, FiammeError) else in_users_code(error)
         if explained is None:

@@ -209,3 +209,46 @@ def test_an_edit_is_a_new_version_and_its_divergence_shows_both_paths(cli, proje
     assert cli("run", "app.py", "--until-idle").stdout == ""
     shown = " ".join(cli("incidents", cli.json("incidents")[0]["id"]).stdout.split())
     assert "Earlier attempts: effect 'refund' step 'thank' This attempt: effect 'pay back'" in shown
+
+
+EXITING = """
+import asyncio, contextlib, sys
+from fiamme import Agent
+
+async def leave():
+    sys.exit(3)
+
+async def in_a_group():
+    async with asyncio.TaskGroup() as group:
+        group.create_task(leave())
+
+async def two_tasks_deep():
+    await asyncio.gather(asyncio.wait_for(leave(), 30))
+
+worker = Agent("worker")
+
+@worker.on("jobs", attempts=1)
+async def work(how: str, ctx):
+    await (ctx.step("s", globals()[how]) if how in globals() else asyncio.create_task(leave()))
+"""
+
+
+async def test_system_exit_in_a_handlers_task_fails_only_its_message(cli, bus):
+    Path("app.py").write_text(EXITING)
+    await bus.publish_many("jobs", ["in_a_group", "two_tasks_deep", "outside a step"])
+    cli("run", "app.py", "--until-idle")
+    incidents = await bus.incidents()
+    assert sum(incident.held for incident in incidents) == 3
+    assert all("SystemExit" in incident.reason for incident in incidents)
+
+
+def test_system_exit_in_a_lifespans_task_ends_the_worker(cli, project):
+    lifespan = """
+        @contextlib.asynccontextmanager
+        async def lifespan():
+            yield asyncio.create_task(leave())
+
+        worker = Agent("worker", lifespan=lifespan)
+    """
+    Path("app.py").write_text(EXITING.replace('worker = Agent("worker")', dedent(lifespan)))
+    cli("run", "app.py", "--until-idle", status=3)
