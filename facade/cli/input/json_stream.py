@@ -168,7 +168,7 @@ def _decoded(stream: BinaryIO) -> Iterator[str]:
     """The streaming form of `decode_text`. It also turns every line ending into a line feed."""
     read = getattr(stream, "read1", stream.read)  # read1 does not wait for a pipe to fill
     data = b""
-    while len(data) < 4 and (more := read(_CHUNK)):
+    while len(data) < 4 and not data.endswith(b"\n") and (more := read(_CHUNK)):
         data += more
     encoding = json.detect_encoding(data)
     # Keep invalid characters, so that the error can name the task that contains them.

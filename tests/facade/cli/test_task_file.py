@@ -109,13 +109,14 @@ def test_a_whole_number_is_one_key_however_it_was_exported():
     assert [task.key for task in tasks] == ["120", "120", "120", "120.0"]
 
 
-def test_a_task_on_a_pipe_arrives_before_the_pipe_closes():
+@pytest.mark.parametrize("body", [b'{"a": 1}', b"{}", b"7"])
+def test_a_task_on_a_pipe_arrives_before_the_pipe_closes(body):
     reading, writing = os.pipe()
     with open(reading, "rb") as stream, open(writing, "wb", buffering=0) as writer:
         tasks = read_tasks(stream, "stdin", None)
         for line in (1, 2):
-            writer.write(b'{"a": 1}\n')
-            assert next(tasks) == Task(b'{"a": 1}', None, line)
+            writer.write(body + b"\n")
+            assert next(tasks) == Task(body, None, line)
 
 
 def test_a_long_array_on_one_line_is_not_held_in_memory():
