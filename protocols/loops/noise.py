@@ -45,7 +45,7 @@ _POSITION = re.compile(
 # A number under one of these names counts messages or tries. It is noise only beside some text.
 _COUNTER = re.compile(
     r"""
-    (?<![a-z])(?=[acdeimrstu])(?:
+    (?=[acdeimrstu])(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z])))(?:  # a word starts, also in camelCase
         (?<=")(?:id|turn|(?:event|update|activity|delivery)[_-]?(?:id|tag|count))(?=")
       | (?:message|msg)[-_\ ]?(?:id|no|num|number|count|seq|(?=\#))
       | reply[_-]?to

@@ -207,6 +207,7 @@ ENVELOPES = {
     "string id": lambda n, text: {"id": f"msg_{n}", "author": "bot", "content": text},
     "snowflake": lambda n, text: {"id": str(1187654321098765432 + 4096 * n), "content": text},
     "camel case": lambda n, text: {"messageId": f"m-{n}", "sequenceNumber": n, "body": text},
+    "a name's last word": lambda n, text: {"deliveryAttempt": n, "smsMessageId": n, "body": text},
     "sequence": lambda n, text: {"seq": n, "channel": "C024", "text": text},
     "attempt": lambda n, text: {"text": text, "meta": {"attempt": n, "max_attempts": 99}},
     "in the text": lambda n, text: f"{text} (attempt {n})",
