@@ -19,6 +19,9 @@ class Operation(NamedTuple):
 inside: ContextVar[Operation | None] = ContextVar("fiamme_inside", default=None)
 """The step or effect whose function is running."""
 
+held_keys: ContextVar[tuple[str, ...]] = ContextVar("fiamme_held_keys", default=())
+"""Digests of the keyed effects that the running code is inside."""
+
 
 class Operations:
     _names: set[tuple[str, str]] | None = None

@@ -16,6 +16,7 @@ from opentelemetry import trace
 from fiamme.agents.attempt.attempt import Attempt
 from fiamme.agents.attempt.call_timeouts import CallTimeouts
 from fiamme.agents.attempt.interruptions import ClaimLost, Postpone, SessionHeld
+from fiamme.agents.attempt.operations import held_keys
 from fiamme.agents.attempt.replay import Visit
 from fiamme.agents.attempt.waits import Wait
 from fiamme.bus.background import unawaited
@@ -67,6 +68,7 @@ class CallGroup:
         self._resending: asyncio.Task[None] | None = None
         self._attempt, self._services = attempt, attempt.services
         self._name, self._subject, self._goal = name, subject, goal
+        self._effect_keys = held_keys.get()
         self._rule = self._services.broker.streams.route(subject)[0]
         if goal is not None:
             check_text(goal, "goal", MAX_INTENT_BYTES)
@@ -324,7 +326,8 @@ class CallGroup:
         envelope = identity.descendant(parent, call.id, self._subject, call.content_type, call.sent)
         if lost:  # the broker may still remember the id
             envelope.dedup_key = identity.past_the_window(envelope)
-        holds = claim.envelope.chain.holds + ((claim.serial,) if claim.serial else ())
+        serial = (claim.serial,) if claim.serial else ()
+        holds = (*claim.envelope.chain.holds, *self._effect_keys, *serial)
         scopes = (*parent.chain.scopes, self._scope(call))
         envelope.chain = replace(
             parent.chain, scopes=scopes[-MAX_CALL_DEPTH:], holds=holds[-MAX_CALL_DEPTH:]

@@ -14,7 +14,7 @@ import msgspec
 
 from fiamme.agents.attempt.attempt import Attempt
 from fiamme.agents.attempt.interruptions import ClaimLost
-from fiamme.agents.attempt.operations import Operation, inside
+from fiamme.agents.attempt.operations import Operation, held_keys, inside
 from fiamme.agents.invoking import invoke, store_effect_result
 from fiamme.bus.background import unawaited
 from fiamme.bus.failpoints import Failpoint
@@ -22,6 +22,7 @@ from fiamme.bus.store import effects, tenants
 from fiamme.bus.store.effects import EffectId, EffectState, EffectTurn, Policy
 from fiamme.bus.store.incidents import Problem
 from fiamme.protocols.codec.results import decode_effect_result
+from fiamme.protocols.errors import UsageError
 from fiamme.protocols.replay import EFFECT, Key, effect_name
 from fiamme.protocols.text import describe_error, printable
 from fiamme.protocols.wire.fingerprints import fingerprint
@@ -117,8 +118,13 @@ class Effect:
                 self.attempt.journal.add_event(effects.SKIPPED_EVENT, detail)
             return decode_effect_result(turn.result, self.annotation)
         self._turn, self._granted = turn.number, turn.granted
-        with self.attempt.operations.running(Operation("effect", self.name, self.key)):
-            result = await self._take_turn(ask_first=turn.action == "check")
+        held = held_keys.set((*held_keys.get(), self._digest())) if self._id.keyed else None
+        try:
+            with self.attempt.operations.running(Operation("effect", self.name, self.key)):
+                result = await self._take_turn(ask_first=turn.action == "check")
+        finally:
+            if held:
+                held_keys.reset(held)
         self._services.failpoint(Failpoint.EFFECT_STORED)
         return result
 
@@ -126,12 +132,20 @@ class Effect:
         turn = await self._begin()
         pause = 0.02
         while turn.action == "wait":
+            if self._digest() in self.attempt.claim.envelope.chain.holds:
+                raise UsageError(
+                    f"effect {self.name!r} (key {self.key}) is running in a caller that waits for "
+                    "this sub-task, so neither could finish; give one of them another name or key"
+                )
             # Nested effects can wait for each other's keys, so their timeout keeps running.
             nested = (within := inside.get()) and within.kind == "effect"
             async with contextlib.nullcontext() if nested else self.attempt.suspended():
                 await asyncio.sleep(pause := min(pause * 1.5, 0.5))
             turn = await self._begin()
         return turn
+
+    def _digest(self) -> str:
+        return _outside_key(self.attempt, self._id)[:16]
 
     async def _begin(self) -> EffectTurn:
         attempt = self.attempt

@@ -296,3 +296,31 @@ async def test_a_message_for_a_removed_handler_is_reported_until_one_subscribes(
         )
         async with bus.running(rig.listener(incident.subject)[0]):
             await eventually(lambda: none_open(bus))
+
+
+@pytest.mark.parametrize("key", ["the same", "another"])
+async def test_a_sub_task_fails_at_once_if_its_caller_holds_its_effects_key(rig, key):
+    bus, agent, results = await rig.bus(), Agent("payer"), []
+
+    @agent.on("outer")
+    async def outer(_, ctx):
+        async def ask():
+            try:
+                results.append(await ctx.call("c", "middle"))
+            except TaskFailed as error:
+                results.append(str(error))
+
+        await ctx.effect("pay", ctx.step, "s", ask, key="the same")
+
+    @agent.on("middle")
+    async def middle(_, ctx):
+        return await ctx.call("c", "inner")
+
+    @agent.on("inner")
+    async def inner(_, ctx):
+        return await ctx.effect("pay", lambda: "paid", key=key)
+
+    async with bus.running(agent):
+        await bus.publish("outer")
+        [result] = await eventually(lambda: results)
+    assert ("paid" if key == "another" else "is running in a caller") in result
