@@ -98,7 +98,9 @@ def command(
         # Start exporting after the lifespans, so that a provider set by a lifespan is used.
         options = Options(max_messages=max_messages, before_start=export.start)
         asyncio.set_event_loop(loop)
-        event_loop.run_until_complete(loop, _serve(core, agents, options, until_idle, limit, probes))
+        event_loop.run_until_complete(
+            loop, _serve(core, agents, options, until_idle, limit, probes)
+        )
     except Exception as error:
         explained = error if isinstance(error, FiammeError) else in_users_code(error)
         if explained is None:
