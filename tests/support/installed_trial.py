@@ -69,24 +69,41 @@ def try_help():
         assert "--help" in printed(name, "--no-such-option", status=2)
 
 
+def try_bad_json():
+    """The codec relies on msgspec's errors being ValueErrors."""
+    assert "line 1" in printed("publish", "orders", "{bad", status=1)
+
+
 def try_telemetry():
     """A worker with spans and metrics logs no warning."""
     Path("clerk.py").write_text(PROGRAM)
-    Path("fiamme.toml").touch()
+    Path("fiamme.toml").write_text('[worker]\nlease = "60s"')  # a new install is slow to import
     command = [*FIAMME, "run", "clerk.py", "--http", "0", "--log-format", "json"]
     env = os.environ | {"OTEL_TRACES_EXPORTER": "console", "OTEL_METRICS_EXPORTER": "console"}
     with open("log", "w") as log, subprocess.Popen(command, stderr=log, env=env) as worker:
         try:
             for id in (1, 2):
-                order = [*FIAMME, "publish", "orders", json.dumps({"id": id}), "--wait"]
+                order = [
+                    *FIAMME,
+                    "publish",
+                    "orders",
+                    json.dumps({"id": id}),
+                    "--wait",
+                    "--timeout=30s",
+                ]
                 assert int(subprocess.check_output(order)) == id * 2
             [url] = re.findall(r"http://127.0.0.1:\d+", Path("log").read_text())[:1]
             metrics = build_opener(ProxyHandler({})).open(f"{url}/metrics").read().decode()
         finally:
             worker.terminate()
-    logged = Path("log").read_text()
+            worker.wait()
+            logged = Path("log").read_text()
+            print(
+                *(line for line in logged.splitlines() if len(line) > 1 and line[0] != " "),
+                sep="\n",
+            )
     assert worker.returncode == 0 and not re.search('"level": ?"(warn|err|crit)', logged, re.I), (
-        logged
+        "see the log"
     )
     for name in ("fiamme_outbox_age_seconds", "messaging_client_consumed_messages_total"):
         assert re.search(rf"^{name}\b", metrics, re.MULTILINE), metrics
@@ -107,6 +124,7 @@ if __name__ == "__main__":
     with subprocess.Popen([*FIAMME, "demo"]) as demo:
         try_imports(sys.argv[1:])
         try_help()
+        try_bad_json()
         try_telemetry()
         try_dashboard()
     sys.exit(demo.returncode)
