@@ -180,7 +180,9 @@ async def test_publish_many_keeps_order_and_reports_each(lite):
     receipts = await bus.publish_many("n", [*range(700), 3], key=lambda n: n)
     await bus.serve(agent, until_idle=True)
     assert [receipt.duplicate for receipt in receipts] == [False] * 700 + [True]
-    assert seen == list(range(700))
+    # Handlers without `serial` may start out of order after a stall, so read the order of arrival.
+    arrived = await lite.rows(bus, "SELECT preview FROM fiamme.inbox ORDER BY seq")
+    assert [int(body) for (body,) in arrived] == sorted(seen) == list(range(700))
 
 
 @pytest.mark.parametrize(

@@ -159,7 +159,10 @@ async def test_a_replica_that_is_still_starting_stops_the_move():
 def test_no_table_is_left_out_of_a_move_by_oversight():
     tables = {line.split("fiamme.")[1].split()[0] for line in _creations()}
     copied = {table.name for table in history._HISTORY} | {"incidents", "verdicts"}
-    assert tables - copied == {"outbox", "staged", "counter", "commits", "admissions", "clocks"}
+    unsent = {"outbox", "staged", "staged_v2"}
+    of_running_steps = {"permits", "estimates", "limit_uses", "limit_turns"}
+    of_the_ledger = {"counter", "commits", "admissions", "clocks"}
+    assert tables - copied == unsent | of_running_steps | of_the_ledger
 
 
 def _creations():
