@@ -37,6 +37,7 @@ def without_inbox_check():
 def without_fence():
     commit = work.commit
     replace(work, "commit", lambda tx, completions: [True for _ in commit(tx, completions)])
+    replace(work, "current", lambda tx, claims: [True] * len(claims))
 
 
 def without_versions():
