@@ -48,6 +48,7 @@ class Attempt:
     """An effect that cannot be checked ended with an unknown outcome."""
     failed_calls: tuple[BaseException, ...] = ()
     """Each `TaskFailed` of a sub-task. If the handler lets one through, a retry cannot help."""
+    _operations: Operations | None = None
     _replay: Replay | None = None
     _emitter: Emitter | None = None
     call_timeouts: CallTimeouts | None = None
@@ -63,11 +64,15 @@ class Attempt:
         self.started = time.time()
         self.number = claim.failures + claim.crashes + 1
         self.journal = Journal(claim, services.ledger, agent.version)
-        self.operations = Operations()
         self.span = services.tracing.process(
             claim.envelope, claim.body, claim.agent, handler.pattern, self.number
         )
         self._deadline = Deadline(handler.timeout, services.timers)
+
+    @property
+    def operations(self) -> Operations:
+        self._operations = self._operations or Operations()
+        return self._operations
 
     @property
     def replay(self) -> Replay:

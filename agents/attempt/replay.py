@@ -36,9 +36,11 @@ class Host(Protocol):
     """What a replay needs of its attempt."""
 
     journal: Journal
-    operations: Operations
     interruption: Interruption | None
     started: float
+
+    @property
+    def operations(self) -> Operations: ...
 
     def interrupt(self, why: Interruption) -> NoReturn: ...
     def suspended(self) -> AbstractAsyncContextManager[None]: ...

@@ -22,7 +22,7 @@ PACED_SECONDS = 1.0
 """A message that is delayed this long is polling, so the loop-breaker ignores its content."""
 
 
-class StagedMessage(msgspec.Struct):
+class StagedMessage(msgspec.Struct, gc=False):
     subject: str
     body: bytes
     content_type: str
@@ -35,13 +35,22 @@ class Staged:
     ending: str | None = None
     """The reason that was given to `ctx.end_session`."""
 
+    # Each object that lives until the commit costs garbage collections, so lists are made late.
+    signals: list[Outgoing] | tuple[()] = ()
+    statements: list[Statement] | tuple[()] = ()
     _paced = False
 
     def __init__(self, agent: str, services: Services, guard: LoopGuard, span: Span | None) -> None:
         self._agent, self._services, self._guard, self._span = agent, services, guard, span
         self._messages: list[StagedMessage] = []
-        self.signals: list[Outgoing] = []
-        self.statements: list[Statement] = []
+
+    def add_signal(self, message: Outgoing) -> None:
+        self.signals = self.signals or []
+        self.signals.append(message)
+
+    def add_statement(self, statement: Statement) -> None:
+        self.statements = self.statements or []
+        self.statements.append(statement)
 
     def child_envelope(self, branch: int | None = None) -> Envelope:
         return self._guard.child_envelope(branch, ends=self.ending is not None)

@@ -317,7 +317,7 @@ class Context:
         question = Question.of(self.tenant if tenant is None else tenant, name, key)
         limit = self._attempt.services.broker.connection.max_payload
         message = signal_message(question, payload, os.urandom(16).hex(), limit)
-        self._attempt.staged.signals.append(message)
+        self._attempt.staged.add_signal(message)
 
     def emit(self, data: object) -> None:
         """Send a chunk to the readers of `bus.stream` now. It works in steps and their threads."""

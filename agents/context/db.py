@@ -18,7 +18,7 @@ class Db:
     ) -> None:
         """Run a write when the handler commits. An unexpected row count fails the attempt."""
         self._attempt.check_can_stage("ctx.db.stage")
-        self._attempt.staged.statements.append(statement(sql, params, expect_rows))
+        self._attempt.staged.add_statement(statement(sql, params, expect_rows))
 
     async def fetch(
         self, sql: str, params: Mapping[str, Any] | None = None

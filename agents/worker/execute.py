@@ -189,18 +189,20 @@ async def _commit(attempt: Attempt, result: Any) -> None:
     if guard.observed:
         await services.ledger.write(partial(verdicts.observe, claim=claim, found=guard.observed))
     reentry = reentry and not journal.has_counted_reentry
-    success = attempts.Success(
-        completion, journal.take(), reentry, messages + staged.signals, staged.statements
-    )
+    outgoing = [*messages, *staged.signals] if staged.signals else messages
+    success = attempts.Success(completion, journal.take(), reentry, outgoing, staged.statements)
     attempt.start_recording()
-    session = claim.envelope.session
+    lane = claim.agent if staged.statements else None  # a user's statement may block
+    if reentry:
+        services.sessions.reentering.add(claim.envelope.session, 1)
     try:
-        with services.sessions.reentering.counting(session) if reentry else nullcontext():
-            lane = claim.agent if staged.statements else None  # a user's statement may block
-            committed = await services.ledger.submit(attempts.commit, success, lane=lane)
+        committed = await services.ledger.submit(attempts.commit, success, lane=lane)
     except Exception:
         journal.put_back(success.entries)
         raise
+    finally:
+        if reentry:
+            services.sessions.reentering.add(claim.envelope.session, -1)
     if not committed:
         attempt.interrupt(ClaimLost())
     services.failpoint(Failpoint.COMMIT)

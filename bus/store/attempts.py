@@ -1,6 +1,6 @@
 """Recording what an attempt did. Every write here is fenced by the attempt's claim."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import NamedTuple, TypeVar
 
@@ -22,13 +22,13 @@ from .work import Claim, Completion, Work
 R = TypeVar("R")
 
 
-class Success(msgspec.Struct):
+class Success(msgspec.Struct, gc=False):
     completion: Completion
     entries: Entries | None
     reentry: bool
     """The message re-entered a handler, and the handler published."""
     messages: list[Outgoing]
-    statements: list[Statement]
+    statements: Sequence[Statement]
 
 
 class Failure(NamedTuple):

@@ -18,7 +18,7 @@ from .spending import Spent
 _decode_verdict = msgspec.json.Decoder(Verdict).decode
 
 
-class UsageDelta(msgspec.Struct):
+class UsageDelta(msgspec.Struct, gc=False):
     envelope: Envelope
     messages: int = 0
     reentries: int = 0

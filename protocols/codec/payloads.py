@@ -17,7 +17,7 @@ from .evident import is_evident_record
 from .json_reading import json_reader, type_name
 from .json_writing import write_json
 from .notes import EMPTY, MAX_HEADER_CHARS, Note, from_header, name_of, to_header
-from .records import members
+from .records import is_record, members
 from .restoring import Scope, restore
 
 Decoder = Callable[[bytes, str | None], Any]
@@ -121,8 +121,11 @@ def _decode_any(body: bytes, content_type: str | None) -> Any:
 
 def _typed_decoder(annotation: object) -> Decoder:
     read, name = json_reader(annotation), type_name(annotation)
+    usual = _content_type_naming(annotation) if is_record(annotation) else JSON
 
     def decode(body: bytes, content_type: str | None) -> Any:
+        if content_type == usual:  # its notes name the declared class, and so change nothing
+            content_type = JSON
         content_type, _, notes = (content_type or "").partition(NOTES)
         if kind_of(content_type) == "text":
             # A str travels unquoted, and may be meant for `str | None`, a Literal or an Enum.

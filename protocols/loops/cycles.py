@@ -7,7 +7,7 @@ from .limits import LoopLimits
 from .trail import PATH_HOPS, UNKNOWN_BRANCH, Trail
 
 
-class Examination(Struct, frozen=True):
+class Examination(Struct, frozen=True, gc=False):
     trail: Trail
     """What this handling's children carry."""
     reentry: bool = False

@@ -22,7 +22,7 @@ _NAMES_BYTES = 448
 _END_OF_NAME = b"\n"
 
 
-class Trail(Struct, frozen=True, array_like=True):
+class Trail(Struct, frozen=True, array_like=True, gc=False):
     """The latest hops of a chain, newest first. Its JSON is under 3,000 bytes."""
 
     path: bytes = b""
