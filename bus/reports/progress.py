@@ -160,7 +160,7 @@ def _outcome(tx: Transaction, id: str) -> Answer | None:
         return NO_RESULT
     if (handlings[0].finished or tx.now) < tx.now - ANSWER_SECONDS:
         raise UsageError(
-            "the task is done, but its result was not kept; "
-            "publish it with key= or period=, or use bus.request"
+            "the session's first task is done, but its result was not kept; "
+            "publish that task with key= or period=, or use bus.request"
         )
     return None

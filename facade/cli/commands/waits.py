@@ -40,6 +40,8 @@ def waits(
         heading = "NAME", "KEY", "TENANT", "AGENT", "SESSION", "AGE", "DUE", "ASK"
         say(*table(heading, map(_row, found[:limit])))
         say("", "Answer one with `fiamme signal NAME KEY JSON`.")
+        if any(wait.tenant for wait in found[:limit]):
+            say("A tenant's question needs `--tenant TENANT` too, or it goes on waiting.")
     else:
         say("No handler waits for an answer.")
 
@@ -83,9 +85,10 @@ def signal(
             return await bus.signal(name, key, payload, tenant=tenant)
 
     receipt = asyncio.run(send())
+    question = f"{name} {key}" + (f" of tenant {tenant}" if tenant else "")
     if as_json:
         print_json(receipt)
     elif receipt.duplicate:
-        say(f"Duplicate: {name} {key} has an answer already, which stands.")
+        say(f"Duplicate: {question} has an answer already, which stands.")
     else:
-        say(f"Answered {name} {key}.")
+        say(f"Answered {question}.")
