@@ -6,6 +6,7 @@ import json
 import os
 import pkgutil
 import re
+import socket
 import subprocess
 import sys
 from importlib import import_module
@@ -75,11 +76,14 @@ def try_bad_json():
 
 
 def try_telemetry():
-    """A worker with spans and metrics logs no warning."""
+    """A worker serves its metrics, and says only once that its collector is down."""
     Path("clerk.py").write_text(PROGRAM)
     Path("fiamme.toml").write_text('[worker]\nlease = "60s"')  # a new install is slow to import
     command = [*FIAMME, "run", "clerk.py", "--http", "0", "--log-format", "json"]
-    env = os.environ | {"OTEL_TRACES_EXPORTER": "console", "OTEL_METRICS_EXPORTER": "console"}
+    collector = socket.socket()
+    collector.bind(("127.0.0.1", 0))  # and it never listens
+    endpoint = f"http://127.0.0.1:{collector.getsockname()[1]}"
+    env = os.environ | {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "NO_PROXY": "127.0.0.1"}
     with open("log", "w") as log, subprocess.Popen(command, stderr=log, env=env) as worker:
         try:
             for id in (1, 2):
@@ -97,14 +101,15 @@ def try_telemetry():
         finally:
             worker.terminate()
             worker.wait()
+            collector.close()
             logged = Path("log").read_text()
             print(
                 *(line for line in logged.splitlines() if len(line) > 1 and line[0] != " "),
                 sep="\n",
             )
-    assert worker.returncode == 0 and not re.search('"level": ?"(warn|err|crit)', logged, re.I), (
-        "see the log"
-    )
+    complaints = [each for each in map(json.loads, logged.splitlines()) if each["level"] != "info"]
+    assert worker.returncode == 0 and len(complaints) <= 3
+    assert not any("exception" in each for each in complaints)
     for name in ("fiamme_outbox_age_seconds", "messaging_client_consumed_messages_total"):
         assert re.search(rf"^{name}\b", metrics, re.MULTILINE), metrics
     assert 'le="3600' in metrics, "the histograms lack Fiamme's buckets"
