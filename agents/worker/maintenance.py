@@ -37,7 +37,7 @@ class Maintenance:
         self._warned: dict[tuple[str, str], tuple[tuple[int, bool], float]] = {}
         self._failed: dict[str, float] = {}
         """When each chore's failure was last logged."""
-        self._flow = FlowGauges(services.settings) if services.metrics else None
+        self._flow: FlowGauges | None = None
         self.messages_left = asyncio.Event()
 
     async def run(self) -> None:
@@ -127,7 +127,7 @@ class Maintenance:
                 labels = {AGENT: backlog.agent, "messaging.destination.template": backlog.pattern}
                 metrics.backlog.set(backlog.waiting + backlog.in_ledger, labels)
             metrics.outbox_age.set(await services.ledger.read(outbox_age))
-        if self._flow:
+            self._flow = self._flow or FlowGauges(services.settings)
             await services.ledger.read(partial(self._flow.measure, agents=names, backlogs=ours))
 
     async def _sleep(self, longest: float) -> None:
