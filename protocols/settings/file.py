@@ -92,11 +92,12 @@ class _Reader:
         limits = self._named_tables("limits", given.get("limits"), annotations_of(Limit))
         tenants = self._named_tables("tenants", given.get("tenants"), annotations_of(TenantLimits))
         every = tenants.get("*", {})
+        defaults = self._values("defaults", given.get("defaults"), _RULE)
         settings = Settings(
             **top,
             limits={name: Limit(**table) for name, table in limits.items()},
             tenants={str(name): TenantLimits(**{**every, **own}) for name, own in tenants.items()},
-            rules=_rules(self._values("defaults", given.get("defaults"), _RULE), subjects),
+            rules=_rules(defaults, subjects, v2=given.get("tenants") is not None),
             not_plain=tuple(name for name, table in subjects.items() if not _is_plain(table)),
             hold_above=_rates(subjects),
             subject_loops=_only(_LIMITS, subjects),
@@ -185,7 +186,7 @@ def _only(keys: Table, tables: dict[str, Table]) -> dict[str, dict[str, Any]]:
     }
 
 
-def _rules(defaults: Table, subjects: dict[str, Table]) -> Rules:
+def _rules(defaults: Table, subjects: dict[str, Table], *, v2: bool) -> Rules:
     own = _only(_RULE, subjects)
     merged: dict[str, Table] = {}
     for pattern in reversed(by_specificity(own)):
@@ -196,6 +197,7 @@ def _rules(defaults: Table, subjects: dict[str, Table]) -> Rules:
         default=_rule(None, defaults),
         subjects=tuple(_rule(pattern, merged[pattern]) for pattern in own),
         plain=_plain_rules(subjects),
+        v2=v2,
     )
 
 

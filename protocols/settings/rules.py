@@ -62,7 +62,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     retired: tuple[Rule, ...] = ()
     plain: tuple[PlainRule, ...] = ()
     v2: bool = False
-    """Streams also have v2 subjects. The first message with a tenant or a delay turns this on."""
+    """Streams also have v2 subjects. A `[tenants]` table, or the first use, turns this on."""
 
     def variants(self) -> tuple[bool, ...]:
         """The values of `v2` for which each stream has subjects."""

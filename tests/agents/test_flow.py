@@ -4,11 +4,14 @@ import asyncio
 import time
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
+from statistics import median
 
 import pytest
 
 from fiamme import Agent, Bus, Reject, Retry, SettingsError, TaskFailed, UsageError
 from fiamme.agents.worker import queue
+from fiamme.bus.ledger.writer import Writer
+from fiamme.client import core_of
 from tests.support import eventually
 
 
@@ -405,3 +408,39 @@ async def test_a_mistake_in_a_handler_is_explained(lite, use, complaint):
 def test_a_mistake_in_the_settings_is_explained(settings, complaint):
     with pytest.raises(SettingsError, match=complaint):
         Bus(config=settings)
+
+
+@pytest.mark.parametrize("kind", ["step", "effect"])
+@pytest.mark.parametrize("budget", [{}, {"max_cost": 100}], ids=["alone", "with a budget"])
+async def test_a_limit_adds_at_most_one_transaction(rig, monkeypatch, kind, budget):
+    commits, counts, commit = [], {None: [], "api": []}, Writer.commit
+
+    def counted(writer, requests, *rest):
+        commits.append(requests)
+        return commit(writer, requests, *rest)
+
+    async def handle(limit, ctx):
+        async def call():
+            ctx.spend(tokens=20, cost=0.01)
+
+        for number in range(15):
+            before = len(commits)
+            await getattr(ctx, kind)(f"call {number}", call, limit=limit)
+            counts[limit].append(len(commits) - before)
+
+    monkeypatch.setattr(Writer, "commit", counted)
+    limits = {"api": {"rate": "100/min", "tokens": "9000/min", "concurrency": 2}}
+    bus = await rig.bus(limits=limits, loops=budget)
+    async with bus.running(agent_with(handle)):
+        for limit in counts:
+            await bus.request("in", limit)
+    # The median leaves out the heartbeats and chores that fall inside a step.
+    assert 1 <= median(counts[None]) <= median(counts["api"]) <= median(counts[None]) + 1
+
+
+async def test_a_tenants_table_adds_the_subjects_for_tenants_at_the_start(lite):
+    bus = await lite.bus(tenants={})
+    await bus.serve(lite.listener("in")[0], until_idle=True)
+    broker = core_of(bus).broker
+    info = await broker.jetstream.stream_info(broker.names.stream("default"))
+    assert broker.names.subject("default", ">", v2=True) in info["config"]["subjects"]
