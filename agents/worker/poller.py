@@ -56,6 +56,8 @@ class Poller:
             self.wake()
         if lease.departed(due.workers, due.now):
             writes.append(ledger.write(lease.take_over))
+            for queue in queues.values():
+                queue.fall_behind()
         if not connection.up.is_set():
             # Other replicas may still reach the broker. A lone one keeps its rows, and their order.
             if len(due.workers) > 1 and time.monotonic() - connection.lost_at > lease.seconds:

@@ -33,6 +33,9 @@ class HandlerQueue:
         """Every message goes to the ledger, which decides the order. Nothing is prefetched."""
         self.last_tenant: str | None = None
         self.paused = False
+        self.behind = asyncio.Event()
+        """Set while the broker may hold the rest of a burst. No debounced batch starts then."""
+        self.fall_behind()
         self.name = agent.spec.name, handler.pattern
         self.backlog = False
         """Messages are due in the ledger. They go before those in the broker."""
@@ -53,9 +56,14 @@ class HandlerQueue:
     def is_full(self) -> bool:
         return self._bytes >= MOST_BYTES
 
+    def fall_behind(self) -> None:
+        """At a start, an unpause or a replica's death."""
+        if self.handler.debounce:
+            self.behind.set()
+
     def credit(self) -> int:
         """How many more messages to claim now."""
-        if self._bytes >= MOST_BYTES or self.paused:
+        if self._bytes >= MOST_BYTES or self.paused or self.behind.is_set():
             return 0
         if self._throttled >= MOST_THROTTLED or self._throttled_bytes >= MOST_SUSPENDED_BYTES:
             return 0

@@ -78,6 +78,8 @@ class Scheduler:
 
     def set_paused(self, agents: Collection[str]) -> None:
         for (agent, _), queue in self.queues.items():
+            if queue.paused and agent not in agents:
+                queue.fall_behind()
             queue.paused = agent in agents
             if queue.paused:
                 self._give_back(queue.evict(0.0))

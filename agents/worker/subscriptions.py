@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import logging
+from functools import partial
 
 import anyio
 
 from fiamme.agents.attempt.services import Services
 from fiamme.bus.background import Background
 from fiamme.bus.broker.bindings import Binding, bindings
-from fiamme.bus.broker.consumer import PullConsumer
+from fiamme.bus.broker.consumer import ACK_WAIT_SECONDS, PullConsumer
 from fiamme.bus.store.tenants import shut_out_first_release
 from fiamme.protocols.errors import FiammeError
 from fiamme.protocols.settings.rules import Rules
@@ -54,6 +55,9 @@ class Subscriptions:
         self._broker.on_rules.add(self._changed.set)
         await self._update()
         self._follower = background.start(self._follow_rules, "subscriptions")
+        for queue in self._intakes:
+            if queue.handler.debounce:
+                background.start(partial(self._catch_up, queue), "catching up")
 
     async def stop(self) -> None:
         """Messages on their way are still claimed, so the next worker need not wait for them."""
@@ -72,6 +76,16 @@ class Subscriptions:
     def pull(self, queue: HandlerQueue) -> None:
         for intake in self._intakes.get(queue, {}).values():
             intake.consumer.pull()
+
+    async def _catch_up(self, queue: HandlerQueue) -> None:
+        """A busy subject is never empty, so wait only as long as a redelivery takes."""
+        while await queue.behind.wait():
+            with anyio.move_on_after(ACK_WAIT_SECONDS + 1), contextlib.suppress(FiammeError):
+                for intake in list(self._intakes[queue].values()):
+                    while not queue.paused and await intake.consumer.progress() is None:
+                        await asyncio.sleep(0.02)
+            queue.behind.clear()
+            self._scheduler.advance(queue)
 
     async def _follow_rules(self) -> None:
         streams = self._broker.streams
