@@ -78,12 +78,11 @@ class Subscriptions:
             intake.consumer.pull()
 
     async def _catch_up(self, queue: HandlerQueue) -> None:
-        """A busy subject is never empty, so wait only as long as a redelivery takes."""
+        """What was on its way to a dead worker comes again after the acknowledgement wait."""
         while await queue.behind.wait():
             with anyio.move_on_after(ACK_WAIT_SECONDS + 1), contextlib.suppress(FiammeError):
-                for intake in list(self._intakes[queue].values()):
-                    while not queue.paused and await intake.consumer.progress() is None:
-                        await asyncio.sleep(0.02)
+                for intake in [] if queue.paused else list(self._intakes[queue].values()):
+                    await intake.consumer.catch_up()
             queue.behind.clear()
             self._scheduler.advance(queue)
 

@@ -139,6 +139,15 @@ class PullConsumer:
             return None
         return int(info["delivered"]["consumer_seq"])
 
+    async def catch_up(self) -> None:
+        """Wait until every message that the stream has now is acknowledged."""
+        stream = await self._jetstream.stream_info(self.stream)
+        while stream and await self.progress() is None:
+            info = await self._jetstream.consumer_info(self.stream, self.consumer)
+            if info and info["ack_floor"]["stream_seq"] >= stream["state"]["last_seq"]:
+                return
+            await asyncio.sleep(0.02)
+
     async def ensure(self) -> None:
         info = await self._jetstream.consumer_info(self.stream, self.consumer)
         self._config = (info or await self._create())["config"]
