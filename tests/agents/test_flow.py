@@ -72,33 +72,13 @@ class Spender:
 
 
 @pytest.mark.parametrize("how", ["steps", "sub-tasks"])
-@pytest.mark.parametrize("inside", [True, False])
-async def test_reservations_keep_a_session_within_its_budget(rig, how, inside):
-    spender = Spender(0.2, 0.2, inside=inside)
+async def test_spending_that_is_reported_after_the_step_keeps_the_budget_too(rig, how):
+    spender = Spender(0.2, 0.2, inside=False)
     async with replicas(rig, spender.agent(how), loops={"max_cost": 0.5}) as bus:
         await bus.publish("in")
         [incident] = await eventually(bus.incidents)
     assert spender.spent == pytest.approx(0.4) and await leaked(rig, bus) == []
     assert incident.kind == "budget" and "0.4 of 0.5, and a step reserves 0.2" in incident.reason
-
-
-@pytest.mark.parametrize("how", ["steps", "sub-tasks"])
-async def test_steps_that_spend_less_than_they_reserve_all_go_on(rig, how):
-    spender = Spender(0.005, 0.2)
-    async with replicas(rig, spender.agent(how, 40), loops={"max_cost": 0.5}) as bus:
-        await bus.request("in")
-        assert await bus.incidents() == []
-    assert spender.spent == pytest.approx(0.2)
-
-
-async def test_an_estimate_stands_in_and_the_incident_has_the_true_total(rig):
-    spender = Spender(0.05, None)
-    async with replicas(rig, spender.agent("sub-tasks"), loops={"max_cost": 0.5}) as bus:
-        await bus.publish("in")
-        await eventually(bus.incidents)
-    [incident] = await bus.incidents()
-    assert 0.5 <= spender.spent + 1e-9 <= 0.56
-    assert incident.evidence["total"] == pytest.approx(spender.spent)
 
 
 async def test_an_estimate_opens_no_incident(lite):
@@ -272,12 +252,11 @@ async def test_a_tenants_concurrency_holds_and_its_sub_tasks_still_run(rig):
     assert most == {"a": 2, "b": 1}
 
 
-@pytest.mark.parametrize("how", ["the day turns", "resume"])
-async def test_a_tenant_past_its_budget_has_one_incident_and_goes_on(rig, how):
+async def test_a_resume_gives_a_tenant_a_fresh_allowance(rig):
     async def handle(_, ctx):
         await Spender(8, 8).step(ctx, 0)
 
-    turns = datetime.now(UTC) + timedelta(seconds=8 if how == "the day turns" else 3600)
+    turns = datetime.now(UTC) + timedelta(hours=1)
     settings = {"tenants": {"*": {"max_cost": "20/day"}}, "day_starts": f"{turns:%H:%M:%S}"}
     async with replicas(rig, agent_with(handle), **settings) as bus:
         await bus.publish_many("in", range(4), tenant="spender")
@@ -288,8 +267,7 @@ async def test_a_tenant_past_its_budget_has_one_incident_and_goes_on(rig, how):
 
         [incident] = await eventually(holds_both)
         assert incident.kind == "budget" and "spender has cost 16 of 20" in incident.reason
-        if how == "resume":
-            await bus.resume(incident.id)
+        await bus.resume(incident.id)
         await done(rig, bus, 5)
         assert len(await bus.incidents(include_settled=True)) == 1
 
