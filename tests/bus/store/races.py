@@ -179,6 +179,26 @@ def behind(tx):
     return ahead
 
 
+def burst(tx, keys=("ahead", "m")):
+    """`cancel_session` and the copies concern "m". The last message would lead the batch."""
+    for key in keys:
+        admit(tx, key=key, serial="key", wanted=False)
+
+
+def form_batch(tx, _=None):
+    return len(take_in_order(tx, debounce=1))
+
+
+def batched(tx):
+    """Gives the claim of a batch's leader."""
+    burst(tx, ("m", "later"))
+    return take_in_order(tx, debounce=1)[0]
+
+
+def join_burst(tx, _):
+    admit(tx, key="last", serial="key", wanted=False)
+
+
 def done(tx, **options):
     commit(tx, admit(tx, **options))
 
@@ -204,12 +224,15 @@ _ON_A_CLAIM = {
     "park": park,
 }
 _ANY_TIME = {"copy": copy, "ask again": ask_again}
+_IN_A_BURST = {"join": join_burst, "cancel": cancel_session, **_ANY_TIME}
 TRANSITIONS = {
     **every_pair("claimed", asking, _ON_A_CLAIM, {"take_over": take_over, **_ANY_TIME}),
     **every_pair("ready", ready, {}, {"claim": take, "cancel": cancel_session, **_ANY_TIME}),
     **every_pair("parked", parked, {}, {"unpark": answer, "cancel": cancel_session, **_ANY_TIME}),
     **every_pair("held", held, {}, {"resume": resume, "cancel": cancel, **_ANY_TIME}),
     **every_pair("blocked", behind, {"unblock": commit}, {"cancel": cancel_session, **_ANY_TIME}),
+    **every_pair("burst", burst, {}, {"step_back and promote": form_batch, **_IN_A_BURST}),
+    **every_pair("batched", batched, {"commit_with": commit}, _IN_A_BURST),
 }
 
 
@@ -446,12 +469,6 @@ def both_yielded(tx):
     for claim in pair:
         claim.envelope.tenant = "acme"
     return pair
-
-
-def burst(tx):
-    """The message that would lead the batch is the one that `cancel_session` skips."""
-    admit(tx, key="ahead", serial="key", wanted=False)
-    admit(tx, serial="key")
 
 
 def reserve(tx, claim):
