@@ -2,7 +2,11 @@
 
 import zlib
 
+import pytest
+
 from fiamme import Agent
+
+pytestmark = pytest.mark.once_only
 
 INTENT = "Write a guide to growing tomatoes"
 

@@ -14,6 +14,8 @@ from fiamme.bus.ledger.writer import Writer
 from fiamme.client import core_of
 from tests.support import eventually
 
+pytestmark = pytest.mark.once_only
+
 
 def agent_with(handler, **options):
     agent = Agent("a")

@@ -16,6 +16,8 @@ import pytest
 from fiamme import Agent, Bus, FiammeError, Reject, Retry
 from tests.support import eventually
 
+pytestmark = pytest.mark.once_only
+
 NOTES = "CREATE TABLE notes (n integer PRIMARY KEY, text text);"
 
 

@@ -15,6 +15,8 @@ from fiamme.agents.context import effects, steps
 from fiamme.agents.version import source_version
 from tests.support import eventually
 
+pytestmark = pytest.mark.once_only
+
 
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):

@@ -12,6 +12,8 @@ from fiamme.agents.attempt import replay
 
 from .test_replay import New, Old, start
 
+pytestmark = pytest.mark.once_only
+
 
 @pytest.fixture
 async def run(lite, monkeypatch):

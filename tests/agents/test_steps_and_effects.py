@@ -10,6 +10,8 @@ import pytest
 from fiamme import Agent, FiammeError, Retry
 from tests.support import eventually
 
+pytestmark = pytest.mark.once_only
+
 
 class Draft(msgspec.Struct):
     text: str

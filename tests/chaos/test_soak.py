@@ -17,6 +17,7 @@ from .world import World
 QUICK = {"lease": 1.0, "settle": 1.0, "limit": 100.0, "patches": (short_ack_wait,)}
 
 
+@pytest.mark.once_only
 async def test_2000_tasks_published_three_times_survive_kills(nats_binary, tmp_path):
     plan = Plan(tasks=2000, copies=3, kills=12, broker_kills=2, freezes=1, deploys=1, **QUICK)
 
@@ -29,6 +30,7 @@ async def test_2000_tasks_published_three_times_survive_kills(nats_binary, tmp_p
 
 
 @pytest.mark.once_only
+@pytest.mark.exhaustive
 async def test_replicas_on_a_cluster_survive_outages(nats_binary, postgres, tmp_path):
     """An election takes ten seconds, and has its own test in tests/agents/crashes."""
     plan = Plan(tasks=600, kills=1, broker_kills=0, deploys=1, **QUICK)

@@ -6,6 +6,8 @@ import subprocess
 from contextlib import chdir
 from itertools import zip_longest
 
+import yaml
+
 from fiamme.protocols.calendar.ticks import Cron
 from fiamme.protocols.settings.file import parse_settings
 
@@ -52,7 +54,9 @@ class Reader:
                     Cron(" ".join(line.split()[:5]), "UTC")
             case "conf":
                 self._permissions(block)
-            case "text":
+            case "yaml":
+                yaml.safe_load(block.text)
+            case "text" | "mermaid":
                 pass
             case _:
                 raise AssertionError("give it a known language, or mark it <!-- not run: why -->")

@@ -16,6 +16,8 @@ from fiamme import Bus, NoAnswer, SyncBus, UsageError
 from tests.release.versions import TODAY
 from tests.support import wait_until
 
+pytestmark = pytest.mark.once_only
+
 WEB = Path(__file__).with_name("web")
 SERVING = {"serve", "running"}
 

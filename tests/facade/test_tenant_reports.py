@@ -2,11 +2,15 @@
 
 import json
 
+import pytest
+
 from fiamme import Bus
 from fiamme.ui.server import dashboard
 from tests.release.versions import TODAY
 
 from .ui.conftest import client_of
+
+pytestmark = pytest.mark.once_only
 
 AGENT = """
 from opentelemetry import trace

@@ -17,6 +17,8 @@ from .comparing import changes
 from .project import Project
 from .versions import PROGRAMS, TODAY
 
+pytestmark = pytest.mark.once_only
+
 MAY_DIFFER = ("time", "oldest_age", "problems", "text", "cure", "reason", "stopped_at")
 CHAT = {"id": "chat", "messages": [{"from": name, "text": "Thank you!"} for name in "ab" * 8]}
 LOG_FIELDS = {"time", "level", "logger", "message", "agent", "session", "trace_id"}

@@ -10,6 +10,8 @@ from fiamme import Agent, NoAnswer
 from tests.chaos.site import RESULTS, record
 from tests.support import eventually
 
+pytestmark = pytest.mark.once_only
+
 
 def approver(world, version="1", timeout=None):
     agent = Agent("approver", schema=RESULTS, version=version)

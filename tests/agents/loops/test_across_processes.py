@@ -14,7 +14,7 @@ from tests.support import wait_until
 
 from . import agents
 
-pytestmark = pytest.mark.once_only
+pytestmark = [pytest.mark.once_only, pytest.mark.exhaustive]
 
 MOST_HANDLINGS = {
     "self": 9,

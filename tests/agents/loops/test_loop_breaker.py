@@ -5,6 +5,8 @@ import pytest
 from fiamme import Agent, Reject
 from tests.support import eventually
 
+pytestmark = pytest.mark.once_only
+
 
 def echo(next_payload, name="echo", **publish):
     agent, handled = Agent(name), []

@@ -13,6 +13,8 @@ from fiamme.protocols.errors import LedgerError
 from tests.release.versions import TODAY
 from tests.support import eventually
 
+pytestmark = pytest.mark.once_only
+
 PROGRAM = """
 import asyncio, os
 from fiamme import Agent

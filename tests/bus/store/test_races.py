@@ -31,6 +31,7 @@ def track(postgres):
     postgres.drop_database(url)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [*TRANSITIONS, *OTHERS])
 def test_no_forced_order_gives_a_new_result(track, name):
     anomaly = track.anomaly((TRANSITIONS | OTHERS)[name])

@@ -7,6 +7,8 @@ from fiamme.bus.store import decisions, work
 from fiamme.bus.store.decisions import Target
 from fiamme.client import core_of
 
+pytestmark = pytest.mark.once_only
+
 COUNT, BATCH = 25, 4
 
 

@@ -12,6 +12,8 @@ from fiamme import SyncBus
 from tests.support import free_port, wait_until
 from tests.support.prometheus import direct, scraping
 
+pytestmark = pytest.mark.once_only
+
 ROOT = Path(__file__).parents[3]
 PROGRAM = """
 import asyncio, os, time

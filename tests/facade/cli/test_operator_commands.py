@@ -14,6 +14,8 @@ from tests.support import free_port
 from .conftest import report_on
 from .newsroom import echo, publisher
 
+pytestmark = pytest.mark.once_only
+
 
 def suggested(output, words):
     return re.search(rf"fiamme ({words})", output)[1].split()

@@ -11,6 +11,8 @@ from tests.support import OtlpReceiver, eventually
 
 from .conftest import NEWSROOM, report_on
 
+pytestmark = pytest.mark.once_only
+
 OWN_PROVIDER = """
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider, export

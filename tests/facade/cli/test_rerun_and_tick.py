@@ -11,6 +11,8 @@ import pytest
 from fiamme import Agent, Bus
 from tests.support import wait_until
 
+pytestmark = pytest.mark.once_only
+
 ROME = ZoneInfo("Europe/Rome")
 PROGRAM = """
 from fiamme import Agent

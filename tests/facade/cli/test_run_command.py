@@ -13,6 +13,8 @@ from fiamme.cli.input.loading import load_agents
 
 from .conftest import NEWSROOM, report_on
 
+pytestmark = pytest.mark.once_only
+
 AGENT = "from fiamme import Agent\n{0} = Agent('{0}')\n"
 WORKER = """
 import asyncio, pathlib

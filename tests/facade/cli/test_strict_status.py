@@ -1,7 +1,11 @@
 """Unattended and overdue work, as the commands show it."""
 
+import pytest
+
 from fiamme import Agent, Retry
 from tests.support import eventually
+
+pytestmark = pytest.mark.once_only
 
 
 async def test_strict_sees_an_overdue_tick_with_no_worker_until_within_is_removed(bus, cli):

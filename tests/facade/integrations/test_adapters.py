@@ -187,6 +187,7 @@ async def test_a_model_that_repeats_itself_is_warned_and_then_held(
         assert not any(reminders)
 
 
+@pytest.mark.exhaustive
 @each_adapter
 async def test_a_hundred_different_calls_are_left_alone(adapter, model, shop, open_bus):
     def script(asked):

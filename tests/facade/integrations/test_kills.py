@@ -17,7 +17,7 @@ from . import doomed
 from .drivers import ADAPTERS, FRAMEWORKS
 from .model_server import Reply
 
-pytestmark = pytest.mark.once_only
+pytestmark = [pytest.mark.once_only, pytest.mark.exhaustive]
 
 TOOLS = ("refund", "notify", "look_up")
 

@@ -7,7 +7,7 @@ from fiamme import Agent, UsageError
 from fiamme.agents.attempt import replay
 from fiamme.testing import deploy_test, watch
 
-pytestmark = pytest.mark.usefixtures("nats_binary")
+pytestmark = [pytest.mark.usefixtures("nats_binary"), pytest.mark.once_only]
 
 
 @pytest.fixture(autouse=True)
