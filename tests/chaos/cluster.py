@@ -10,6 +10,8 @@ from .pipeline import AGENTS
 from .site import Site
 from .soak import Replica, Soak, rolling_deploy
 
+DATABASE_DELAY = 0.005
+
 
 def through(proxy, url):
     return url.replace(f":{proxy.target_port}", f":{proxy.port}")
@@ -27,7 +29,7 @@ class Host(Replica):
 
     def __init__(self, site, plan, cluster, postgres, stack):
         self.to_brokers = [stack.enter_context(Proxy(server.port)) for server in cluster.servers]
-        self.to_database = stack.enter_context(Proxy(postgres.port))
+        self.to_database = stack.enter_context(Proxy(postgres.port, DATABASE_DELAY))
         super().__init__(
             site,
             *AGENTS,

@@ -4,6 +4,7 @@ import contextlib
 import socket
 import struct
 import threading
+import time
 
 from .ports import free_port
 
@@ -13,8 +14,8 @@ POLL = 0.05
 class Proxy:
     """Forwards `port` to `target_port` from the moment it is made, until `close()`."""
 
-    def __init__(self, target_port):
-        self.target_port = target_port
+    def __init__(self, target_port, delay=0):
+        self.target_port, self.delay = target_port, delay
         self.port = free_port()
         self.replies_dropped = 0
         self._guard = threading.Lock()
@@ -108,6 +109,7 @@ class Proxy:
                     return
                 if source is link.client:
                     self._look_for_marker(link, chunk)
+                    time.sleep(self.delay)
                 elif link.doomed:
                     link.swallowed = True
                     break
