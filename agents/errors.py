@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 from fiamme.protocols.calendar.durations import parse_duration
-from fiamme.protocols.errors import FiammeError
+from fiamme.protocols.errors import FiammeError, Postponement
 
 Duration = str | float | timedelta
 
@@ -12,7 +12,7 @@ class Reject(FiammeError):
     """Raise it to give up on a message at once. It is held in a `failed` incident."""
 
 
-class Retry(FiammeError):
+class Retry(Postponement):
     """Raise it to be called again later, as for a rate limit. It costs no attempt.
 
     With `limit`, every user of that limit waits as long.

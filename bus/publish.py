@@ -116,7 +116,12 @@ class TaskPublisher:
         return make
 
     async def send(self, tasks: list[PreparedTask]) -> list[Receipt]:
-        results = await self._broker.publisher.send([task.message for task in tasks])
+        try:
+            results = await self._broker.publisher.send([task.message for task in tasks])
+        except asyncio.CancelledError:  # the broker may have stored them all the same
+            for task in tasks:
+                task.receipt()
+            raise
         receipts, error = [], None
         for task, result in zip(tasks, results, strict=True):
             if isinstance(result, FiammeError):

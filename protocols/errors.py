@@ -5,6 +5,10 @@ class FiammeError(Exception):
     """Base of every error that Fiamme raises."""
 
 
+class Postponement(FiammeError):
+    """Asks to be called again later. It is no failure."""
+
+
 class UsageError(FiammeError, ValueError):
     """The caller passed something that cannot work: a subject, a payload, an argument."""
 

@@ -8,10 +8,13 @@ from contextvars import ContextVar
 from enum import Enum, auto
 from typing import Any, NoReturn
 
+from opentelemetry.trace import Span
+
 from fiamme.agents.errors import Interrupted
 from fiamme.agents.handler import Handler
 from fiamme.bus.store.incidents import Problem
 from fiamme.bus.store.work import Claim
+from fiamme.bus.telemetry.tracing import Processing
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.lifecycle import Outcome
 
@@ -49,6 +52,7 @@ class Attempt:
     failed_calls: tuple[BaseException, ...] = ()
     """Each `TaskFailed` of a sub-task. If the handler lets one through, a retry cannot help."""
     _operations: Operations | None = None
+    span: Span | None = None
     _replay: Replay | None = None
     _emitter: Emitter | None = None
     call_timeouts: CallTimeouts | None = None
@@ -64,9 +68,9 @@ class Attempt:
         self.started = time.time()
         self.number = claim.failures + claim.crashes + 1
         self.journal = Journal(claim, services.ledger, agent.version)
-        self.span = services.tracing.process(
-            claim.envelope, claim.body, claim.agent, handler.pattern, self.number
-        )
+        if services.tracing.tracer:
+            place = claim.agent, handler.pattern, self.number, claim.seq, claim.fence
+            self.span = services.tracing.process(Processing(claim.envelope, *place), claim.body)
         self._deadline = Deadline(handler.timeout, services.timers)
 
     @property

@@ -80,7 +80,7 @@ class CallGroup:
         attempt.check_open("ctx.call")
         with (
             attempt.operations.named("call", self._name),
-            self._services.tracing.inner("call", self._name),
+            self._services.tracing.inner("call", self._name, attempt.span),
         ):
             async with attempt.replay.visit(CALLS, self._name) as visit:
                 calls = self._identify(payloads)
@@ -304,7 +304,14 @@ class CallGroup:
         """`again` repeats the same message, which does not count as a duplicate."""
         for call in calls if lost or not again else ():
             call.sent = round(time.time(), 6)
-        unsent = [self._prepare(call, lost) for call in calls]
+        messages = [self._prepare(call, lost) for call in calls]
+        try:
+            await self._publish(messages)
+        finally:  # the broker may have stored what it has not confirmed
+            for message in messages:
+                message.report_sent(None)
+
+    async def _publish(self, unsent: list[Outgoing]) -> None:
         while unsent:
             largest = max(len(message.body) for message in unsent[:ROUND_MESSAGES])
             size = max(1, min(ROUND_MESSAGES, ROUND_BYTES // (largest + 1)))
@@ -315,8 +322,8 @@ class CallGroup:
                     raise result
                 if isinstance(result, FiammeError):
                     unsent.append(message)
-                elif message.on_sent:
-                    message.on_sent(result)
+                else:
+                    message.report_sent(result)
             if error := next((r for r in results if isinstance(r, FiammeError)), None):
                 log.warning("%s. The call %r will be sent again", error, self._name)
                 await self._services.broker.connection.pause(1)

@@ -1,5 +1,6 @@
 """Acting on what a committed transaction has to tell this process."""
 
+import contextlib
 import logging
 
 from fiamme.agents.attempt.services import Services
@@ -16,7 +17,10 @@ from fiamme.bus.store.events import (
 from fiamme.bus.store.incidents import Incident, IncidentOpened
 from fiamme.bus.store.waits import Answered, Parked
 from fiamme.bus.telemetry.metrics import AGENT
+from fiamme.bus.telemetry.tracing import Processing
+from fiamme.protocols.errors import FiammeError
 from fiamme.protocols.settings.rules import DEFAULT_CLASS
+from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.headers import TRACEPARENT
 
 from .maintenance import Maintenance
@@ -53,6 +57,7 @@ def dispatch(
                 log.warning(
                     "process %d is gone or silent; messages taken over from it: %d", pid, messages
                 )
+                _end_lost_spans(services, event)
             case LeaseLapsed(seconds):
                 log.warning(
                     "this worker was silent for %.1f s, past its lease of %g s: a handler blocked "
@@ -64,6 +69,16 @@ def dispatch(
                 )
                 scheduler.give_back()
                 services.dispatcher.on_lapse()
+
+
+def _end_lost_spans(services: Services, worker: WorkerLost) -> None:
+    for lost in worker.attempts if services.tracing.tracer else ():
+        with contextlib.suppress(FiammeError):  # its next attempt reports unreadable headers
+            envelope = headers.read(lost.subject, lost.headers)
+            place = lost.agent, lost.pattern, lost.number, lost.seq, lost.fence
+            services.tracing.lost(
+                Processing(envelope, *place), lost.due, worker.expired, lost.calls
+            )
 
 
 def _report_duplicate(services: Services, duplicate: DuplicateStopped) -> None:

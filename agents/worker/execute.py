@@ -81,7 +81,9 @@ async def abandon(attempt: Attempt) -> None:
     """Record the failure of a handler that ignores its timeout. Its later writes are fenced."""
     report_overrun(attempt, "the handler", attempt.task)
     attempt.abandoned = Outcome.UNRECORDED
-    attempt.abandoned = await _record(attempt, decide(attempt, TimeoutError()))
+    decision = decide(attempt, TimeoutError())
+    attempt.abandoned = await _record(attempt, decision)
+    _end_span(attempt, attempt.abandoned, decision.failure)  # the handler may never return
 
 
 def _set_context(attempt: Attempt) -> None:
@@ -296,13 +298,17 @@ def _apply(tx: Transaction, row: Work, claim: Claim, decision: Decision) -> Outc
     return Outcome.CANCELLED
 
 
-def _report(attempt: Attempt, outcome: Outcome, failure: BaseException | None) -> None:
-    services, span = attempt.services, attempt.span
-    if span:
+def _end_span(attempt: Attempt, outcome: Outcome, failure: BaseException | None) -> None:
+    if (span := attempt.span) and span.is_recording():
         span.set_attribute("fiamme.outcome", outcome.value)
         if failure:
-            services.tracing.failed(span, failure)
+            attempt.services.tracing.failed(span, failure)
         span.end()
-    if metrics := services.metrics:
+
+
+def _report(attempt: Attempt, outcome: Outcome, failure: BaseException | None) -> None:
+    if attempt.span:
+        _end_span(attempt, outcome, failure)
+    if metrics := attempt.services.metrics:
         agent, seconds = attempt.claim.agent, time.time() - attempt.started
         metrics.processed(agent, attempt.handler.pattern, outcome.value, seconds, failure)

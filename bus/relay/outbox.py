@@ -70,9 +70,6 @@ class Outbox:
         if rows:
             self._bytes -= sum(len(message.body) for _, message in rows)
             self._defer(rows, 0.0)
-            for _, message in rows:
-                if message.on_sent:
-                    message.on_sent(None)
 
     async def flush(self, timeout: float) -> bool:
         with contextlib.suppress(TimeoutError):
@@ -101,7 +98,12 @@ class Outbox:
         return rows
 
     async def _send(self, rows: list[tuple[int, Outgoing]]) -> None:
-        results = await self._broker.publisher.send([message for _, message in rows])
+        try:
+            results = await self._broker.publisher.send([message for _, message in rows])
+        except asyncio.CancelledError:
+            for _, message in rows:
+                message.report_sent(None)
+            raise
         if self.on_failpoint:
             self.on_failpoint(Failpoint.PUBLISH)
         sent, unsent, error = [], [], None
@@ -126,7 +128,10 @@ class Outbox:
 
     def _defer(self, rows: Iterable[tuple[int, Outgoing]], seconds: float) -> None:
         """If this fails the rows stay ours, and pass to another worker when this one ends."""
-        numbers = [seq for seq, _ in rows]
+        numbers = []
+        for seq, message in rows:
+            numbers.append(seq)
+            message.report_sent(None)  # the worker that sends it later has no span to end
         unawaited(self._ledger.write(partial(outbox.give_back, numbers=numbers, delay=seconds)))
 
     def _on_forgotten(self, write: asyncio.Future[None]) -> None:

@@ -1,6 +1,6 @@
 """What the store's functions tell their own process after a commit."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fiamme.bus.ledger.transaction import Event, Transaction
 from fiamme.protocols.loops.budgets import Usage
@@ -47,9 +47,25 @@ class LeaseLapsed(Event, frozen=True):
     seconds: float
 
 
+class LostAttempt(NamedTuple):
+    seq: int
+    fence: int
+    agent: str
+    pattern: str
+    subject: str
+    headers: bytes
+    number: int
+    due: float
+    calls: dict[str, float]
+    """The start of each call that has sub-tasks with no stored answer."""
+
+
 class WorkerLost(Event, frozen=True):
     pid: int
     messages: int
+    attempts: list[LostAttempt]
+    expired: float
+    """The worker had stopped by then."""
 
 
 def wake(tx: Transaction) -> None:

@@ -10,9 +10,10 @@ from msgspec import Struct
 
 from fiamme.bus.ledger.database import Row
 from fiamme.bus.ledger.transaction import Transaction
+from fiamme.protocols.replay import CALLS
 
 from . import journal, processes, work
-from .events import LeaseLapsed, WorkerLost
+from .events import LeaseLapsed, LostAttempt, WorkerLost
 
 LONGEST_STRETCH = 3600.0
 STRETCH_FOR_SECONDS = 600.0
@@ -110,14 +111,27 @@ class Lease:
 
     def take_over(self, tx: Transaction) -> None:
         for id, pid in self.departed(tx.run("running_workers"), tx.now):
-            if self.departed(tx.run("lock_worker", id=id), tx.now):
+            if self.departed(locked := tx.run("lock_worker", id=id), tx.now):
+                attempts, expired = _attempts_of(tx, id), min(tx.now, locked[0][-1])
                 taken = _release(tx, id, crashed=True)
                 journal.add_event(tx, taken, "takeover")
-                tx.events.append(WorkerLost(pid, len(taken)))
+                tx.events.append(WorkerLost(pid, len(taken), attempts, expired))
 
     def end(self, tx: Transaction) -> None:
         _release(tx, self.id, crashed=False)
         self._ended = True  # at once, or this very commit would renew the lease
+
+
+def _attempts_of(tx: Transaction, owner: str) -> list[LostAttempt]:
+    attempts = {row[0]: LostAttempt._make((*row, {})) for row in tx.run("claims_of", owner=owner)}
+    records = tx.run("calls_of", owner=owner, calls=CALLS)
+    answered = {(seq, name) for seq, kind, name, _, _ in records if kind != CALLS}
+    for seq, kind, name, started, ids in records:
+        if kind == CALLS and any(
+            (seq, f"{name} {id}") not in answered for id in ids.decode().split()
+        ):
+            attempts[seq].calls[name] = started
+    return list(attempts.values())
 
 
 def _release(tx: Transaction, owner: str, *, crashed: bool) -> list[int]:

@@ -10,6 +10,9 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 from opentelemetry import metrics, trace
@@ -28,6 +31,7 @@ PATIENCE_SECONDS = 1.0
 """How long an exit waits for a collector that accepts no data."""
 LONGEST_FLUSH_SECONDS = 10.0
 QUIET_SECONDS = 600.0
+_OTLP = "opentelemetry.exporter.otlp.proto"
 
 
 class Export:
@@ -74,7 +78,6 @@ class Export:
     def _start_traces(self, wanted: set[str]) -> None:
         if not wanted:
             return
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
         from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
         from opentelemetry.sdk.trace.export import (
             BatchSpanProcessor,
@@ -85,14 +88,15 @@ class Export:
         def delivered() -> None:
             self._last_delivery = time.monotonic()
 
-        class Watched(OTLPSpanExporter):
+        otlp = _otlp_exporter("TRACES", wanted, "trace_exporter").OTLPSpanExporter
+
+        class Watched(otlp):  # type: ignore[misc, valid-type]
             def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-                result = super().export(spans)
+                result: SpanExportResult = super().export(spans)
                 if result is SpanExportResult.SUCCESS:
                     delivered()
                 return result
 
-        logging.getLogger(OTLPSpanExporter.__module__).addFilter(_RateLimit())
         provider = TracerProvider(resource=self._resource(), shutdown_on_exit=False)
         for name in wanted:
             processor = BatchSpanProcessor(
@@ -116,17 +120,14 @@ class Export:
     def _start_metrics(self, wanted: set[str]) -> None:
         if not (wanted or self._scraped):
             return
-        from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
         from opentelemetry.sdk.metrics import MeterProvider, export
 
-        logging.getLogger(OTLPMetricExporter.__module__).addFilter(_RateLimit())
+        otlp = _otlp_exporter("METRICS", wanted, "metric_exporter").OTLPMetricExporter
         # People scale on the backlog's gauge, and the SDK's default is a minute.
         interval = None if os.environ.get("OTEL_METRIC_EXPORT_INTERVAL") else 5000
         readers: list[MetricReader] = [
             export.PeriodicExportingMetricReader(
-                OTLPMetricExporter()
-                if name == "otlp"
-                else export.ConsoleMetricExporter(out=sys.stderr),
+                otlp() if name == "otlp" else export.ConsoleMetricExporter(out=sys.stderr),
                 export_interval_millis=interval if name == "otlp" else None,
             )
             for name in wanted
@@ -166,15 +167,27 @@ def _exporters(signal: Signal) -> set[str]:
         return set()
     if unknown := names - {"otlp", "console"}:
         log.warning("%s=%s is not supported; use otlp, console or none", choice, min(unknown))
-    if "otlp" in names and _otlp(signal, "PROTOCOL") == "grpc":
-        log.warning(
-            "%s are not exported, since Fiamme does not speak OTLP over grpc; set "
-            "OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf and use the collector's HTTP port, "
-            "usually 4318",
+    if "otlp" in names and _otlp(signal, "PROTOCOL") == "grpc" and not _has_grpc():
+        log.error(
+            "%s are not exported, since the protocol grpc needs another package; run `pip install "
+            "opentelemetry-exporter-otlp-proto-grpc`, or set OTEL_EXPORTER_OTLP_PROTOCOL="
+            "http/protobuf and use the collector's HTTP port, usually 4318",
             signal.lower(),
         )
         names.remove("otlp")
     return names - unknown
+
+
+def _has_grpc() -> bool:
+    return find_spec(f"{_OTLP}.grpc") is not None
+
+
+def _otlp_exporter(signal: Signal, wanted: set[str], module: str) -> ModuleType:
+    protocol = "grpc" if "otlp" in wanted and _otlp(signal, "PROTOCOL") == "grpc" else "http"
+    # The grpc exporters of both signals log from one module.
+    logging.getLogger(f"{_OTLP}.{protocol}.{module}").addFilter(_RateLimit())
+    logging.getLogger(f"{_OTLP}.{protocol}.exporter").addFilter(_RateLimit())
+    return import_module(f"{_OTLP}.{protocol}.{module}")
 
 
 def _otlp(signal: Signal, setting: str) -> str:

@@ -33,6 +33,12 @@ class Outgoing(msgspec.Struct):
     on_sent: Callable[[Receipt | None], None] | None = None
     """Called after sending, with the original's receipt if this message was a duplicate."""
 
+    def report_sent(self, original: Receipt | None) -> None:
+        """Calls `on_sent`, at most once."""
+        if on_sent := self.on_sent:
+            self.on_sent = None
+            on_sent(original)
+
 
 def verdict_notice(verdict: Verdict) -> Outgoing:
     return _internal(f"notice.verdict.{verdict.scope}", msgspec.json.encode(verdict))

@@ -140,6 +140,7 @@ def test_each_public_name_is_in_the_reference():
 def test_the_telemetry_page_has_the_attributes_and_metrics_of_the_source():
     files = [*ROOT.glob("agents/**/*.py"), *ROOT.glob("bus/telemetry/*.py")]
     files += ROOT.glob("bus/reports/*_gauges.py")
+    files.append(ROOT / "facade/integrations/core/spans.py")
     source = "".join(file.read_text() for file in files)
     name = r"(?:fiamme|messaging|gen_ai|server|error)\.[a-z_.]+"
     emitted = set(re.findall(rf'(?<!getLogger\()"({name})"', source))

@@ -18,6 +18,7 @@ from .delegation import outside_tool
 from .numbering import ModelCall
 from .prices import PriceList, Prices
 from .scope import in_handler, scope
+from .spans import Spans
 
 T = TypeVar("T")
 
@@ -91,13 +92,15 @@ class Models:
 
     async def _step(self, call: ModelCall, exchange: Exchange[T], reminder: str | None) -> T:
         (ctx, attempt, _), request = scope(), exchange.request
-        expected = _expected_usage(call, request)
+        expected, spans = _expected_usage(call, request), Spans(attempt)
 
         async def send(_digest: str) -> T:
             token = _sending.set(sending := _Sending(ctx))
             try:
-                response = await exchange.send(reminder)
-                answer = exchange.read(response)
+                with spans.model_call(request) as traced:
+                    response = await exchange.send(reminder)
+                    answer = exchange.read(response)
+                    traced.answered(answer, *self._count(ctx, request, answer, expected))
                 if not sending.has_emitted:
                     emit_text(answer.said.text)
             except Exception as error:
@@ -106,7 +109,6 @@ class Models:
                 raise
             finally:
                 _sending.reset(token)
-            self._count(ctx, request, answer, expected)
             return response
 
         name, reserve = f"model {call.number}", self._reservation(attempt, request, expected)
@@ -126,13 +128,16 @@ class Models:
             reserve["cost"] = cost
         return reserve
 
-    def _count(self, ctx: Context, request: Request, answer: Answer, expected: Usage) -> None:
+    def _count(
+        self, ctx: Context, request: Request, answer: Answer, expected: Usage
+    ) -> tuple[Usage, float | None]:
         """Runs inside the step, once for each call that was paid for."""
         usage = answer.usage
         if not usage.total:  # the provider did not say
             usage = Usage(expected.input, estimate_tokens([answer.said]))
         cost = self._prices.cost(usage, request.url, answer.model, request.model)
         ctx.spend(tokens=usage.total, cost=cost or 0.0)
+        return usage, cost
 
 
 def _expected_usage(call: ModelCall, request: Request) -> Usage:

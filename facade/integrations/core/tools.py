@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any
 
+from fiamme.bus.telemetry.tracing import no_failures
 from fiamme.protocols.codec.results import INFERRED
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.text import printable
@@ -11,6 +12,7 @@ from fiamme.protocols.text import printable
 from .chat import ToolCall
 from .delegation import ToolRun, outside_tool
 from .scope import scope, shortened
+from .spans import Spans
 
 DENIED = "A person refused this tool call, so it was not run."
 UNRECORDED = "The tool ran, but its result was not recorded."
@@ -29,7 +31,12 @@ class Tools:
     async def call(
         self, call: ToolCall, run: Run, not_done_on: tuple[type[BaseException], ...] = ()
     ) -> Any:
-        ctx, _, names = scope()
+        ctx, attempt, names = scope()
+        spans = Spans(attempt)
+
+        async def traced() -> Any:
+            with spans.tool_call(call):
+                return await run()
 
         async def record(name: str, function: Run) -> Any:
             async def with_arguments(_: object) -> Any:
@@ -43,8 +50,8 @@ class Tools:
             )
 
         async with outside_tool():
-            with names.using(names.of_tool(call)) as name:
-                return await ToolRun(run).through(partial(record, name))
+            with names.using(names.of_tool(call)) as name, no_failures(not_done_on):
+                return await ToolRun(traced).through(partial(record, name))
 
 
 async def approved(call: ToolCall) -> bool:

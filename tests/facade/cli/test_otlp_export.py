@@ -179,7 +179,7 @@ def test_a_collector_that_hangs_is_given_up_on(cli, project):
         ({"EXPORTER_OTLP_ENDPOINT": "x", "TRACES_EXPORTER": "none"}, set(), ""),
         ({"TRACES_EXPORTER": "Console, otlp"}, {"console", "otlp"}, ""),
         ({"TRACES_EXPORTER": "zipkin"}, set(), "zipkin is not supported"),
-        ({"EXPORTER_OTLP_ENDPOINT": "x", "EXPORTER_OTLP_PROTOCOL": "grpc"}, set(), "http/protobuf"),
+        ({"EXPORTER_OTLP_ENDPOINT": "x", "EXPORTER_OTLP_PROTOCOL": "grpc"}, {"otlp"}, ""),
     ],
 )
 def test_the_variables_choose_the_exporters(monkeypatch, caplog, variables, wanted, warning):
