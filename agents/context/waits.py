@@ -60,7 +60,9 @@ class Waits:
                 f"ask is {len(shown):,} bytes, over the limit of {MAX_ASK_BYTES:,}; "
                 "show a summary and a link"
             )
-        status = await self._run("wait", question.name, question, shown, timeout)
+        # The dashboard reads this from the wait's event, and offers Approve and Refuse.
+        detail = {"yes_or_no": True} if returns in (bool, bool | None) else {}
+        status = await self._run("wait", question.name, question, shown, timeout, **detail)
         where = f"{question.name!r} (key {question.key})"
         if status.state == "timeout":
             raise NoAnswer(f"nobody answered {where} in {format_duration(timeout or 0)}")
@@ -79,7 +81,13 @@ class Waits:
             self._attempt.staged.mark_paced()
 
     async def _run(
-        self, kind: str, name: str, question: Question | None, ask: bytes, seconds: float | None
+        self,
+        kind: str,
+        name: str,
+        question: Question | None,
+        ask: bytes,
+        seconds: float | None,
+        **detail: bool,
     ) -> Status:
         attempt = self._attempt
         attempt.check_open(f"ctx.{kind}")
@@ -99,7 +107,7 @@ class Waits:
                 replayed = status is not None and status.state in ("answered", "timeout")
                 span.set_attribute("fiamme.replayed", replayed)
                 if status is None or not replayed:
-                    status = await self._until_ended(visit, request)
+                    status = await self._until_ended(visit, request, detail)
                 self._check_ask(visit, request, status)
         attempt.journal.passed_step(replayed=replayed)
         return status
@@ -119,11 +127,11 @@ class Waits:
             found = await self._services.ledger.write(read)
         return {wait.name: wait for wait in sorted(found, key=lambda wait: wait.ends)}
 
-    async def _until_ended(self, visit: Visit, request: Request) -> Status:
+    async def _until_ended(self, visit: Visit, request: Request, detail: dict[str, bool]) -> Status:
         attempt = self._attempt
         attempt.check_budget()
         if visit.record is None:
-            attempt.add_event("waiting", name=request.name, seconds=request.seconds)
+            attempt.add_event("waiting", name=request.name, seconds=request.seconds, **detail)
         await attempt.replay.begin_act(visit)
         question = request.question.id if request.question else ""
         try:

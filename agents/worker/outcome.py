@@ -4,6 +4,7 @@ import random
 import re
 import traceback
 from functools import partial
+from types import TracebackType
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from fiamme.protocols.flow import find_limit
 from fiamme.protocols.text import describe_error, printable
 
 TRACEBACK_CHARACTERS = 8000
+_RUNNERS = ("fiamme", "asyncio", "concurrent", "contextlib")
 _AWAITED_NONE = re.compile(r"^TypeError: .*NoneType.* can't be (used in 'await'|awaited)")
 
 
@@ -81,6 +83,16 @@ def _failed(attempt: Attempt, error: BaseException) -> Decision:
     place = error.sql if isinstance(error, StatementFailed) else place
     signature = ("failed", claim.agent, handler.pattern, type(error).__qualname__, printable(place))
     problem = attempt.doubt or Problem("failed", signature, reason)
-    text = "".join(traceback.format_exception(error))[-TRACEBACK_CHARACTERS:]
+    text = "".join(traceback.format_exception(type(error), error, _from_user(error)))[
+        -TRACEBACK_CHARACTERS:
+    ]
     evidence = problem.evidence | {"traceback": printable(text, TRACEBACK_CHARACTERS, keep="\n")}
     return Decision(replace(problem, evidence=evidence), error, reason)
+
+
+def _from_user(error: BaseException) -> TracebackType | None:
+    """The traceback from the user's first frame on, or all of it if the user has none."""
+    entry = error.__traceback__
+    while entry and str(entry.tb_frame.f_globals.get("__name__")).split(".")[0] in _RUNNERS:
+        entry = entry.tb_next
+    return entry or error.__traceback__

@@ -16,16 +16,22 @@ _CLOCK_ERROR = 2e-6  # times are read to the microsecond
 
 async def find_session(broker: Broker, prefix: str) -> tuple[Envelope, Stored] | None:
     """Search each stream's newest messages for a session whose id starts with `prefix`."""
+    async for envelope, stored in stored_messages(broker):
+        if envelope.session.startswith(prefix):
+            return envelope, stored
+    return None
+
+
+async def stored_messages(broker: Broker) -> AsyncIterator[tuple[Envelope, Stored]]:
+    """Each stream's newest messages."""
     names, rules = broker.names, broker.streams.rules
     streams = {names.stream(rule.name): names.subject(rule.name, "") for rule in rules.all()}
     streams |= {rule.stream: "" for rule in rules.plain if rule.stream and rule.acknowledged}
     for stream, wire_prefix in streams.items():
         async for stored in newest(broker, stream):
             subject = names.unprefixed(stored.subject) if wire_prefix else stored.subject
-            envelope = headers.parse_block(subject, stored.headers)
-            if envelope and envelope.session.startswith(prefix):
-                return envelope, stored
-    return None
+            if envelope := headers.parse_block(subject, stored.headers):
+                yield envelope, stored
 
 
 async def newest(broker: Broker, stream: str) -> AsyncIterator[Stored]:

@@ -149,13 +149,13 @@ def from_envelope(envelope: Envelope, body: bytes, state: State) -> TracedMessag
         subject=envelope.subject,
         sender=envelope.sender,
         key=envelope.key,
-        preview=_preview(body),
+        preview=preview_of(body),
         state=state,
         time=envelope.time,
     )
 
 
-def _preview(body: bytes | None) -> str:
+def preview_of(body: bytes | None) -> str:
     body = body or b""
     text = body[:PREVIEW_BYTES].decode(errors="replace")
     return text.rstrip("\ufffd") + "…" if len(body) >= PREVIEW_BYTES else text
@@ -171,7 +171,7 @@ def _from_row(row: tuple[Any, ...], state: State) -> TracedMessage:
         sender=sender,
         agent=agent,
         key=key,
-        preview=_preview(body),
+        preview=preview_of(body),
         state=state,
         reason=reason,
         attempts=attempts,
@@ -226,7 +226,7 @@ def _not_received(
     for subject, block, body, due in tx.run("report_unsent", session=session) if found else ():
         envelope = headers.read(subject, block)
         if message := found.get((envelope.id, envelope.parent, envelope.sender)):
-            message.key, message.preview = envelope.key, _preview(body)
+            message.key, message.preview = envelope.key, preview_of(body)
             message.state, message.due = ("delayed", due) if due > tx.now else ("unsent", None)
     return list(found.values())
 

@@ -4,13 +4,13 @@ import re
 import time
 from collections.abc import Collection
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from fiamme.bus.ledger.transaction import Transaction
-from fiamme.bus.store import incidents
 from fiamme.protocols.subjects import matches
 from fiamme.protocols.text import printable
 
+from .messages import preview_of
 from .state import Pending, State, session_states
 from .subscribers import Subscribers
 
@@ -31,6 +31,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     time: float
     preview: str
     messages: int
+    matched: str | None = None
+    """The key, or else the subject, by which a search found it."""
 
 
 class Found(Struct, frozen=True):
@@ -49,10 +51,12 @@ def search(tx: Transaction, text: str, before: int | None, subscribers: Subscrib
     ends = [number for number in tx.run("message_numbers")[0] if number is not None] or [0]
     lowest, top = min(ends), max(ends) + 1
     if before is None and text and (exact := [*_by_key(tx, text), *_by_id(tx, text)]):
-        return Found(summaries(tx, dict.fromkeys(exact[:PAGE]), subscribers), top)
+        keyed = set(_by_key(tx, text))
+        named = {session: text if session in keyed else None for session in exact[:PAGE]}
+        return Found(_with_matches(tx, named, subscribers), top)
     high = top if before is None else min(top, before)
-    sessions: dict[str, None] = {}
-    wanted = _Wanted(text)
+    sessions: dict[str, str | None] = {}
+    wanted = Wanted(text)
     deadline = time.monotonic() + SCAN_SECONDS
     while high > lowest and len(sessions) < PAGE:
         low = high - SCAN_NUMBERS
@@ -60,18 +64,27 @@ def search(tx: Transaction, text: str, before: int | None, subscribers: Subscrib
         high = rows[-1][0] if len(rows) == SCAN_MATCHES else low
         for seq, session, subject, key in rows:
             if wanted.is_in(subject, key):
-                sessions[session] = None
+                sessions[session] = text and (key if text in (key or "") else subject)
                 if len(sessions) == PAGE:
                     high = seq
                     break
         if time.monotonic() > deadline:
             break
     more = high > lowest
-    found = summaries(tx, sessions, subscribers)
+    found = _with_matches(tx, sessions, subscribers)
     return Found(found, high if more else None, more and len(sessions) < PAGE)
 
 
-class _Wanted:
+def _with_matches(
+    tx: Transaction, matches: dict[str, str | None], subscribers: Subscribers
+) -> list[Summary]:
+    return [
+        structs.replace(each, matched=printable(matches[each.session] or "", 200) or None)
+        for each in summaries(tx, matches, subscribers)
+    ]
+
+
+class Wanted:
     """LIKE only narrows the rows: it knows nothing of tokens, and SQLite's ignores case."""
 
     def __init__(self, text: str) -> None:
@@ -79,6 +92,9 @@ class _Wanted:
         self._is_pattern = not {"*", ">"}.isdisjoint(text.split("."))
         escaped = re.sub("[!%_]", r"!\g<0>", text)
         self.like = f"%{re.sub('[*>]', '%', escaped) if self._is_pattern else escaped}%"
+
+    def starts(self, id: str) -> bool:
+        return len(self._text) >= 6 and id.startswith(self._text.lower())
 
     def is_in(self, subject: str, key: str | None) -> bool:
         if self._text in subject or self._text in (key or ""):
@@ -118,7 +134,7 @@ def summaries(
                     subject=printable(subject),
                     key=key and printable(key, 200),
                     time=began,
-                    preview=incidents.preview(body),
+                    preview=printable(preview_of(body)),
                     messages=state.messages,
                 )
             )

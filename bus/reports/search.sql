@@ -53,3 +53,9 @@ SELECT * FROM (
 UNION ALL SELECT * FROM (
     SELECT session, subject, key, time, coalesce(substr(body, 1, 160), body) FROM fiamme.work
     WHERE session = :session LIMIT 1) AS unfinished;
+
+-- name: known_sessions
+-- batch: session text
+SELECT session FROM batch
+WHERE EXISTS (SELECT 1 FROM fiamme.inbox i WHERE i.session = batch.session)
+    OR EXISTS (SELECT 1 FROM fiamme.work w WHERE w.session = batch.session);

@@ -243,21 +243,25 @@ def _current(replicas: list[tuple[Replica, bool]]) -> list[Replica]:
 
 
 def _problems(status: Status) -> list[str]:
+    """A dead process is one problem, however many agents it ran."""
     problems = []
+    silent: dict[str, tuple[float, list[str]]] = {}
     for agent in status.agents:
         for replica in agent.replicas:
             process = f"process {replica.pid} on {replica.host}"
             if replica.state == "silent":
-                silence = format_duration(max(1, round(status.time - replica.seen)))
-                problems.append(
-                    f"{agent.name} is silent: {process} was last heard {silence} ago; "
-                    "start it again"
-                )
+                silent.setdefault(process, (replica.seen, []))[1].append(agent.name)
             elif replica.state == "stuck":
                 problems.append(
                     f"{agent.name} is stuck: in {process} a handler goes on although its timeout "
                     "has cancelled it; restart that process"
                 )
+    for process, (seen, names) in silent.items():
+        silence = format_duration(max(1, round(status.time - seen)))
+        problems.append(
+            f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} silent: {process} was last "
+            f"heard {silence} ago; start it again"
+        )
     age = status.outbox.oldest_age or 0.0
     if age > LATE_OUTBOX_SECONDS and any(agent.state == "live" for agent in status.agents):
         problems.append(

@@ -34,6 +34,7 @@ class HeldMessage(msgspec.Struct, frozen=True):
     subject: str
     reason: str
     preview: str
+    """The payload's first 1,000 bytes, and "…" if it has more."""
     size: int
     """The payload's, in bytes."""
     payload: str | None = None
@@ -41,6 +42,7 @@ class HeldMessage(msgspec.Struct, frozen=True):
     payload_base64: str | None = None
     """In place of `payload`, if that is not UTF-8."""
     tenant: str | None = None
+    key: str | None = None
 
 
 class Incident(msgspec.Struct, frozen=True, kw_only=True):
@@ -201,7 +203,7 @@ def load(tx: Transaction, id: str, *, payloads: bool = False) -> Incident:
     _, kind, state, whole_session, session, agent, subject, reason, evidence, opened, closed = row[
         :-1
     ]
-    shown = tx.run("held_messages", id=id, limit=SHOWN_MESSAGES)
+    shown = tx.run("held_messages", id=id, after=-1, limit=SHOWN_MESSAGES, offset=0)
     evidence = msgspec.json.decode(evidence)
     if closed is None and evidence.get("rule") in ("max_cost", "max_tokens"):
         reason = _with_total(tx, session, reason, evidence)
@@ -219,7 +221,9 @@ def load(tx: Transaction, id: str, *, payloads: bool = False) -> Incident:
         closed=closed,
         tenant=row[-1],
         held=tx.value("held_count", id=id),
-        messages=tuple(_held_message(tx, row, payloads) for row in shown),
+        messages=tuple(
+            held_message(tx, row, whole=payloads and row[-1] <= LARGEST_PAYLOAD) for row in shown
+        ),
     )
 
 
@@ -237,18 +241,20 @@ def _with_total(tx: Transaction, session: str, reason: str, evidence: dict[str, 
     return reason if re.search(rf" {shown}\b(?!\.)", reason) else f"{reason}; {shown} in all by now"
 
 
-def _held_message(tx: Transaction, row: Row, whole: bool) -> HeldMessage:
-    seq, id, session, agent, subject, reason, start, size, tenant = row
+def held_message(tx: Transaction, row: Row, *, whole: bool) -> HeldMessage:
+    """`row` comes from the query `held_messages`."""
+    seq, id, session, agent, subject, reason, tenant, key, start, size = row
     text = encoded = None
-    if whole and size <= LARGEST_PAYLOAD:
+    shown = preview(start)
+    if size > len(start or b""):
+        shown = shown.rstrip("\ufffd…") + "…"
+    if whole:
         body: bytes = tx.value("held_body", seq=seq)
         try:
             text = body.decode()
         except UnicodeDecodeError:
             encoded = b64encode(body).decode()
-    return HeldMessage(
-        id, session, agent, subject, reason, preview(start), size, text, encoded, tenant
-    )
+    return HeldMessage(id, session, agent, subject, reason, shown, size, text, encoded, tenant, key)
 
 
 def listing(tx: Transaction, *, closed: bool, limit: int) -> list[Incident]:

@@ -30,9 +30,9 @@ WHERE w.session = :session AND i.id = w.incident;
 SELECT count(*) FROM fiamme.work WHERE incident = :id;
 
 -- name: held_messages
-SELECT seq, id, session, agent, subject, reason, coalesce(substr(body, 1, 1000), body), length(body),
-    tenant
-FROM fiamme.work WHERE incident = :id ORDER BY seq LIMIT :limit;
+SELECT seq, id, session, agent, subject, reason, tenant, key, coalesce(substr(body, 1, 1000), body),
+    length(body)
+FROM fiamme.work WHERE incident = :id AND seq > :after ORDER BY seq LIMIT :limit OFFSET :offset;
 
 -- name: held_body
 SELECT body FROM fiamme.work WHERE seq = :seq;

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from msgspec import Struct, structs
 
 from fiamme.bus.reports.messages import TracedMessage
+from fiamme.bus.reports.search import Wanted
 from fiamme.protocols.text import printable
+
+from .text import json_text
 
 PAGE = 100
 FOLD_ABOVE = 6
@@ -15,6 +18,7 @@ SHOWN_BESIDE_FOLD = 5
 """How many unfinished, skipped or retried siblings stay visible beside a fold."""
 DEEPEST = 8
 LATEST_PARTS = 50
+LONGEST_RESULT = 2000
 
 
 class MessageLine(Struct, tag="message"):
@@ -23,6 +27,7 @@ class MessageLine(Struct, tag="message"):
     message: TracedMessage
     left_out: int
     """How many steps, calls, effects and events are omitted. LATEST_PARTS of each are shown."""
+    found: bool
 
 
 class FoldLine(Struct, tag="fold"):
@@ -34,6 +39,8 @@ class FoldLine(Struct, tag="fold"):
     subject: str
     states: dict[str, int]
     descendants: int
+    found: int
+    """How many of its messages and their descendants the search found."""
     start: float
     end: float
 
@@ -48,11 +55,13 @@ class Waterfall(Struct):
 
 @dataclass(slots=True, eq=False)
 class _Branch:
-    """A message. `troubled`, `size` and `end` include its descendants."""
+    """A message. `troubled`, `found`, `size` and `end` include its descendants."""
 
     message: TracedMessage
     troubled: bool
     end: float
+    is_found: bool
+    found: int
     size: int = 1
     children: list["_Branch"] = field(default_factory=list)
 
@@ -66,18 +75,25 @@ class _Fold:
 def waterfall(
     messages: list[TracedMessage],
     now: float,
-    page: int,
+    page: int | None,
     unfolded: Collection[str],
     only_trouble: bool,
+    find: str = "",
 ) -> Waterfall:
-    """`messages` are in the order of their tree. `unfolded` has the keys of folds to open."""
-    roots = _tree(messages, now)
+    """`messages` are in the order of their tree. `unfolded` has the keys of folds to open.
+
+    The messages that a search for `find` matches are marked. The default page has the first one.
+    """
+    roots = _tree(messages, now, _matching(messages, find))
     entries: list[tuple[_Branch | _Fold, int]]
     if only_trouble:
         entries = [(each, 0) for each in _flat(roots) if _is_troubled(each.message)]
     else:
         entries = list(_walk(roots, unfolded))
     pages = max(1, -(-len(entries) // PAGE))
+    if page is None:
+        marked = (n for n, (e, _) in enumerate(entries) if isinstance(e, _Branch) and e.is_found)
+        page = next(marked, 0) // PAGE
     page = min(page, pages - 1)
     return Waterfall(
         [_line(*entry, unfolded) for entry in entries[page * PAGE : (page + 1) * PAGE]],
@@ -86,6 +102,15 @@ def waterfall(
         min((message.time for message in messages), default=now),
         max((root.end for root in roots), default=now),
     )
+
+
+def _matching(messages: list[TracedMessage], text: str) -> set[str]:
+    """As in the search, a whole key or an id comes before a part of a key or a subject."""
+    if not text:
+        return set()
+    wanted = Wanted(text)
+    exact = {m.id for m in messages if m.key == text or wanted.starts(m.id)}
+    return exact or {m.id for m in messages if wanted.is_in(m.subject, m.key)}
 
 
 def _is_troubled(message: TracedMessage) -> bool:
@@ -99,13 +124,15 @@ def _end(message: TracedMessage, now: float) -> float:
     return message.finished or (message.events[-1].time if message.events else message.time)
 
 
-def _tree(messages: list[TracedMessage], now: float) -> list[_Branch]:
+def _tree(messages: list[TracedMessage], now: float, matching: set[str]) -> list[_Branch]:
     """Build from the last message to the first, so that children are built before parents."""
     orphans: dict[int, list[_Branch]] = defaultdict(list)
     for message in reversed(messages):
-        branch = _Branch(message, _is_troubled(message), _end(message, now))
+        found = message.id in matching
+        branch = _Branch(message, _is_troubled(message), _end(message, now), found, int(found))
         for child in reversed(orphans.pop(message.depth + 1, [])):
             branch.children.append(child)
+            branch.found += child.found
             branch.size += child.size
             branch.end = max(branch.end, child.end)
             branch.troubled |= child.troubled
@@ -145,7 +172,9 @@ def _fold(siblings: list[_Branch], parent: str) -> list[_Branch | _Fold]:
     entries: list[_Branch | _Fold] = []
     for agent, group in by_agent.items():
         troubled = sorted((b for b in group if b.troubled), key=lambda b: b.message.state != "held")
-        shown = troubled[:SHOWN_BESIDE_FOLD] if len(group) > FOLD_ABOVE else group
+        found = [each for each in group if each.found]
+        notable = dict.fromkeys(found[:SHOWN_BESIDE_FOLD] + troubled[:SHOWN_BESIDE_FOLD])
+        shown = list(notable) if len(group) > FOLD_ABOVE else group
         entries += shown
         if rest := [each for each in group if each not in shown]:
             entries.append(_Fold(f"{parent}/{agent or ''}", rest))
@@ -158,7 +187,7 @@ def _key(message: TracedMessage) -> str:
 
 def _line(entry: _Branch | _Fold, indent: int, unfolded: Collection[str]) -> MessageLine | FoldLine:
     if isinstance(entry, _Branch):
-        return _message_line(entry.message, indent)
+        return _message_line(entry.message, indent, entry.is_found)
     messages = [member.message for member in entry.members]
     return FoldLine(
         key=entry.key,
@@ -169,12 +198,13 @@ def _line(entry: _Branch | _Fold, indent: int, unfolded: Collection[str]) -> Mes
         subject=messages[0].subject,
         states=Counter(message.state for message in messages),
         descendants=sum(member.size - 1 for member in entry.members),
+        found=sum(member.found for member in entry.members),
         start=min(message.time for message in messages),
         end=max(member.end for member in entry.members),
     )
 
 
-def _message_line(message: TracedMessage, indent: int) -> MessageLine:
+def _message_line(message: TracedMessage, indent: int, found: bool) -> MessageLine:
     parts = {name: getattr(message, name) for name in ("steps", "calls", "effects", "events")}
     shown = structs.replace(
         message,
@@ -182,5 +212,11 @@ def _message_line(message: TracedMessage, indent: int) -> MessageLine:
         key=message.key and printable(message.key),
         **{name: each[-LATEST_PARTS:] for name, each in parts.items()},
     )
+    shown.effects = [
+        structs.replace(
+            e, key=e.key and printable(e.key), result=json_text(e.result, LONGEST_RESULT)
+        )
+        for e in shown.effects
+    ]
     left_out = sum(len(each[:-LATEST_PARTS]) for each in parts.values())
-    return MessageLine(_key(message), indent, shown, left_out)
+    return MessageLine(_key(message), indent, shown, left_out, found)

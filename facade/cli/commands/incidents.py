@@ -1,15 +1,18 @@
 """`fiamme incidents`: what was stopped, why, and what to type next."""
 
+import json
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated
 
+import msgspec
 import typer
 
 from fiamme.bus.config import Project, load_project
 from fiamme.bus.reports.session import named_incidents
-from fiamme.bus.store import decisions, incidents
-from fiamme.bus.store.incidents import Incident
+from fiamme.bus.store import decisions, held, incidents
+from fiamme.bus.store.incidents import HeldMessage, Incident
 from fiamme.cli.actions.project import check_other_ledgers, newest, read_ledgers
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
 from fiamme.cli.render.terminal import Line, print_json, say, table
@@ -26,6 +29,9 @@ def command(
     everything: Annotated[
         bool, typer.Option("--all", help="Include resumed and cancelled incidents.")
     ] = False,
+    messages: Annotated[
+        bool, typer.Option("--messages", help="List every message that ID holds, in full.")
+    ] = False,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="List at most N.")] = 1000,
     as_json: JsonOption = False,
     url: UrlOption = None,
@@ -37,6 +43,11 @@ def command(
     With an ID, --json has the held messages' whole payloads.
     """
     project, options = load_project(url, ledger, config), repeated_options(url, ledger, config)
+    if messages:
+        if id is None:
+            raise UsageError("--messages needs an incident's id; `fiamme incidents` lists them")
+        _list_messages(project, _named(project, id), as_json)
+        return
     found = _listing(project, everything, limit) if id is None else _named(project, id)
     incomplete = id is None and check_other_ledgers(project, found=bool(found))
     if as_json:
@@ -65,6 +76,48 @@ def _named(project: Project, id: str) -> list[Incident]:
         return sorted(found, key=lambda one: -one.opened)
     check_other_ledgers(project, found=False)
     raise UsageError(f"no incident starts with {prefix}; `fiamme incidents --all` lists them")
+
+
+def _list_messages(project: Project, found: list[Incident], as_json: bool) -> None:
+    """Messages are printed as they are read, since an incident may hold more than memory does."""
+    listed = 0
+    for incident in found:
+        for message in _held_by(project, incident.id):
+            if as_json:
+                print("," if listed else "[", json.dumps(msgspec.to_builtins(message)))
+            else:
+                say(*_describe_message(message, incident.id), "")
+            listed += 1
+    if as_json:
+        print("]" if listed else "[]")
+    elif listed:
+        say(f"{count(listed, 'held message')}. For one: fiamme resume|cancel INCIDENT --message ID")
+    else:
+        say("No message is held.")
+
+
+def _held_by(project: Project, incident: str) -> Iterator[HeldMessage]:
+    after = -1
+    while page := read_ledgers(project, partial(held.page_after, incident=incident, after=after)):
+        after = page[-1][0]
+        yield from (message for _, message in page)
+
+
+def _describe_message(message: HeldMessage, incident: str) -> Iterator[Line | str]:
+    yield "message " + Line(message.id, "bold")
+    facts = {
+        "Incident": short(incident),
+        "Key": message.key,
+        "Subject": f"{message.subject} → {message.agent}",
+        "Tenant": message.tenant,
+        "Session": short(message.session),
+        "Reason": message.reason,
+        "Payload": count(message.size, "byte") + (", in base64" if message.payload_base64 else ""),
+    }
+    yield from table((), [(name, value) for name, value in facts.items() if value])
+    yield from (
+        f"  {line}" for line in (message.payload or message.payload_base64 or "").split("\n")
+    )
 
 
 def _row(incident: Incident) -> list[Line | str]:
@@ -96,23 +149,23 @@ def describe(incident: Incident, options: str = "") -> Iterator[Line | str]:
     for title, name in (("Earlier attempts", "recorded"), ("This attempt", "attempted")):
         yield from _section(title, [Line(step) for step in evidence.get(name, ())])
     yield from _section("Traceback", [Line(t) for t in evidence.get("traceback", "").splitlines()])
-    held = table(
+    shown = table(
         (),
         [
             (
                 short(m.session),
                 m.agent,
                 m.subject + (f" for {m.tenant}" if m.tenant else ""),
+                one_line(m.key or "-", 40),
                 one_line(m.preview, 100),
+                "" if m.reason == incident.reason else one_line(m.reason, 120),
             )
             for m in incident.messages
         ],
     )
     if more := incident.held - len(incident.messages):
-        held.append(Line(f"… and {more:,} more", "dim"))
-    if any(len(m.preview) > 100 for m in incident.messages):
-        held.append(Line("Add --json for the whole payloads.", "dim"))
-    yield from _section(f"{count(incident.held, 'held message')}, by session", held)
+        shown.append(Line(f"… and {more:,} more", "dim"))
+    yield from _section(f"{count(incident.held, 'held message')}, by session", shown)
     advice = [
         (f"fiamme {words}{options}", Line(f"# {why}", "dim")) for words, why in _next(incident)
     ]
@@ -153,6 +206,8 @@ def _next(incident: Incident) -> Iterator[tuple[str, str]]:
         yield f"trace {short(incident.session)}", "see what led to this"
     if incident.closed is not None:
         return
+    if incident.held:
+        yield f"incidents {id} --messages", "list each message's key, reason and whole payload"
     if incident.kind in ("unattended", "overdue"):
         yield f"resume {id}", "dismiss it; it also closes by itself when the work moves"
         if incident.session and incident.evidence.get("cause") != "overrun":

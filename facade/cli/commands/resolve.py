@@ -1,36 +1,32 @@
 """`resume` and `cancel`: apply the decision to an incident or a session, and report it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated
 
-import msgspec
 import typer
 
 from fiamme.bus import once
-from fiamme.bus.store import decisions, verdicts
+from fiamme.bus.ledger.transaction import Transaction
+from fiamme.bus.store import decisions
+from fiamme.bus.store.decisions import Target
+from fiamme.bus.store.held import Action, Decided
 from fiamme.bus.store.incidents import Incident
+from fiamme.bus.store.resolution import Resolution, of_incidents, resolve
 from fiamme.cli.actions.project import has_broker, ledger_of
 from fiamme.cli.options import ConfigOption, JsonOption, LedgerOption, UrlOption
 from fiamme.cli.render.terminal import print_json, say
-from fiamme.cli.render.words import count, short
+from fiamme.cli.render.words import count, settlement, short
 from fiamme.client import Bus, core_of
 from fiamme.protocols.errors import UsageError
 
-Action = Literal["resumed", "cancelled"]
 IdArgument = Annotated[
     str, typer.Argument(metavar="ID", help="An incident or a session. A prefix is enough.")
 ]
-
-
-class Resolution(msgspec.Struct, kw_only=True):
-    action: Action
-    changed: bool
-    session: str | None = None
-    """Set if the id named a session, not an incident."""
-    incidents: list[Incident]
-    """The incidents as they were before the command."""
+MessageOption = Annotated[
+    str | None, typer.Option(metavar="ID", help="Only this one of the incident's messages.")
+]
 
 
 def resume(
@@ -48,6 +44,7 @@ def resume(
         list[str] | None,
         typer.Option(metavar="STEP", help="Run this stored step again. It can be repeated."),
     ] = None,
+    message: MessageOption = None,
     as_json: JsonOption = False,
     url: UrlOption = None,
     ledger: LedgerOption = None,
@@ -58,16 +55,24 @@ def resume(
         raise UsageError("give --happened or --not-happened, not both")
     happened = did if did or did_not else None
     bus = Bus(url, ledger=ledger, config=config)
-    apply = partial(bus.resume, happened=happened, intent=intent, forget=forget or ())
-    of_once = once.resume(core_of(bus).project, id, happened)
+    apply = partial(
+        resolve,
+        action="resumed",
+        message=message,
+        happened=happened,
+        intent=intent,
+        forget=forget or (),
+    )
+    of_once = None if message is not None else once.resume(core_of(bus).project, id, happened)
     if of_once is None:
-        _report(asyncio.run(_decide(bus, id, "resumed", apply)), as_json, happened)
+        _report(asyncio.run(_decide(bus, id, apply)), as_json, happened)
     else:
-        _report(_resolution("resumed", of_once), as_json, happened)
+        _report(of_incidents("resumed", of_once), as_json, happened)
 
 
 def cancel(
     id: IdArgument,
+    message: MessageOption = None,
     as_json: JsonOption = False,
     url: UrlOption = None,
     ledger: LedgerOption = None,
@@ -75,20 +80,16 @@ def cancel(
 ) -> None:
     """Skip an incident's messages, or end a session for every agent. It is safe to repeat."""
     bus = Bus(url, ledger=ledger, config=config)
-    of_once = once.cancel(core_of(bus).project, id)
+    of_once = None if message is not None else once.cancel(core_of(bus).project, id)
     if of_once is None:
-        _report(asyncio.run(_decide(bus, id, "cancelled", bus.cancel)), as_json)
+        apply = partial(resolve, action="cancelled", message=message)
+        _report(asyncio.run(_decide(bus, id, apply)), as_json)
     else:
-        _report(_resolution("cancelled", of_once), as_json)
-
-
-def _resolution(action: Action, incidents: list[Incident]) -> Resolution:
-    changed = any(incident.closed is None for incident in incidents)
-    return Resolution(action=action, changed=changed, incidents=incidents)
+        _report(of_incidents("cancelled", of_once), as_json)
 
 
 async def _decide(
-    bus: Bus, id: str, action: Action, apply: Callable[[str], Awaitable[list[Incident]]]
+    bus: Bus, id: str, apply: Callable[[Transaction, Target], Resolution]
 ) -> Resolution:
     core, prefix = core_of(bus), decisions.check_prefix(id)
     if not (ledger_of(core.project) or has_broker(core.project)):
@@ -99,18 +100,15 @@ async def _decide(
     async with bus:
         admin = await core.admin(caught_up=True)
         target = await admin.find(id)
-        before = await admin.ledger.read(lambda tx: verdicts.current(tx, target.id))
-        resolution = _resolution(action, await apply(target.id))
-        if target.kind == "session":
-            after = await admin.ledger.read(lambda tx: verdicts.current(tx, target.id))
-            resolution.session = target.id
-            resolution.changed |= after != before
-        return resolution
+        return await admin.decide(lambda tx: apply(tx, target))
 
 
 def _report(resolution: Resolution, as_json: bool, happened: bool | None = None) -> None:
     if as_json:
         print_json(resolution)
+        return
+    if resolution.message:
+        say(_about_message(resolution.message, resolution))
         return
     for incident in resolution.incidents:
         say(_about(incident, resolution.action, happened))
@@ -125,10 +123,22 @@ def _report(resolution: Resolution, as_json: bool, happened: bool | None = None)
             )
 
 
+def _about_message(message: Decided, resolution: Resolution) -> str:
+    name, [incident] = f"message {short(message.id)}", resolution.incidents
+    if incident.closed is not None:
+        return _about(incident, resolution.action, None)
+    if not resolution.changed:
+        return f"The incident does not hold {name}, which is {message.state}: nothing to do."
+    batch = f", with the {message.others:,} more of its batch" if message.others else ""
+    return f"{resolution.action.capitalize()} {name}{batch}."
+
+
 def _about(incident: Incident, action: Action, happened: bool | None) -> str:
     name = f"{incident.kind} incident {short(incident.id)}"
     if incident.closed is not None:
-        return f"The {name} was {incident.state} already: nothing to do."
+        said = settlement(incident.evidence.get("happened"))
+        ending = f" A person said {said}." if said else ""
+        return f"The {name} was {incident.state} already: nothing to do.{ending}"
     held = count(incident.held, "message")
     if incident.session is None and action == "resumed":
         result = "it counts as done" if happened else "the next run will go ahead"

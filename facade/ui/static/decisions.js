@@ -2,9 +2,9 @@
 
 import { h } from "./dom.js";
 import { ask, redraw, refresh, toast } from "./live.js";
-import { count, short } from "./parts.js";
+import { count, settlement, short } from "./parts.js";
 
-// The state of the buttons, by incident or session id: { confirming, busy, error, intent }.
+// The state of the buttons, by incident, session or message: { confirming, busy, intent }.
 const states = new Map();
 
 function stateOf(id) {
@@ -12,19 +12,38 @@ function stateOf(id) {
   return states.get(id);
 }
 
-async function decide(id, choice) {
-  const state = Object.assign(stateOf(id), { busy: true, error: null });
+// `key` is the id of an incident or a session, or an incident's id, a slash and a message's id.
+async function decide(key, { verb, happened }) {
+  const [id, message] = key.split("/");
+  const state = Object.assign(stateOf(key), { busy: true });
   redraw();
   try {
-    const intent = (choice.verb === "resume" && state.intent?.trim()) || undefined;
-    await ask(`${choice.verb}/${id}`, {}, { happened: choice.happened, intent });
-    toast(`${choice.done} ${short(id)}.`);
+    const intent = (verb === "resume" && state.intent?.trim()) || undefined;
+    const resolution = await ask(`${verb}/${id}`, { report: true }, { happened, intent, message });
+    toast(resolution.changed ? changed(resolution, happened) : `Nothing changed: ${unchanged(resolution)}.`, resolution.changed);
     await refresh();
-    states.delete(id);
+    states.delete(key);
   } catch (error) {
-    Object.assign(state, { busy: false, confirming: null, error: error.message });
+    toast(`Error: ${error.message}.`, false);
+    Object.assign(state, { busy: false, confirming: null });
   }
   redraw();
+}
+
+function changed({ action, session, message, incidents: [incident] }, happened) {
+  const done = action === "resumed" ? "Resumed" : "Cancelled";
+  if (message) return `${done} message ${short(message.id)}${message.others ? `, with ${message.others} more of its batch` : ""}.`;
+  if (session) return `${done} session ${short(session)}.`;
+  if (happened !== undefined) return `Settled ${short(incident.id)}: ${settlement(happened)}.`;
+  if (incident.state === "observed" && action === "resumed") return `Dismissed ${short(incident.id)}.`;
+  return `${done} ${short(incident.id)}, which held ${count(incident.held, "message")}.`;
+}
+
+function unchanged({ session, message, incidents: [incident] }) {
+  if (session) return `session ${short(session)} was cancelled already`;
+  if (incident.closed === null) return `the incident no longer holds message ${short(message.id)}, which is ${message.state}`;
+  const said = settlement(incident.evidence.happened);
+  return `incident ${short(incident.id)} was ${said ? `settled already, and a person said ${said}` : `${incident.state} already`}`;
 }
 
 function buttons(id, choices, explanation) {
@@ -46,13 +65,13 @@ function buttons(id, choices, explanation) {
         button("Back", null, () => confirm(null)),
       ]
     : [choices.map(offer), explanation && h("span.note", explanation)];
-  return h("div.actions", content, state.error && h("p.banner.bad", { role: "alert" }, state.error));
+  return h("div.actions", content);
 }
 
-const resume = { verb: "resume", label: "Resume", done: "Resumed", class: "primary" };
-const cancel = (label, warning) => ({ verb: "cancel", label, done: "Cancelled", warning });
+const resume = { verb: "resume", label: "Resume", class: "primary" };
+const cancel = (label, warning) => ({ verb: "cancel", label, warning });
 const resolve = (happened, label, warning) =>
-  ({ verb: "resume", happened, label, done: "Resolved", warning });
+  ({ verb: "resume", happened, label, warning });
 const cancelSession = cancel("Cancel session", "End the session, and skip all that is left of it?");
 
 const AFTER_RESUME = {
@@ -66,7 +85,7 @@ const AFTER_RESUME = {
 export function incidentButtons(incident) {
   const { id, kind } = incident;
   if (incident.state === "observed") {
-    const dismiss = { verb: "resume", label: "Dismiss", done: "Dismissed" };
+    const dismiss = { verb: "resume", label: "Dismiss" };
     return buttons(id, [dismiss, incident.whole_session && cancelSession].filter(Boolean),
       ["unattended", "overdue"].includes(kind)
         ? "Nothing is held. It closes by itself when the work moves."
@@ -89,6 +108,15 @@ export function incidentButtons(incident) {
     resolve(false, "It did not happen", "Run the effect again? If it did happen, that makes twice."),
     drop,
   ], "Look on the other side first.");
+}
+
+export function messageButtons({ id, kind }, message, resumable) {
+  const warning = {
+    stale: "Handle it again? It may have been handled before.",
+    diverged: "Take the new path? It may repeat what an earlier attempt did.",
+  }[kind];
+  return buttons(`${id}/${message.id}`,
+    [resumable && { ...resume, class: null, warning }, cancel("Cancel", "Skip this message for good?")].filter(Boolean));
 }
 
 export const sessionButtons = (id) => buttons(id, [cancelSession]);

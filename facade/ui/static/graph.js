@@ -22,12 +22,13 @@ export function graph(traffic, agents) {
   for (const edge of edges) if (edge.stopped) edge.from.stopped = edge.to.stopped = true;
   const { width, height } = layOut([...nodes.values()], edges);
   const busiest = Math.max(...edges.map((edge) => edge.messages), 1);
+  const taken = [];
   const states = new Map(agents.map((agent) => [agent.name, agent.state]));
   const style = `max-width: ${width}px; min-width: ${width * SMALLEST_SCALE}px`;
   return h("div.card.scroller",
     svg("svg.graph", { viewBox: `0 0 ${width} ${height}`, style, "aria-label": "Traffic between agents" },
       svg("defs", arrowHead("arrow"), arrowHead("arrow-stopped")),
-      edges.map((edge) => drawEdge(edge, busiest)),
+      edges.map((edge) => drawEdge(edge, busiest, taken)),
       [...nodes.values()].map((each) => drawNode(each, states.get(each.name)))));
 }
 
@@ -40,43 +41,61 @@ function bend([x1, y1], [x2, y2]) {
   return `C${middle} ${y1} ${middle} ${y2} ${x2} ${y2}`;
 }
 
-// The path of an edge, and where its number goes.
+// Points on such a bend, the best for a number first.
+const along = ([x1, y1], [x2, y2]) =>
+  [0.65, 0.5, 0.35, 0.8, 0.2, 0.88, 0.12].map((t) =>
+    [x1 + (x2 - x1) * (1.5 * t * (1 - t) + t ** 3), y1 + (y2 - y1) * t * t * (3 - 2 * t)]);
+
+// The first spot that is clear of the numbers placed so far. With none, only the tooltip has it.
+function claim(spots, text, taken) {
+  const half = text.length * 3.5 + 2;
+  const clear = ([x, y]) => taken.every((other) => Math.abs(x - other.x) > half + other.half || Math.abs(y - other.y) > 17);
+  const spot = spots.find(clear);
+  if (spot) taken.push({ x: spot[0], y: spot[1], half });
+  return spot;
+}
+
+// The path of an edge, and the spots where its number may go.
 function forward({ from, to, via }) {
   let at = [from.x + from.span / 2, from.y];
   let path = `M${from.x + from.width / 2} ${from.y}H${at[0]}`;
-  let label;
+  const spots = [];
   for (const place of [...via, to]) {
     const next = [place.x - place.span / 2 - 7, place.y];
     path += bend(at, next);
-    label = [at[0] + (next[0] - at[0]) * 0.6, at[1] + (next[1] - at[1]) * 0.72];
+    // Where many edges meet, their numbers stay apart only at their other ends.
+    if (place.feeders.length > 3) spots.unshift([at[0] + 8, at[1]], ...along(next, at));
+    else spots.unshift(...(from.out.length > 3 ? [[next[0] - 8, next[1]]] : []), ...along(at, next));
     at = [place === to ? to.x - to.width / 2 - 7 : place.x + place.span / 2, place.y];
     path += `H${at[0]}`;
   }
-  return [path, label];
+  return [path, spots];
 }
 
 function backward({ from, to, via }) {
   const [first, last] = [via.at(-1), via[0]];
   let at = [from.x - 24, first.y];
   let path = `M${from.x} ${from.y + HALF_HEIGHT}Q${from.x} ${first.y} ${at.join(" ")}`;
-  let label;
+  const spots = [];
   for (const place of via.slice(0, -1).reverse()) {
     const next = [place.x + 24, place.y];
     path += bend(at, next);
-    label = [(at[0] + next[0]) / 2, (at[1] + next[1]) / 2];
+    spots.unshift(...along(at, next));
     at = next;
   }
-  return [`${path}Q${to.x} ${last.y} ${to.x} ${to.y + HALF_HEIGHT + 7}`, label];
+  return [`${path}Q${to.x} ${last.y} ${to.x} ${to.y + HALF_HEIGHT + 7}`, spots];
 }
 
-function drawEdge(edge, busiest) {
+function drawEdge(edge, busiest, taken) {
   const { from, to, messages, stopped } = edge;
-  const [d, [x, y]] = (edge.back ? backward : forward)(edge);
+  const [d, spots] = (edge.back ? backward : forward)(edge);
+  const text = compact.format(messages);
+  const spot = messages > 0 && claim(spots, text, taken);
   const thickness = 1.2 + (1.8 * Math.log1p(messages)) / Math.log1p(busiest);
   return svg("g.edge", { key: `${from.key} ${to.key}`, class: stopped && "stopped" },
     svg("title", `${from.name} → ${to.name}: ${count(messages, "message")}`),
     svg("path", { d, "stroke-width": thickness, "marker-end": `url(#arrow${stopped ? "-stopped" : ""})` }),
-    messages > 0 && svg("text", { x, y }, compact.format(messages)));
+    spot && svg("text", { x: spot[0], y: spot[1] }, text));
 }
 
 function drawNode({ key, kind, name, label, width, x, y, stopped }, state) {

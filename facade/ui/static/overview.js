@@ -1,21 +1,26 @@
 // The first screen: what was stopped and why, and what is running.
 
 import { h } from "./dom.js";
+import { spentToday, waitingFor } from "./flow.js";
 import { graph } from "./graph.js";
 import { incidentCard } from "./incidents.js";
 import { ask } from "./live.js";
-import { ago, badge, count, empty, number, section, sessionLink, since, sum, table, tile } from "./parts.js";
+import { ago, badge, capped, count, empty, number, section, sessionLink, since, sum, table, tile } from "./parts.js";
 
 export const overviewView = () => ({
   load: () => ask("overview"),
-  draw: ({ status, incidents, running, traffic }, { now }) => [
-    h("div.lead", h("h1", headline(status)), status.problems.map((text) => h("p.banner.bad", text))),
+  draw: ({ status, lost, incidents, running, traffic }, { now, waits }) => [
+    h("div.lead", h("h1", headline(status, lost, waits)),
+      status.problems.map((text) => h("p.banner.bad", text)),
+      lost.map((each) => h("p.banner.warn", loss(each, now)))),
     tiles(status),
     h("div.columns", stopped(incidents, status.incidents, now), h("div.stack",
       section("Agents", null, status.agents.length
         ? h("div.card", table(["Agent", "State", "#Running", "#Waiting", "#Held"],
             status.agents.map((agent) => agentRow(agent, now))))
         : empty("No agent has run yet. Start one with `fiamme run`.")),
+      waitingFor(status.waiting_for, now),
+      spentToday(status.spent_today),
       running.length > 0 && section("Running now", "The oldest sessions with a message in hand.",
         h("div.card", table(["Session", "First message", "#Messages", "#Started"],
           running.map((session) => runningRow(session, now)), "wide"))))),
@@ -25,7 +30,10 @@ export const overviewView = () => ({
 
 const waiting = (agent) => agent.waiting + agent.delayed + (agent.in_broker ?? 0);
 
-function headline({ incidents, problems, agents }) {
+const loss = ({ host, pid, seen, agents }, now) =>
+  `Process ${pid} on ${host} was lost ${since(seen, now)} ago. Other replicas took over ${agents.join(", ")}, but none has started in its place.`;
+
+function headline({ incidents, problems, agents }, lost, waits) {
   const live = agents.some((agent) => agent.state === "live");
   if (incidents.open) {
     return `${count(incidents.open, "incident")} ${incidents.open === 1 ? "needs" : "need"} a decision`;
@@ -34,7 +42,10 @@ function headline({ incidents, problems, agents }) {
   const ledgers = [...new Set(away.map((agent) => agent.ledger))].join(" and ");
   if (away.length && away.length === agents.length) return `No agent uses this ledger: look in ${ledgers}`;
   if (away.length && !problems.length) return `Nothing is held in this ledger, but agents also use ${ledgers}`;
-  if (problems.length) return "Nothing is held, but something needs a look";
+  if (problems.length || lost.length) return "Nothing is held, but something needs a look";
+  if (waits) return h("a", { href: "#/waits" }, `${capped(waits)} ${waits === 1 ? "question waits" : "questions wait"} for an answer`);
+  const paused = agents.filter((agent) => agent.paused);
+  if (paused.length) return `Nothing is held, but ${count(paused.length, "agent")} ${paused.length === 1 ? "is" : "are"} paused`;
   if (!live) return "Nothing is held, and no agent is running";
   return "Nothing needs you";
 }
@@ -58,7 +69,7 @@ function tiles({ agents, outbox, duplicates, incidents }) {
 function stopped(incidents, { open, observed }, now) {
   const more = open + observed - incidents.length;
   return section("Stopped", more > 0 && h("a", { href: "#/incidents" }, `See ${number(more)} more`),
-    incidents.length ? incidents.map((each) => incidentCard(each, now)) : empty("Nothing was stopped in this ledger."));
+    incidents.length ? incidents.map((each) => incidentCard(each, now)) : empty(["No incident is open in this ledger. ", h("a", { href: "#/incidents" }, "See closed ones")]));
 }
 
 function agentRow(agent, now) {
@@ -67,7 +78,7 @@ function agentRow(agent, now) {
     key: agent.name,
     cells: [
       [h("b", agent.name), " ", h("span.note", agent.patterns.join(", "))],
-      [badge(agent.state), " ", h("span.note", activity(agent, now))],
+      [badge(agent.state), " ", agent.paused && [badge("paused"), " "], h("span.note", activity(agent, now))],
       ...[agent.running, waiting(agent), agent.held].map(figure),
     ],
   };

@@ -5,6 +5,8 @@ import { h } from "./dom.js";
 export const number = (value) =>
   value.toLocaleString("en", Math.abs(value) < 0.001 ? { maximumSignificantDigits: 2 } : { maximumFractionDigits: 4 });
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+// The server counts waits up to 1,000.
+export const capped = (value) => (value < 1000 ? value : "999+");
 export const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
 export const short = (id) => id.slice(0, 12);
 export const clock = (time) => new Date(time * 1000).toLocaleString();
@@ -39,13 +41,14 @@ export const settlement = (happened) => happened !== undefined && (happened ? "i
 const TONES = {
   good: ["live", "done", "resumed"],
   busy: ["running"],
-  warn: ["waiting", "parked", "delayed", "unsent", "stalled", "observed", "unattended", "overdue", "timed_out", "unknown", "in_doubt", "diverged", "stale", "budget", "drift"],
+  warn: ["waiting", "parked", "paused", "delayed", "unsent", "stalled", "observed", "unattended", "overdue", "timed_out", "unknown", "in_doubt", "diverged", "stale", "budget", "drift"],
   bad: ["held", "silent", "stuck", "loop", "failed", "invalid"],
 };
 
 export const tone = (word) => Object.keys(TONES).find((name) => TONES[name].includes(word)) ?? "calm";
 export const badge = (word) => h("span.badge", { class: tone(word) }, word.replace("_", " "));
-export const sessionLink = (id) => h("a.id", { href: `#/sessions/${id}` }, short(id));
+export const sessionLink = (id, q) =>
+  h("a.id", { href: `#/sessions/${id}${q ? `?${new URLSearchParams({ q })}` : ""}` }, short(id));
 export const empty = (text) => h("p.empty", text);
 
 export const section = (title, note, ...content) =>

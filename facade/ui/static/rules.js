@@ -1,5 +1,6 @@
 // The dedup rules in force, and what each has stopped.
 
+import { panel } from "./controls.js";
 import { h } from "./dom.js";
 import { ask } from "./live.js";
 import { ago, badge, duration, number, section, sessionLink, table } from "./parts.js";
@@ -26,6 +27,6 @@ function ruleCard({ name, pattern, dedup_window, retention, retired, stopped, la
       figure("Stopped by the broker", number(stopped.broker)),
       figure("Stopped by the inbox", number(stopped.inbox))),
     latest.length > 0 &&
-      h("details", h("summary", "Latest duplicates"),
+      panel(name, "Latest duplicates",
         table(["Subject", "Sent by", "Stopped by", "Original's session", "#When"], latest.map(copy), "wide")));
 }

@@ -1,39 +1,53 @@
 // The list of sessions, and its search box.
 
+import { recall, recallAll, remember } from "./address.js";
 import { h } from "./dom.js";
 import { ask, refresh } from "./live.js";
 import { ago, badge, empty, number, pending, section, sessionLink, table } from "./parts.js";
 
 const TYPING_MS = 250;
 
-export function searchView(parameters) {
-  let text = parameters.get("q") ?? "";
-  let starts = []; // where each page after the first begins
+export function searchView() {
+  let text = recall("q") ?? "";
   let query = text.trim();
   let typing = null;
-  let found = null;
+  let complete = false; // whether the page shows a finished search for this query
+  let broker = null; // the latest search of the broker, and when it is next `due`
+  const starts = () => recallAll("before"); // where each page after the first begins
 
-  // The server searches for a limited time, and returns where to continue. Results are shown as
-  // they arrive. A full search is expensive, so it is never repeated automatically.
-  async function load(superseded) {
-    if (query && found && !found.cut_short) return found;
-    const earlier = found?.cut_short ? found : { sessions: [], before: starts.at(-1) };
-    const next = await ask("sessions", { q: query, before: earlier.before });
-    if (superseded()) return null;
-    const all = new Map([...earlier.sessions, ...next.sessions].map((each) => [each.session, each]));
-    if (next.cut_short) setTimeout(refresh);
-    return (found = { ...next, sessions: [...all.values()] });
+  // The server searches for a limited time, and returns where to continue. A new search shows its
+  // results as they arrive, and a repeated one when it has them all.
+  async function load(superseded, showEarly) {
+    const all = new Map();
+    let next = { before: starts().at(-1) };
+    const found = (searching) => ({ query, sessions: [...all.values()], before: next.before, searching, broker });
+    do {
+      next = await ask("sessions", { q: query, before: next.before });
+      if (superseded()) return null;
+      for (const each of next.sessions) all.set(each.session, each);
+      if (!complete) showEarly(found(true));
+    } while (next.cut_short);
+    if (query && !starts().length && !(broker?.due > performance.now())) {
+      // Reading the broker's streams is expensive, so it gets at most a tenth of the time.
+      const began = performance.now();
+      const answer = await ask("unreceived", { q: query });
+      if (superseded()) return null;
+      broker = { ...answer, due: began + 10 * (performance.now() - began) };
+    }
+    complete = true;
+    return found(false);
   }
 
-  function go(pages) {
+  function go(before) {
     clearTimeout(typing);
-    [starts, query, found] = [pages, text.trim(), null];
+    [query, complete, broker] = [text.trim(), false, null];
+    remember({ before });
     refresh();
   }
 
   function oninput(event) {
     text = event.target.value;
-    history.replaceState(null, "", `#/sessions?${new URLSearchParams({ q: text })}`);
+    remember({ q: text });
     clearTimeout(typing);
     typing = setTimeout(() => location.hash.startsWith("#/sessions?") && go([]), TYPING_MS);
   }
@@ -44,9 +58,14 @@ export function searchView(parameters) {
   }
 
   const button = (label, pages) => h("button", { key: label, onclick: () => go(pages) }, label);
-  const nothing = (searching) =>
-    searching ? "Searching…" : query ? `No ${starts.length ? "other " : ""}session matches “${query}”. Case matters.` : "No sessions.";
-  const draw = ({ sessions, before, cut_short }, { now }) =>
+  const nothing = ({ query, searching, broker }) => {
+    if (searching) return "Searching…";
+    if (!query) return "No sessions in this ledger.";
+    const inBroker = broker && !broker.warning && !broker.messages.length ? ", or among the broker's newest messages," : "";
+    return `No ${starts().length ? "other " : ""}session in this ledger${inBroker} matches “${query}”. Case matters.`;
+  };
+  const draw = (found, { now }) => [list(found, now), found.broker && unreceived(found, now)];
+  const list = ({ query, sessions, before, searching, broker }, now) =>
     section("Sessions", "A session is all that one task caused. The latest activity comes first.",
       h("form", { onsubmit, role: "search" },
         h("input", {
@@ -55,23 +74,43 @@ export function searchView(parameters) {
         })),
       sessions.length
         ? h("div.card", table(["Session", "State", "First message", "Key", "#Messages", "#Started"],
-            sessions.map((each) => row(each, now)), "wide"))
-        : empty(nothing(cut_short)),
+            sessions.map((each) => row(each, query, now)), "wide"))
+        : empty(nothing({ query, searching, broker })),
       h("div.actions",
-        starts.length > 0 && button("Back", starts.slice(0, -1)),
-        cut_short
-          ? sessions.length > 0 && h("span.note", "Searching older messages…")
-          : before !== null && button(query ? "Search further" : "Older", [...starts, before])));
+        starts().length > 0 && button("Back", starts().slice(0, -1)),
+        searching
+          ? sessions.length > 0 && h("span.note", "Searching…")
+          : before !== null && button(query ? "Search further" : "Older", [...starts(), before])));
   return { load, draw };
 }
 
-const row = (each, now) => ({
+function unreceived({ sessions, broker: { messages, warning } }, now) {
+  const rows = messages.filter(({ session }) => !sessions.some((each) => each.session === session)).map((each) => ({
+    key: each.session,
+    cells: [
+      sessionLink(each.session),
+      each.agents.join(", ") || "no agent",
+      [h("code", each.subject), h("div.note.clip", each.preview)],
+      each.key && h("code", each.key),
+      ago(each.time, now),
+    ],
+  }));
+  return (warning || rows.length > 0) && section("In the broker", "No agent of this ledger has taken these.",
+    warning && h("p.banner.warn", warning),
+    rows.length > 0 && h("div.card", table(["Session", "Waits for", "Message", "Key", "#Stored"], rows, "wide")));
+}
+
+const row = (each, query, now) => ({
   key: each.session,
   cells: [
-    sessionLink(each.session),
+    sessionLink(each.session, query),
     [badge(each.state), each.state === "waiting" && each.waiting_for.slice(0, 1).map((first) => h("div.note", pending(first)))],
     [h("code", each.subject), h("div.note.clip", each.preview)],
-    each.key && h("code", each.key),
+    [
+      each.key && h("code", each.key === each.matched ? h("mark", each.key) : each.key),
+      each.matched && ![each.key, each.subject].includes(each.matched) &&
+        h("div.note", "includes ", h("mark", each.matched)),
+    ],
     number(each.messages),
     ago(each.time, now),
   ],

@@ -1,29 +1,25 @@
 // One session: its state, its budget and drift, and its waterfall.
 
+import { recall, recallAll } from "./address.js";
+import { change, pager } from "./controls.js";
 import { sessionButtons } from "./decisions.js";
 import { h } from "./dom.js";
 import { driftChart } from "./drift.js";
 import { incidentCard } from "./incidents.js";
-import { ask, refresh } from "./live.js";
+import { ask } from "./live.js";
 import { ago, badge, clock, count, duration, facts, number, pending, section, settlement } from "./parts.js";
 import { waterfall } from "./waterfall.js";
 
 export function sessionView(id) {
-  const view = { page: 0, onlyTrouble: false, unfolded: new Set(), inspected: new Set() };
-  const change = (label, changes, disabled) =>
-    h("button", { key: label, disabled, onclick: () => refresh(Object.assign(view, changes)) }, label);
-  const controls = ({ page, pages }) =>
+  const controls = (paging) =>
     h("div.actions",
-      change(view.onlyTrouble ? "Show all" : "Only unfinished, skipped or retried", { onlyTrouble: !view.onlyTrouble, page: 0 }),
-      pages > 1 && [
-        change("Previous", { page: page - 1 }, page === 0),
-        change("Next", { page: page + 1 }, page === pages - 1),
-        change("Last", { page: pages - 1 }, page === pages - 1),
-        h("span.note", `Page ${page + 1} of ${pages}`),
-      ]);
+      recall("only")
+        ? change("Show all", { only: null, page: null })
+        : change("Only unfinished, skipped or retried", { only: "trouble", page: null }),
+      pager(paging));
   return {
-    load: () =>
-      ask(`sessions/${id}`, { page: view.page, only_trouble: view.onlyTrouble, unfolded: [...view.unfolded] }),
+    load: () => ask(`sessions/${id}`,
+      { page: recall("page"), q: recall("q"), only_trouble: Boolean(recall("only")), unfolded: recallAll("unfolded") }),
     draw: (data, { now }) => {
       const { report, drift } = data;
       const open = report.incidents.filter((incident) => incident.closed === null);
@@ -35,7 +31,7 @@ export function sessionView(id) {
           section("Budget", report.since_resume && "The limits count from when it was resumed.", budget(report, now))),
         drift.length > 0 && section("Drift", "Distance from the intent, from 0 to 1.", driftChart(drift)),
         section("Waterfall", `${count(data.messages, "message")}. Choose one to see more.`,
-          controls(data.waterfall), waterfall(data.waterfall, view)),
+          controls(data.waterfall), waterfall(data.waterfall)),
       ];
     },
   };

@@ -1,13 +1,16 @@
 import contextlib
+from functools import partial
 from types import SimpleNamespace
 
 import httpx
 import pytest
+import pytest_asyncio
 
 from fiamme import Bus
 from fiamme.ui.server import dashboard
 from tests.support import eventually
 
+from .browser import chromium, open_page
 from .newsroom import Newsroom
 
 TRACE_URL = "http://127.0.0.1/traces/{trace_id}"
@@ -38,6 +41,13 @@ def open_site(nats, namespace, tmp_path):
                 room.may_finish.set()
 
     return open_site
+
+
+@pytest_asyncio.fixture(scope="package", loop_scope="session")
+async def browse():
+    """`async with browse(site, fragment) as page`. The tests share one Chromium."""
+    async with chromium() as browser:
+        yield partial(open_page, browser)
 
 
 def client_of(address):

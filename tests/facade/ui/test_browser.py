@@ -1,66 +1,22 @@
 """The page itself, in headless Chromium."""
 
-import contextlib
 import re
-import shutil
-
-import pytest
 
 from fiamme import Agent, Bus, Context
 from fiamme.bus.reports import search
 from fiamme.ui.server import dashboard
 from tests.support import eventually
 
+from .browser import IN_CHROMIUM, expect, fits_a_phone, glance, press
 from .conftest import TRACE_URL, Site
 from .newsroom import INTENT, wanderer
 
-playwright = pytest.importorskip("playwright.async_api")
-expect = playwright.expect
-expect.set_options(timeout=30_000)
-
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
 MARKUP = "<img src=x onerror=alert(1)></pre><script>alert(2)</script>"
 
-pytestmark = [
-    pytest.mark.once_only,
-    pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH"),
-]
+pytestmark = IN_CHROMIUM
 
 
-@contextlib.asynccontextmanager
-async def browse(site, fragment=""):
-    """Fails on a script's error, a dialog, a CSP violation, or a request to another host."""
-    surprises = []
-    base = site.address.partition("?")[0]
-    async with playwright.async_playwright() as driver:
-        browser = await driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"])
-        page = await browser.new_page(viewport={"width": 1100, "height": 500})
-        page.on("pageerror", lambda error: surprises.append(error))
-        page.on("dialog", lambda dialog: surprises.append(dialog))
-        page.on("console", lambda line: surprises.append(line.text))
-        page.on("request", lambda sent: sent.url.startswith(base) or surprises.append(sent.url))
-        await page.goto(site.address + fragment)
-        yield page
-        await browser.close()
-    assert surprises == []
-
-
-async def press(where, *labels):
-    for label in labels:
-        await where.get_by_role("button", name=label, exact=True).click()
-
-
-async def glance(page):
-    """Coming back to the tab refreshes it at once."""
-    await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
-
-
-async def fits_a_phone(page):
-    await page.set_viewport_size({"width": 360, "height": 500})
-    return await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-
-
-async def test_a_night_of_decisions(open_site, monkeypatch):
+async def test_a_night_of_decisions(open_site, browse, monkeypatch):
     monkeypatch.setattr(search, "SCAN_SECONDS", 0)  # so that a search takes several answers
     monkeypatch.setattr(search, "SCAN_NUMBERS", 20)
     async with open_site() as site, browse(site) as page:
@@ -139,7 +95,7 @@ async def test_a_night_of_decisions(open_site, monkeypatch):
         assert await fits_a_phone(page)
 
 
-async def test_the_headline_names_the_ledger_that_agents_use(open_site, nats, namespace):
+async def test_the_headline_names_the_ledger_that_agents_use(open_site, browse, nats, namespace):
     async with (
         open_site(ledger="shop.db"),
         Bus(nats.url, ledger="other.db", config={"namespace": namespace}) as bus,
@@ -153,7 +109,7 @@ async def test_the_headline_names_the_ledger_that_agents_use(open_site, nats, na
             await expect(headline).to_have_text(re.compile(r"agents also use .*shop\.db"))
 
 
-async def test_drift_and_a_session_of_5000_messages(open_site):
+async def test_drift_and_a_session_of_5000_messages(open_site, browse):
     mailer = Agent("mailer")
 
     @mailer.on("mail.all")
@@ -203,7 +159,7 @@ async def test_drift_and_a_session_of_5000_messages(open_site):
             await expect(page.locator(".rule")).to_contain_text("Dedup window2 min")
 
 
-async def test_a_session_says_what_it_waits_for_and_all_that_it_cost(open_site):
+async def test_a_session_says_what_it_waits_for_and_all_that_it_cost(open_site, browse):
     buyer = Agent("buyer")
 
     @buyer.on("buy")
