@@ -170,7 +170,7 @@ async def test_one_banner_for_a_dead_process_and_one_for_a_lost_replica(
                 await eventually(replicas, 60)
                 first.kill()
                 first.wait()
-                await expect(banners).to_have_text([re.compile(f"(?i)process {first.pid} .* lost")])
+                await expect(banners).to_have_text([re.compile(f"Process {first.pid} .* lost")])
             finally:
                 first.kill()
                 second.kill()
