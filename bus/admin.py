@@ -84,9 +84,9 @@ class Admin:
         ids = (Question(wait.tenant, wait.name, wait.key).id for wait in found)
         likely = {id for id in ids if subject_of(broker, id) in signalled}
         unanswered = await self.ledger.read(partial(waits.unanswered, questions=likely))
-        if await Signals(broker, self.ledger, []).fetch(unanswered):
-            return await self.ledger.read(read)
-        return found
+        await Signals(broker, self.ledger, []).fetch(unanswered)
+        # A worker may have recorded an answer since the first read.
+        return await self.ledger.read(read) if likely else found
 
     async def pause(self, agent: str) -> None:
         """Returns once every live replica has stopped starting the agent's messages."""

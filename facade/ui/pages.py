@@ -115,7 +115,7 @@ def _lost(status: Status) -> list[LostProcess]:
     for agent in status.agents:
         started = max((replica.started for replica in agent.replicas), default=0.0)
         for each in agent.replicas:
-            if each.state == "replaced" and each.seen > max(
+            if each.state == "replaced" and each.seen >= max(
                 started, status.time - LOST_FOR_SECONDS
             ):
                 process = LostProcess(each.host, each.pid, each.seen, [])

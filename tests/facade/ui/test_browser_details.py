@@ -1,10 +1,12 @@
 """What an operator needs to see is on the page, and can be read."""
 
+import contextlib
 import json
 import os
 import re
 import subprocess
 import sys
+from functools import partial
 
 from fiamme import Agent, Context, Reject
 from tests.support import eventually
@@ -160,22 +162,24 @@ async def test_one_banner_for_a_dead_process_and_one_for_a_lost_replica(
 
     async with open_site() as site, browse(site) as page:
         banners = page.locator(".lead .banner")
-        with start() as first, start() as second:
-            try:
 
-                async def replicas():
-                    agents = (await site.get("overview"))["status"]["agents"]
-                    return sum(len(a["replicas"]) for a in agents if "clerk" in a["name"]) == 14
+        async def serving(count):
+            agents = (await site.get("overview"))["status"]["agents"]
+            return sum(len(a["replicas"]) for a in agents if "clerk" in a["name"]) == 7 * count
 
-                await eventually(replicas, 60)
-                first.kill()
-                first.wait()
-                await expect(banners).to_have_text([re.compile(f"Process {first.pid} .* lost")])
-            finally:
-                first.kill()
-                second.kill()
+        with contextlib.ExitStack() as stack:
+            # The later one dies, so that the other cannot be taken for its replacement.
+            replicas = []
+            for count in (1, 2):
+                replicas.append(stack.enter_context(start()))
+                stack.callback(replicas[-1].kill)
+                await eventually(partial(serving, count), 60)
+            earlier, later = replicas
+            later.kill()
+            later.wait()
+            await expect(banners).to_have_text([re.compile(f"Process {later.pid} .* lost")])
         await glance(page)
-        await expect(banners.filter(has_text=f"process {second.pid} ")).to_have_text(
+        await expect(banners.filter(has_text=f"process {earlier.pid} ")).to_have_text(
             [re.compile("clerk0, .*clerk6 are silent")]
         )
 
