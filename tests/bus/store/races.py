@@ -21,6 +21,7 @@ from fiamme.bus.store import (
     outbox,
     permits,
     pruning,
+    resolution,
     runs,
     schedules,
     settling,
@@ -112,6 +113,10 @@ def resume(tx, _=None, happened=None):
 
 def cancel(tx, _=None):
     return [each.state for each in decisions.cancel(tx, incident_of(tx))]
+
+
+def decide_one(tx, _=None, action="cancelled"):
+    return resolution.resolve(tx, incident_of(tx), action, message=SESSION).changed
 
 
 def cancel_session(tx, _=None):
@@ -665,6 +670,11 @@ OTHERS = {
         two_claims, on(0, enter_limit), on(1, enter_limit), "permits.request", "a"
     ),
     "two decisions": Race(held, resume, cancel, "decisions._concerned lock_incident"),
+    "joining and a decision on the only message": Race(
+        held_apart, hold, decide_one, "resolution.resolve"
+    ),
+    "a decision on one message and a resume": Race(held, decide_one, resume),
+    "two decisions on one message": Race(held, decide_one, partial(decide_one, action="resumed")),
     "settling twice": Race(
         resumed_but_still_held, settling.settle, settle_and_fail_again, "settling.settle"
     ),
