@@ -8,6 +8,8 @@ from .wire.fingerprints import fingerprint
 STEP, EFFECT, CALLS, WAIT, FAILURE = "step", "effect", "calls", "wait", "failure"
 ACTS = frozenset({EFFECT, CALLS, WAIT})
 """The kinds of record that stand for something that cannot be taken back."""
+AWAITING = "awaiting"
+"""A record for reports: the subject of a call while it is awaited, and empty afterwards."""
 
 Key = tuple[str, str]
 """A record's kind and name."""

@@ -1,7 +1,7 @@
 """The messages of one session, each with its history, in depth-first order."""
 
 from collections import defaultdict
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -12,6 +12,7 @@ from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.envelope import Envelope
 
 from . import flow
+from .calls import open_calls
 from .outputs import Output, effects_of
 
 PREVIEW_BYTES = 160
@@ -108,16 +109,23 @@ class TracedMessage(msgspec.Struct, kw_only=True):
     effects: list[Output] = []
 
 
+class _Sent(NamedTuple):
+    cause: TracedMessage
+    id: str
+    subject: str
+    time: float
+
+
 def read_messages(tx: Transaction, session: str) -> tuple[list[TracedMessage], str | None]:
     """The messages, and their trace id if it differs from the session's id."""
     received: dict[int, TracedMessage] = {}
-    published: list[tuple[TracedMessage, str]] = []
+    published: list[_Sent] = []
     traces: dict[int, str] = {}
     for row in tx.run("report_finished", session=session):
         message = received[row[0]] = _from_row(row, row[10])
         message.started, message.finished, sent, traces[row[0]] = row[13:]
-        if sent:
-            published.append((message, sent))
+        for id, subject in msgspec.json.decode(sent or "[]"):
+            published.append(_Sent(message, id, subject, message.finished or message.time))
     for row in tx.run("report_unfinished", session=session):
         due, incident, traces[row[0]] = row[13:]
         state = _SHOWN_AS.get(row[10], "delayed" if due > tx.now else "waiting")
@@ -134,6 +142,9 @@ def read_messages(tx: Transaction, session: str) -> tuple[list[TracedMessage], s
     for seq, reason in flow.reasons(tx, session).items():
         if seq in received:
             received[seq].reason = reason
+    for calls in open_calls(tx, [session]):
+        if caller := received.get(calls.caller):
+            published += [_Sent(caller, id, calls.subject, calls.time) for id in calls.ids]
     _add_history(tx, session, received)
     messages = [received[seq] for seq in sorted(received)]
     messages += _not_received(tx, session, messages, published)
@@ -205,24 +216,22 @@ def _not_received(
     tx: Transaction,
     session: str,
     received: list[TracedMessage],
-    published: list[tuple[TracedMessage, str]],
+    published: list[_Sent],
 ) -> list[TracedMessage]:
     """The messages that handlers published and that no agent of this ledger has received."""
     arrived = {(message.id, message.parent, message.sender) for message in received}
     found: dict[tuple[str, str | None, str], TracedMessage] = {}
-    for cause, sent in published:
-        sender, time = cause.agent or "", cause.finished or cause.time
-        for id, subject in msgspec.json.decode(sent):
-            if (id, cause.id, sender) not in arrived:
-                found[id, cause.id, sender] = TracedMessage(
-                    id=id,
-                    parent=cause.id,
-                    hop=cause.hop + 1,
-                    subject=subject,
-                    sender=sender,
-                    state="sent",
-                    time=time,
-                )
+    for cause, id, subject, time in published:
+        if (id, cause.id, sender := cause.agent or "") not in arrived:
+            found[id, cause.id, sender] = TracedMessage(
+                id=id,
+                parent=cause.id,
+                hop=cause.hop + 1,
+                subject=subject,
+                sender=sender,
+                state="sent",
+                time=time,
+            )
     for subject, block, body, due in tx.run("report_unsent", session=session) if found else ():
         envelope = headers.read(subject, block)
         if message := found.get((envelope.id, envelope.parent, envelope.sender)):

@@ -13,6 +13,7 @@ from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.envelope import Envelope
 from fiamme.protocols.wire.verdicts import Verdict, blocking_verdict
 
+from .calls import open_calls
 from .subscribers import Subscribers
 
 State = Literal["waiting", "running", "parked", "held", "done", "ended", "cancelled", "skipped"]
@@ -95,6 +96,9 @@ def _read(tx: Transaction, ids: Collection[str]) -> dict[str, _Session]:
             session.published[row.id] = row.subject, row.time
         for child, subject in msgspec.json.decode(row.sent or "[]"):
             session.published.setdefault(child, (subject, row.finished or row.time))
+    for calls in open_calls(tx, list(sessions)):
+        for child in calls.ids:
+            sessions[calls.session].published.setdefault(child, (calls.subject, calls.time))
     unarrived = [(id,) for id, s in sessions.items() if s.published.keys() - {r.id for r in s.rows}]
     for id, child in tx.batch("state_dropped", unarrived):
         sessions[id].published.pop(child, None)

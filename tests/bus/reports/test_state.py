@@ -8,6 +8,7 @@ from fiamme import Agent, Reject, Retry
 from fiamme.bus.reports.backlog import backlogs
 from fiamme.bus.reports.search import search
 from fiamme.bus.reports.session import session_report
+from fiamme.bus.reports.state import session_states
 from fiamme.bus.reports.subscribers import subscribers
 from fiamme.cli.render.session import describe_session
 from fiamme.client import core_of
@@ -57,6 +58,37 @@ async def test_a_message_for_a_stopped_agent_keeps_its_session_waiting(rig, tmp_
 
     await theirs.serve(packer, until_idle=True)
     assert (await told(await rig.bus(), session))[0] == "done"
+
+
+async def test_a_caller_says_which_stopped_agent_it_waits_for(rig):
+    async def ask(_, ctx):
+        await ctx.gather("pack", "pack", [1, 2])
+        answered.set()
+        await go.wait()
+
+    async def text():
+        return (await told(bus, session))[1]
+
+    async def names_the_packer():
+        found = await ledger.read(lambda tx: session_states(tx, [session], known))
+        return [each.agent for state in found.values() for each in state.waiting_for] == ["packer"]
+
+    bus, answered, go = await rig.bus(), asyncio.Event(), asyncio.Event()
+    packer, _ = rig.listener("pack", "packer")
+    await bus.serve(packer, until_idle=True)
+    async with bus.running(clerk(ask)):
+        try:
+            ledger = (await core_of(bus).admin()).ledger
+            known = await subscribers(core_of(bus).broker, ledger.id)
+            session = (await bus.publish("order")).session
+            await eventually(names_the_packer)
+            assert "Waits for  2 messages on pack in the broker for packer" in await text()
+            assert (await text()).count("sent, and waits in the broker for packer") == 2
+            async with bus.running(packer):
+                await answered.wait()
+            assert "packer  pack  done" in await text() and "broker" not in await text()
+        finally:
+            go.set()
 
 
 async def test_one_recipient_does_not_stand_for_all(lite):
