@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from importlib import import_module
@@ -152,6 +153,8 @@ def _invoke(name: str, arguments: list[str]) -> int:
         message = error.format_message()
         if type(error).__name__ == "NoArgsIsHelpError":
             say(*message.splitlines())
+        elif re.fullmatch(r"-[\d.]", getattr(error, "option_name", "")):
+            complain("a negative number reads as an option; put `--` before it, as in `-- -5`")
         else:
             complain(f"{' '.join(message.split()).rstrip('.')}; see `fiamme {name} --help`")
         return MISUSED

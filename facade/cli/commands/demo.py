@@ -41,9 +41,12 @@ def command(
     for name in list(os.environ):
         if name.startswith(("FIAMME_", "OTEL_")) and name not in _KEPT_VARIABLES:
             del os.environ[name]
-    with _folder(keep) as folder:
-        status = asyncio.run(_interruptible(_run_demo(folder, ui=ui, kept=keep is not None)))
-    raise typer.Exit(status)
+
+    async def run() -> None:
+        with _folder(keep) as folder:  # removed while a second Ctrl-C is still ignored
+            await _run_demo(folder, ui=ui, kept=keep is not None)
+
+    raise typer.Exit(asyncio.run(_interruptible(run())))
 
 
 async def _interruptible(work: Coroutine[None, None, None]) -> int:

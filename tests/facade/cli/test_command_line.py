@@ -59,6 +59,7 @@ def test_each_command_has_help(capsys, name):
         (["trace"], 2, "SESSION"),
         (["status", "--jsno"], 2, "--jsno"),
         (["run", "app.py", "--max-messages", "0"], 2, "--max-messages"),
+        (["signal", "score", "7", "-5"], 2, "put `--` before it"),
         (["trace", "xyz"], 1, "is not an id"),
         (["trace", "abc"], 1, "no session or incident starts with abc"),
         (["incidents", "abc"], 1, "no incident starts with abc"),
