@@ -116,7 +116,7 @@ class Journal:
 
     async def save(self) -> bool:
         """False if the claim is lost."""
-        return bool(await self._ledger.submit(attempts.save, (self._claim, self.take())))
+        return await self._ledger.submit(attempts.checkpoint, (self._claim, self.take()))
 
     def _entries(self) -> Entries:
         self.unsaved = self.unsaved or Entries()

@@ -90,6 +90,10 @@ class Database(ABC):
         if len(self.run(query, params, batch)) != count:
             raise Conflict
 
+    def assume(self, count: int, query: str, params: Params, batch: Sequence[Row] = ()) -> None:
+        """Like `expect`, but no later statement runs, and the commit need not wait for the rows."""
+        self.expect(count, query, params, batch)
+
     def confirm(self) -> None:  # noqa: B027
         """Raise now whatever `expect` and `change` have yet to raise."""
 

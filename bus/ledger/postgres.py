@@ -34,7 +34,8 @@ from .pipeline import Command, Pipeline
 from .queries import INDEX, TABLE, queries
 from .user_sql import Statement, StatementFailed, check_row_count
 
-STATEMENT_SECONDS = 10.0
+STATEMENT_SECONDS = 10.5
+"""A statement may run for 10 s, and one that takes exactly that long must pass."""
 SHARED_STATEMENT_SECONDS = 0.25
 """For a user's statement, while other messages wait in the same transaction."""
 SILENCE_SECONDS = 12.0
@@ -65,6 +66,7 @@ _LARGE_BYTES = 2**20
 _PASSING = ("08", "53", "57P", "58", "25006", "25P03", "40")
 _TIMEOUTS = ("55P03", "57014")
 _CONFLICTS = ("55P03", "40")
+_LOST_RACE = "another writer came first, so Fiamme runs this transaction again"
 _CURES = {
     "42501": "use a role that owns the ledger's schema, or may create it",
     "42P01": "its tables are gone: restore them, or see `fiamme ledger recover --help`",
@@ -190,6 +192,9 @@ class Postgres(Database):
     def expect(self, count: int, query: str, params: Params, batch: Sequence[Row] = ()) -> None:
         self._queue[-1] = _Queued(self._add_query(query, params, batch), count)
 
+    def assume(self, count: int, query: str, params: Params, batch: Sequence[Row] = ()) -> None:
+        self._add_query(query, {**params, "assumed": count}, batch)
+
     def confirm(self) -> None:
         if any(queued.users or queued.expected is not None for queued in self._queue):
             self._flush()
@@ -299,7 +304,7 @@ class Postgres(Database):
                 del document
                 return self._add_large(query, params, rows)
             params = {**params, "batch": document.decode()}
-        return self._add(_statement(query, self.schema, self._writing), params)
+        return self._add(_statement(query, self.schema, self._writing, "assumed" in params), params)
 
     def _add_large(self, query: str, params: Params, rows: Sequence[Row]) -> Command:
         """Large bodies go as parameters of their own. In JSON they are slow, and have a limit."""
@@ -309,7 +314,8 @@ class Postgres(Database):
                 if isinstance(value, bytes) and len(value) > _LARGE_BYTES:
                     row[column] = name = f"large_{len(values) - len(params)}"
                     values[name] = value
-        sql = _statement(query, self.schema, self._writing, len(values) - len(params))
+        large = len(values) - len(params)
+        sql = _statement(query, self.schema, self._writing, "assumed" in params, large)
         return self._add(sql, values | {"batch": msgspec.json.encode(batch).decode()})
 
     def _escaped(self, params: Params) -> Params:
@@ -366,6 +372,8 @@ class Postgres(Database):
         if lost or state == "25006":  # a session can stay read-only for good
             self.close()
             raise (_Lost if lost else Unavailable)(self._explain("is unavailable", error)) from None
+        if _LOST_RACE in (error.diag.message_primary or ""):
+            raise Conflict from None
         if state.startswith(_CONFLICTS):
             raise Conflict(self._explain("is locked by another transaction", error)) from None
         if state.startswith(_PASSING + _TIMEOUTS):
@@ -433,8 +441,11 @@ def _without_locks(sql: str) -> str:
 
 
 @cache
-def _statement(query: str, schema: str, writing: bool, large: int = 0) -> str:
+def _statement(query: str, schema: str, writing: bool, assumed: bool, large: int = 0) -> str:
     text, columns = queries()[query][:2]
+    if assumed:  # plain SQL has no RAISE, but a cast can fail
+        outcome = f"CASE WHEN count(*) = :assumed THEN '1' ELSE '{_LOST_RACE}' END"
+        text = f"SELECT CAST({outcome} AS int) FROM ({text}) AS found"
     if columns:
         casts = _CASTS
         if large:  # base64 has no underscore, so no body is taken for one of these names

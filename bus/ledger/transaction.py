@@ -31,6 +31,8 @@ class Transaction:
 
     alone = True
     """No other caller's work shares this transaction."""
+    optimistic = False
+    """It is concurrent and has lost no race, so it may `assume` what it would otherwise read."""
 
     def __init__(
         self, database: Database, now: float, owner: str | None, locks: Locks | None = None
@@ -75,6 +77,10 @@ class Transaction:
     def expect(self, count: int, query: str, rows: Sequence[Row] = (), /, **params: Any) -> None:
         """Run a query. Unless it gives `count` rows, the transaction starts again."""
         self.database.expect(count, query, params, rows)
+
+    def assume(self, count: int, query: str, rows: Sequence[Row] = (), /, **params: Any) -> None:
+        """Like `expect`, but one round trip less. The server logs a failure, so keep those rare."""
+        self.database.assume(count, query, params, rows)
 
     def change(self, statements: Sequence[Statement]) -> None:
         """Run users' statements. They may block, so do it before taking any lock."""
@@ -142,6 +148,7 @@ def transact(
         try:
             now = database.begin(write=True, sync=sync, lock_wait=lock_wait)
             tx = Transaction(database, now, owner, locks)
+            tx.optimistic = tx.concurrent and runs == 1
             result = logic(tx)
             tx.commit()
         except BaseException as error:

@@ -104,20 +104,33 @@ def hold(tx: Transaction, failures: list[Failure]) -> list[Outcome | None]:
     return [outcomes[row.seq] if row else None for row in rows]
 
 
+def checkpoint(tx: Transaction, attempts: list[tuple[Claim, Entries | None]]) -> list[bool]:
+    """Write the entries of many attempts in one round trip. False where the claim was lost."""
+    owned = work.keep(tx, [claim for claim, _ in attempts])
+    _write_entries(tx, attempts, owned)
+    return owned
+
+
 def save(tx: Transaction, attempts: list[tuple[Claim, Entries | None]]) -> list[Work | None]:
-    """Write the entries of many attempts in a few statements. None where the claim was lost."""
+    """Like `checkpoint`, but it reads the messages' rows. None where the claim was lost."""
     rows = work.owned(tx, [claim for claim, _ in attempts])
+    _write_entries(tx, attempts, [row is not None for row in rows])
+    return rows
+
+
+def _write_entries(
+    tx: Transaction, attempts: list[tuple[Claim, Entries | None]], owned: list[bool]
+) -> None:
     deltas, kept = [], []
-    for (claim, entries), row in zip(attempts, rows, strict=True):
+    for (claim, entries), ours in zip(attempts, owned, strict=True):
         deltas.append(delta := UsageDelta(claim.envelope))
         if entries:
-            _count(entries, delta, ours=row is not None)
-            if row:
+            _count(entries, delta, ours=ours)
+            if ours:
                 kept.append(entries)
     journal.write(tx, kept)
     sessions.add_usage(tx, deltas)
     sessions.refresh_at_commit(tx, [claim.envelope for claim, _ in attempts])
-    return rows
 
 
 def _count(entries: Entries, delta: UsageDelta, *, ours: bool) -> None:

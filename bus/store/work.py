@@ -106,15 +106,28 @@ def owned(tx: Transaction, claims: list[Claim]) -> list[Work | None]:
 
 def current(tx: Transaction, claims: list[Claim]) -> list[bool]:
     """Whether each claim's fence is still the current one. It locks nothing."""
-    fences = set(tx.batch("claimed_fences", [(claim.seq,) for claim in claims]))
-    return [(claim.seq, claim.fence) in fences for claim in claims]
+    return _found(tx, "claimed_fences", claims)
+
+
+def keep(tx: Transaction, claims: list[Claim]) -> list[bool]:
+    """Like `current`, but no other worker can take them over before the commit."""
+    return _found(tx, "lock_claims", claims)
+
+
+def _found(tx: Transaction, query: str, claims: list[Claim]) -> list[bool]:
+    found = {(claim.seq, claim.fence) for claim in claims}
+    if tx.optimistic and found:
+        tx.assume(len(found), query, list(found))
+    else:
+        found = set(tx.batch(query, list(found)))
+    return [(claim.seq, claim.fence) in found for claim in claims]
 
 
 def admit(tx: Transaction, rows: list[Row]) -> None:
     """The rows have the columns of the query's batch."""
     tx.batch("admit_work", rows, owner=tx.owner, now=tx.now)
     if tx.concurrent:
-        tx.expect(0, "admitted_elsewhere", [row[:3] for row in rows])
+        tx.assume(0, "admitted_elsewhere", [row[:3] for row in rows])
 
 
 def claim(tx: Transaction, numbers: list[Row]) -> list[Claim]:

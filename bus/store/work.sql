@@ -130,9 +130,14 @@ SELECT w.seq, fence, state, agent, id, session, named, serial, reply, incident, 
 FROM batch CROSS JOIN fiamme.work w WHERE w.seq = batch.seq AND w.owner = :owner $LOCK;
 
 -- name: claimed_fences
--- batch: seq int
-SELECT w.seq, fence FROM batch CROSS JOIN fiamme.work w
-WHERE w.seq = batch.seq AND w.state = 'claimed';
+-- batch: seq int, fence int
+SELECT w.seq, w.fence FROM batch CROSS JOIN fiamme.work w
+WHERE w.seq = batch.seq AND w.fence = batch.fence AND w.state = 'claimed';
+
+-- name: lock_claims
+-- batch: seq int, fence int
+SELECT w.seq, w.fence FROM batch CROSS JOIN fiamme.work w
+WHERE w.seq = batch.seq AND w.fence = batch.fence AND w.state = 'claimed' $LOCK;
 
 -- name: work_row
 -- batch: seq int

@@ -12,6 +12,7 @@ from fiamme.bus.ledger.user_sql import Statement
 from fiamme.bus.store import attempts, claims, effects, work
 from fiamme.bus.store.claims import InboundMessage, Subscription
 from fiamme.bus.store.journal import Entries
+from fiamme.protocols.replay import Record
 from fiamme.protocols.wire import headers, identity
 from fiamme.protocols.wire.outgoing import Outgoing
 from tests.chaos.cluster import through
@@ -40,7 +41,7 @@ def message(n):
 
 
 @pytest.mark.parametrize("count", [1, 300])
-def test_the_usual_transactions_take_three_at_most(database, open_database, monkeypatch, count):
+def test_the_usual_transactions_take_two_at_most(database, open_database, monkeypatch, count):
     ledger, trips, exchange = open_database(database), [], Pipeline.exchange
     monkeypatch.setattr(Pipeline, "exchange", lambda *a: trips.append(exchange(*a)))
 
@@ -49,7 +50,7 @@ def test_the_usual_transactions_take_three_at_most(database, open_database, monk
         return transact(ledger, lambda tx: operation(tx, items), "worker")[0], len(trips)
 
     [claimed], admitting = cost(claims.receive, [[message(n) for n in range(count)]])
-    _, saving = cost(attempts.save, [(claim, Entries(tokens=1)) for claim in claimed])
+    _, saving = cost(attempts.checkpoint, [(claim, Entries(tokens=1)) for claim in claimed])
     ids = [effects.EffectId("agent", "pay", 1, str(n)) for n in range(count)]
     policy = effects.Policy(False, False, 0)
     pairs = zip(ids, claimed, strict=True)
@@ -60,7 +61,19 @@ def test_the_usual_transactions_take_three_at_most(database, open_database, monk
     committed, committing = cost(attempts.commit, successes)
 
     assert committed == [True] * count
-    assert (admitting, saving, beginning, ending, committing) == (3, 2, 2, 1, 3)
+    assert (admitting, saving, beginning, ending, committing) == (2, 1, 2, 1, 2)
+
+
+def test_a_lost_claim_fails_alone_among_those_that_were_assumed(database, open_database):
+    ledger = open_database(database)
+    [claimed], _ = transact(ledger, lambda tx: claims.receive(tx, [[message(0), message(1)]]), "a")
+    transact(ledger, lambda tx: work.give_back(tx, claimed[:1]), "a")
+    steps = [(c, Entries([Record(c.seq, "step", "draft", 1.0, 2.0, b"1")])) for c in claimed]
+
+    stored, _ = transact(ledger, lambda tx: attempts.checkpoint(tx, steps), "a")
+
+    assert stored == [False, True]
+    assert ledger.run_sql("SELECT handling FROM fiamme.steps", {}) == [(claimed[1].seq,)]
 
 
 def test_many_keys_take_few_of_the_servers_locks(database, application, open_database):

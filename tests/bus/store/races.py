@@ -17,6 +17,7 @@ from fiamme.bus.store import (
     duplicates,
     effects,
     incidents,
+    journal,
     ordering,
     outbox,
     permits,
@@ -39,6 +40,7 @@ from fiamme.bus.store.leases import Lease
 from fiamme.protocols.calendar.units import Rate
 from fiamme.protocols.flow import Limit, Reservation
 from fiamme.protocols.loops.budgets import Breach
+from fiamme.protocols.replay import Record
 from fiamme.protocols.wire import headers, identity
 from fiamme.protocols.wire.notices import DuplicateNotice
 from fiamme.protocols.wire.outgoing import Outgoing
@@ -100,6 +102,15 @@ def take(tx, _=None):
 def take_over(tx, _=None):
     """As worker `b` would once the lease of `a` has lapsed."""
     return len(work.take_back(tx, "a", crashed=True)), take(tx)
+
+
+def store_step(tx, claim):
+    step = Record(claim.seq, "step", "draft", 1.0, 2.0, b"1")
+    return attempts.checkpoint(tx, [(claim, journal.Entries([step]))])
+
+
+def take_over_and_replay(tx, claim):
+    return take_over(tx), list(journal.read(tx, claim.seq))
 
 
 def incident_of(tx):
@@ -551,6 +562,7 @@ OTHERS = {
         session_done, partial(prune, limit=1), partial(prune, limit=1), "pruning._prune_chunk"
     ),
     "a failure and a takeover": Race(admit, hold, take_over, "owned_work"),
+    "a step and a takeover": Race(admit, store_step, take_over_and_replay, "lock_claims"),
     "two polls, and a retry": Race(ready, take, retrying(take_due), "due_work"),
     "a poll and a cancel": Race(ready, take, cancel_session, "idle_work_of_session"),
     "one serial key": Race(nothing, serial(), serial(key="n"), "claims.receive"),

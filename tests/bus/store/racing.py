@@ -72,6 +72,10 @@ class Stoppable(Postgres):
         self._step()
         super().expect(*arguments)
 
+    def assume(self, *arguments):
+        self._step()
+        super().assume(*arguments)
+
     def commit(self):
         self._step()
         super().commit()

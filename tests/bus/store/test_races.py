@@ -48,7 +48,9 @@ def test_a_race_goes_wrong_without_its_guard(track, monkeypatch, guard, name):
 def test_every_guard_has_a_race_that_needs_it():
     guards = {name for name, query in queries().items() if re.search(r"\$\w*LOCK", query.sql)}
     for file in Path(store.__file__).parent.glob("*.py"):
-        guards |= set(re.findall(r'tx\.expect\(\s*\w+,\s*"(\w+)"', text := file.read_text()))
+        guards |= set(
+            re.findall(r'tx\.(?:expect|assume)\(\s*\w+,\s*"(\w+)"', text := file.read_text())
+        )
         for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.FunctionDef) and node.name not in HELPERS:
                 calls = [ast.unparse(n.func) for n in ast.walk(node) if isinstance(n, ast.Call)]
@@ -60,16 +62,19 @@ def test_every_guard_has_a_race_that_needs_it():
 
 def remove(guard, monkeypatch):
     """A guard is a query that locks rows or is expected to give some, or a function's locks."""
-    statement, expect = driver._statement, Transaction.expect
+    statement = driver._statement
 
     def without_row_locks(query, schema, writing, *rest):
         return statement(query, schema, writing and query != guard, *rest)
 
-    def without_expecting(tx, count, query, rows=(), /, **params):
-        if query == guard:
-            tx.database.run(query, params, rows)
-        else:
-            expect(tx, count, query, rows, **params)
+    def unless_it_is_the_guard(check):
+        def maybe_check(tx, count, query, rows=(), /, **params):
+            if query == guard and "$LOCK" not in queries()[query].sql:
+                tx.database.run(query, params, rows)
+            else:
+                check(tx, count, query, rows, **params)
+
+        return maybe_check
 
     def unless_called_by_the_guard(lock):
         def maybe_lock(*arguments, **options):
@@ -82,6 +87,7 @@ def remove(guard, monkeypatch):
         return maybe_lock
 
     monkeypatch.setattr(driver, "_statement", without_row_locks)
-    monkeypatch.setattr(Transaction, "expect", without_expecting)
+    for name in ("expect", "assume"):
+        monkeypatch.setattr(Transaction, name, unless_it_is_the_guard(getattr(Transaction, name)))
     for owner in (Transaction, incidents):
         monkeypatch.setattr(owner, "lock", unless_called_by_the_guard(owner.lock))
