@@ -82,9 +82,11 @@ class Bench:
     """The ledger's database, without the link's delay."""
     py_spy: Sequence[str]
 
-    async def load(self, contender: str, count: int, size: int = 256, keyed: bool = False) -> None:
+    async def load(
+        self, contender: str, count: int, size: int = 256, keyed: bool = False, typed: bool = True
+    ) -> None:
         if contender.startswith("ours."):
-            await self.stream.load_with_fiamme(count, size, keyed)
+            await self.stream.load_with_fiamme(count, size, keyed, typed)
         else:
             await self.stream.load_plain(count)
 

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from datetime import datetime
 
+import msgspec
 import nats
 from nats.js.api import AckPolicy, ConsumerConfig
 
@@ -24,8 +25,10 @@ class Stream:
     def __init__(self, client: nats.NATS, url: str) -> None:
         self._client, self._url = client, url
 
-    async def load_with_fiamme(self, count: int, size: int = 256, keyed: bool = False) -> None:
+    async def load_with_fiamme(self, count: int, size: int, keyed: bool, typed: bool) -> None:
+        """Untyped tasks have the headers that 0.1.0 writes, and that it reads fastest."""
         tasks = (task(number, size) for number in range(count))
+        tasks = tasks if typed else map(msgspec.to_builtins, tasks)
         async with Bus(self._url, config={}) as bus:
             await bus.publish_many(TASKS, tasks, key=(lambda _: uuid.uuid4()) if keyed else None)
 

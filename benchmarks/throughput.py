@@ -34,7 +34,7 @@ async def work_through(
     **options,
 ) -> Figures:
     """From when every replica is ready until the broker has stored the last output."""
-    await bench.load(contender, count, size, keyed)
+    await bench.load(contender, count, size, keyed, typed="version" not in options)
     async with AsyncExitStack() as stack:
         workers = [
             await stack.enter_async_context(bench.start(contender, count, **options))
