@@ -80,7 +80,7 @@ class TaskPublisher:
             within = period_at(period, time.time(), settings.timezone, settings.day_starts)
         parent = None if cause is None else identity.from_token(cause)
         terms = Terms.of(tenant, meta, budget, parent)
-        handled = current_claim.get()
+        handled = current_claim()
         after_notice = handled is not None and handled.envelope.chain.notice
 
         def make(body: bytes, content_type: str, key: object) -> PreparedTask:

@@ -5,8 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from enum import Enum, auto
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, cast
 
 from opentelemetry.trace import Span
 
@@ -14,6 +13,7 @@ from fiamme.agents.errors import Interrupted
 from fiamme.agents.handler import Handler
 from fiamme.bus.store.incidents import Problem
 from fiamme.bus.store.work import Claim
+from fiamme.bus.telemetry import logs
 from fiamme.bus.telemetry.tracing import Processing
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.lifecycle import Outcome
@@ -29,22 +29,15 @@ from .replay import Replay
 from .services import RunningAgent, Services, Slot
 from .staged import Staged
 
-current_attempt: ContextVar["Attempt | None"] = ContextVar("fiamme_attempt", default=None)
-
-
-class Phase(Enum):
-    STARTING = auto()
-    IN_HANDLER = auto()
-    RETURNED = auto()
-    RECORDING = auto()
-    """The outcome is being written. Nothing cancels the attempt any more."""
+current_attempt = cast(ContextVar["Attempt | None"], logs.current_attempt)
 
 
 class Attempt:
     task: asyncio.Task[None]
     guard: LoopGuard
     staged: Staged
-    phase = Phase.STARTING
+    phase: Literal["starting", "in_handler", "returned", "recording"] = "starting"
+    """While the outcome is being recorded, nothing cancels the attempt any more."""
     interruption: Interruption | None = None
     """Decides the outcome, whatever the handler does afterwards."""
     doubt: Problem | None = None
@@ -131,8 +124,7 @@ class Attempt:
             self.claim, self.handler.pattern, services.settings, services.sessions
         )
         self.staged = Staged(self.claim.agent, services, guard, self.span)
-        self.check_uninterrupted()
-        if why := guard.check_message():
+        if why := self.interruption or guard.check_message():
             self.interrupt(why)
         if guard.examination.stalled:
             self.add_event("stalled", cycle=guard.examination.cycle)
@@ -144,18 +136,18 @@ class Attempt:
             self.interrupt(why)
 
     def enter_handler(self) -> None:
-        self.phase = Phase.IN_HANDLER
+        self.phase = "in_handler"
         self.begin_part(None)
 
     def start_timeout(self) -> None:
         self._deadline.run(self._time_out)
 
     def leave_handler(self) -> None:
-        self.phase = Phase.RETURNED
+        self.phase = "returned"
         self._deadline.pause()
 
     def start_recording(self) -> None:
-        self.phase = Phase.RECORDING
+        self.phase = "recording"
 
     def close(self) -> None:
         """Drop the bodies, which a traceback or a task of the handler's could keep alive."""
@@ -176,7 +168,7 @@ class Attempt:
             self.interrupt(why)
 
     def cancel(self, why: Interruption) -> None:
-        if self.phase is not Phase.RECORDING:
+        if self.phase != "recording":
             self.interruption = self.interruption or why
             self.task.cancel()
 
@@ -191,14 +183,14 @@ class Attempt:
 
     @property
     def in_handler(self) -> bool:
-        return self.phase is Phase.IN_HANDLER
+        return self.phase == "in_handler"
 
     @property
     def has_entered_handler(self) -> bool:
-        return self.phase is not Phase.STARTING
+        return self.phase != "starting"
 
     def check_open(self, what: str) -> None:
-        if self.phase is not Phase.IN_HANDLER:
+        if self.phase != "in_handler":
             raise UsageError(
                 f"{what} came after its handler had ended, so it can no longer commit; "
                 "await the task inside the handler, or use bus.publish(cause=ctx.token)"

@@ -98,7 +98,7 @@ class LoopGuard:
 
     def check_message(self) -> SessionHeld | SessionEnded | None:
         """Why the handler must not start, if it must not."""
-        if self.chain.spared is Spared.DESCENDANT and self.examination.reentry:
+        if self.examination.reentry and self.chain.spared is Spared.DESCENDANT:
             return SessionEnded()
         if self.envelope.session in self._cache.stopping:
             return SessionHeld()
@@ -118,7 +118,8 @@ class LoopGuard:
                 reentries = usage.reentries + cache.reentering.get(session, 0)
                 usage = Usage(messages, reentries, usage.tokens, usage.cost)
             breach = check_chain(self.limits, usage, hops, found.reentry)
-        return self._enforce(breach or check_spending(self.limits, usage, self._age()), generation)
+        breach = breach or check_spending(self.limits, usage, self._age())
+        return self._enforce(breach, generation) if breach or self._cache.verdicts else None
 
     def check_budget(self, unsaved: Entries | None) -> SessionHeld | None:
         """Why no new step, effect or call may start, if none may."""
@@ -184,7 +185,7 @@ class LoopGuard:
             trail=self.examination.trail,
             generation=chain.generation,
             base_hop=chain.base_hop,
-            waited=round(self._all_waited(), 3),
+            waited=(waited := self._all_waited()) and round(waited, 3),
             scopes=chain.scopes,
             spared=spared,
             notice=chain.notice,

@@ -100,8 +100,7 @@ class Staged:
                 parent.tenant, fingerprints.of_key(staged.subject, staged.key)
             )
         else:
-            place = "publish", self._agent, str(position)
-            id = fingerprints.of_descendant(parent.id, parent.time, *place)
+            id = fingerprints.of_published(parent.id, parent.time, self._agent, position)
         due = round(now + staged.delay, 6)
         envelope = identity.descendant(parent, id, staged.subject, staged.content_type, due)
         envelope.source, envelope.key = AGENT_SOURCE + self._agent, staged.key

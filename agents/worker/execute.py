@@ -31,7 +31,6 @@ from fiamme.bus.store import attempts, batches, retries, verdicts, waits, work
 from fiamme.bus.store.incidents import Problem
 from fiamme.bus.store.work import Claim, Completion, Work
 from fiamme.bus.telemetry import baggage
-from fiamme.bus.telemetry.logs import current_claim
 from fiamme.protocols.codec.payloads import encode_payload
 from fiamme.protocols.errors import BrokerError, UsageError
 from fiamme.protocols.lifecycle import Outcome
@@ -89,7 +88,6 @@ async def abandon(attempt: Attempt) -> None:
 def _set_context(attempt: Attempt) -> None:
     """Nothing is reset, because the context ends with this task."""
     current_attempt.set(attempt)
-    current_claim.set(attempt.claim)
     if header := attempt.claim.envelope.baggage:
         baggage.attach(header)
     if attempt.span:

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import Enum, auto
+from typing import Literal
 
 from fiamme.agents.attempt.services import RunningAgent
 from fiamme.agents.handler import Handler
@@ -137,21 +137,15 @@ class HandlerQueue:
         return claims
 
 
-class _SlotState(Enum):
-    RUNNING = auto()
-    RELEASED = auto()
-    SUSPENDED = auto()
-    CLOSED = auto()
-
-
 class QueueSlot:
     """Keeps its queue's counts. The body of a suspended attempt does not count as queued bytes."""
 
     __slots__ = ("_queue", "_size", "_started", "_state", "_throttles")
+    _state: Literal["running", "released", "suspended", "closed"]
 
     def __init__(self, queue: HandlerQueue, size: int) -> None:
         self._queue, self._size, self._throttles = queue, size, 0
-        self._started, self._state = time.monotonic(), _SlotState.RUNNING
+        self._started, self._state = time.monotonic(), "running"
 
     @property
     def crowded(self) -> bool:
@@ -175,23 +169,23 @@ class QueueSlot:
             self._queue._throttled_bytes += change * self._size
 
     def release(self) -> None:
-        if self._state is _SlotState.RUNNING:
-            queue, self._state = self._queue, _SlotState.RELEASED
+        if self._state == "running":
+            queue, self._state = self._queue, "released"
             queue._running -= 1
             took, before = max(time.monotonic() - self._started, 1e-6), queue._seconds_each
             queue._seconds_each = took if before >= _UNMEASURED else before + (took - before) / 8
             queue.on_change()
 
     def suspend(self) -> None:
-        if self._state is _SlotState.RUNNING:
+        if self._state == "running":
             self._queue._suspended += 1
             self._queue._suspended_bytes += self._size
             self._queue._bytes -= self._size
             self.release()
-            self._state = _SlotState.SUSPENDED
+            self._state = "suspended"
 
     async def acquire(self) -> bool:
-        if self._state is _SlotState.SUSPENDED:
+        if self._state == "suspended":
             granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
             self._queue._resuming.append((self, granted))
             self._queue.on_change()
@@ -199,21 +193,22 @@ class QueueSlot:
         return True
 
     def granted(self) -> None:
-        if self._state is _SlotState.SUSPENDED:
-            queue, self._state = self._queue, _SlotState.RUNNING
+        if self._state == "suspended":
+            queue, self._state = self._queue, "running"
             queue._suspended -= 1
             queue._suspended_bytes -= self._size
             queue._running += 1
             queue._bytes += self._size
 
     def close(self) -> None:
-        if self._state is _SlotState.CLOSED:
-            return
-        if self._state is _SlotState.SUSPENDED:
-            self._queue._suspended -= 1
-            self._queue._suspended_bytes -= self._size
-        else:
-            self._queue._bytes -= self._size
-            self.release()
-        self._state = _SlotState.CLOSED
-        self._queue.on_change()
+        queue, state = self._queue, self._state
+        if state == "suspended":
+            queue._suspended -= 1
+            queue._suspended_bytes -= self._size
+        elif state != "closed":
+            queue._bytes -= self._size
+            if state == "running":
+                self.release()
+        self._state = "closed"
+        if queue._bytes + self._size >= MOST_BYTES or state == "suspended":
+            queue.on_change()

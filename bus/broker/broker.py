@@ -48,7 +48,8 @@ class Broker:
             envelope.dedup_key = identity.past_the_window(envelope)
         block = headers.render(envelope)
         self.objects.check_size(envelope.subject, block, body)
-        return Outgoing(envelope.subject, block, body, session=envelope.session)
+        v2 = bool(envelope.tenant or envelope.due)
+        return Outgoing(envelope.subject, block, body, session=envelope.session, v2=v2)
 
     def listen(self, token: str) -> Listener:
         return Listener(self._listeners, token)

@@ -73,6 +73,8 @@ class Objects:
         """
         limit = self._connection.max_payload
         if len(block) + len(body) <= limit:
+            if len(block) <= headers.MAX_HEADER_BYTES:
+                return
             cure = ""
         elif not answer and self._streams.rules.plain_for(subject):
             cure = "a plain subject never uses the object store, so send less"

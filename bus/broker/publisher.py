@@ -70,7 +70,7 @@ class Publisher:
         """0.1.0 cannot read an object. Small bodies go the same way, to keep their order."""
         if self._objects.max_body:
             return not message.internal
-        return headers.needs_v2(message.headers)
+        return headers.needs_v2(message.headers) if message.v2 is None else message.v2
 
     async def _add_v2(self, batch: Sequence[Outgoing]) -> dict[int, FiammeError]:
         """Set up the v2 subjects if a message needs them. On failure, gives an error for each."""
@@ -216,7 +216,10 @@ class Publisher:
 
     def _oversized(self, batch: Sequence[Outgoing]) -> dict[int, _Ack | FiammeError]:
         errors: dict[int, _Ack | FiammeError] = {}
+        surely_fits = min(self._connection.max_payload, headers.MAX_HEADER_BYTES)
         for index, m in enumerate(batch):
+            if len(m.headers) + len(m.body) <= surely_fits:
+                continue
             try:
                 self._objects.check_size(
                     m.subject, m.headers, m.body, answer=m.internal, inline=True

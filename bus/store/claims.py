@@ -170,7 +170,7 @@ def _admit(
         due = e.due if e.due and e.due > tx.now else None
         if due:  # it joins its key's queue when it is due
             serial, inbound.wanted = None, False
-        verdict = blocking_verdict(in_force, e)
+        verdict = blocking_verdict(in_force, e) if in_force else None
         problem = _stale(inbound) if e.time <= horizons[subscription] else None
         if inbound.rate and not (verdict or problem):
             problem = _too_fast(tx, inbound, inbound.rate)

@@ -11,7 +11,7 @@ _PROPAGATOR = W3CBaggagePropagator()
 
 def inject(envelope: Envelope) -> None:
     """Add the current baggage to what the envelope has inherited."""
-    if (current := baggage.get_all()) and _is_enabled():
+    if context.get_current() and (current := baggage.get_all()) and _is_enabled():
         merged = _PROPAGATOR.extract({"baggage": envelope.baggage or ""}, context.Context())
         for name, value in current.items():
             merged = baggage.set_baggage(name, value, merged)

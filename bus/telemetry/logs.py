@@ -16,12 +16,22 @@ class Claimed(Protocol):
     envelope: Envelope
 
 
-current_claim: ContextVar[Claimed | None] = ContextVar("fiamme_claim", default=None)
+class Running(Protocol):
+    @property
+    def claim(self) -> Claimed: ...
+
+
+current_attempt: ContextVar[Running | None] = ContextVar("fiamme_attempt", default=None)
+
+
+def current_claim() -> Claimed | None:
+    attempt = current_attempt.get()
+    return attempt.claim if attempt else None
 
 
 def log_context(record: logging.LogRecord) -> bool:
     """A logging filter that sets `agent`, `session` and `trace_id` on a record, or None."""
-    claim = current_claim.get()
+    claim = current_claim()
     span = trace.get_current_span().get_span_context()
     known = {
         "agent": claim and claim.agent,

@@ -100,7 +100,7 @@ class Watcher:
             _watcher.reset(token)
 
     def note(self, source: Evidence, what: str, place: Place | None = None) -> None:
-        claim, within = current_claim.get(), inside.get()
+        claim, within = current_claim(), inside.get()
         if claim and not (within and within.kind == "effect"):
             who = f"{claim.agent} on {claim.envelope.subject}"
             place = place or users_place(self.handlers)
@@ -129,7 +129,7 @@ class WatchedCalls(Watcher):
             _watcher.reset(token)
 
     def note(self, source: Evidence, what: str, place: Place | None = None) -> None:
-        if source == "watched" and current_claim.get():
+        if source == "watched" and current_claim():
             self.calls[what] += 1
 
 

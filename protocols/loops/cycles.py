@@ -1,5 +1,7 @@
 """Does this message close a cycle, and is the cycle going anywhere?"""
 
+from functools import lru_cache
+
 from msgspec import Struct
 
 from .detector import Repetition, Turn, observe
@@ -18,6 +20,9 @@ class Examination(Struct, frozen=True, gc=False):
     stop: Repetition | None = None
 
 
+_NO_TRAIL = Trail()
+
+
 def examine(
     trail: Trail,
     agent: str,
@@ -34,6 +39,8 @@ def examine(
     `progress` stands in for the content. `paced` says that the message was delayed, which makes
     any lap that holds it polling.
     """
+    if trail == _NO_TRAIL:
+        return _first_hop(agent, handler, paced, branch)
     trail, lap = trail.entering(agent, handler, paced=paced, branch=branch)
     if not lap:
         return Examination(trail)
@@ -46,3 +53,8 @@ def examine(
     turn = Turn(trail.path[0], body, lap, progress, afresh)
     found = observe(trail.memory, turn, limits.patience)
     return Examination(trail.remembering(found.state), True, found.stalled, cycle, lap, found.stop)
+
+
+@lru_cache(maxsize=1024)
+def _first_hop(agent: str, handler: str, paced: bool, branch: int) -> Examination:
+    return Examination(_NO_TRAIL.entering(agent, handler, paced=paced, branch=branch)[0])

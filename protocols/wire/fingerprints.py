@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import lru_cache
 from hashlib import sha256
 
 from fiamme.protocols.calendar.periods import Period
@@ -12,13 +13,12 @@ FINGERPRINT = re.compile("[0-9a-f]{32}")
 
 def fingerprint(*parts: str | bytes) -> str:
     """The first half of SHA-256 over the parts, each written as `<length>:<bytes>`."""
-    text = ""
-    for part in parts:
-        if isinstance(part, bytes) or not part.isascii():
-            encoded = [part if isinstance(part, bytes) else part.encode() for part in parts]
-            return sha256(b"".join([b"%d:%b" % (len(p), p) for p in encoded])).hexdigest()[:32]
-        text += f"{len(part)}:{part}"
-    return sha256(text.encode()).hexdigest()[:32]
+    return sha256(_framed(parts)).hexdigest()[:32]
+
+
+def _framed(parts: tuple[str | bytes, ...]) -> bytes:
+    encoded = [part if isinstance(part, bytes) else part.encode() for part in parts]
+    return b"".join([b"%d:%b" % (len(part), part) for part in encoded])
 
 
 def of_content(subject: str, body: bytes, content_type: str | None, intent: str | None) -> str:
@@ -45,6 +45,18 @@ def for_tenant(tenant: str | None, id: str) -> str:
 def of_descendant(parent_id: str, parent_time: float, *place: str | bytes) -> str:
     """Make a child's id. It includes the parent's time, so a reused key gets new descendants."""
     return dated(parent_time, fingerprint("child", parent_id, f"{parent_time:.6f}", *place))
+
+
+def of_published(parent_id: str, parent_time: float, agent: str, position: int) -> str:
+    """`of_descendant` for a handler's message, in half the time."""
+    time = f"{parent_time:.6f}"
+    parent = f"5:child{len(parent_id)}:{parent_id}{len(time)}:{time}".encode()
+    return dated(parent_time, sha256(parent + _place(agent, position)).hexdigest()[:32])
+
+
+@lru_cache(maxsize=1024)
+def _place(agent: str, position: int) -> bytes:
+    return _framed(("publish", agent, str(position)))
 
 
 def unique(time: float) -> str:

@@ -32,6 +32,8 @@ class Outgoing(msgspec.Struct):
     session: str | None = None
     on_sent: Callable[[Receipt | None], None] | None = None
     """Called after sending, with the original's receipt if this message was a duplicate."""
+    v2: bool | None = None
+    """`headers.needs_v2`, once it is known."""
 
     def report_sent(self, original: Receipt | None) -> None:
         """Calls `on_sent`, at most once."""
