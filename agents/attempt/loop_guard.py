@@ -19,9 +19,8 @@ from fiamme.protocols.wire.headers import CHAIN_VERSION
 from fiamme.protocols.wire.verdicts import Verdict, blocking_verdict
 
 from .interruptions import SessionEnded, SessionHeld
-from .session_cache import SessionCache
+from .session_cache import NO_USAGE, SessionCache
 
-_UNUSED = Usage()
 _PASSED_ON = 2
 
 
@@ -111,7 +110,7 @@ class LoopGuard:
             breach = Breach("loop", "cycle", stop.reason, stop.setting, stop.repeats)
         else:
             hops = self.chain.hop - self.chain.base_hop
-            if hops or usage is not _UNUSED:
+            if hops or usage is not NO_USAGE:
                 # `running` includes this message, unless it is the session's first.
                 session, cache = self.envelope.session, self._cache
                 messages = usage.messages + cache.running.get(session, 1) - 1
@@ -161,7 +160,7 @@ class LoopGuard:
         """The session's usage, and the generation of the oldest verdict that this rests on."""
         reading = self._cache.usage.get((self.envelope.session, self.chain.started))
         if reading is None:
-            return _UNUSED, self.generation
+            return NO_USAGE, self.generation
         return reading.usage, min(reading.generation, self.generation)
 
     def _age(self) -> float:

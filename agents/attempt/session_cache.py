@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from fiamme.bus.store.events import UsageRead
+from fiamme.protocols.loops.budgets import Usage
 from fiamme.protocols.wire.verdicts import Verdict
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 REMEMBERED = 20_000
+NO_USAGE = Usage()
 
 
 class Tally(dict[str, int]):
@@ -45,7 +47,10 @@ class SessionCache:
             _remember(self.verdicts, verdict.scope, verdict)
 
     def add_usage(self, read: UsageRead) -> None:
-        _remember(self.usage, (read.session, read.begun), read)
+        if read.usage == NO_USAGE:  # as with most parked sessions, which should cost no memory
+            self.usage.pop((read.session, read.begun), None)
+        else:
+            _remember(self.usage, (read.session, read.begun), read)
 
 
 def _remember(table: dict[K, V], key: K, value: V) -> None:

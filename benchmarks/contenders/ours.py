@@ -67,7 +67,7 @@ async def relay(job: Job, ready: Ready) -> None:
 async def approvals(job: Job, ready: Ready) -> None:
     agent = gated_agent(ready)
 
-    @agent.on(TASKS, concurrency=256)
+    @agent.on(TASKS)
     async def approve(task: Task, ctx: Context) -> None:
         await ctx.wait("approval", task.number, returns=bool, timeout="3d")
         ctx.publish(OUTPUTS, task)

@@ -177,7 +177,6 @@ class Sqlite(Database):
                 "journal_size_limit = 67108864",
                 "foreign_keys = ON",
                 "temp_store = MEMORY",
-                "cache_size = -8000",
             ):
                 connection.execute(f"PRAGMA {pragma}")
         except sqlite3.Error:

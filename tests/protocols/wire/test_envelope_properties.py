@@ -101,7 +101,8 @@ def test_the_fullest_chain_header_is_under_its_limit():
     assert len(headers.split(headers.render(envelope))["fiamme-chain"]) < 4000
 
 
-@given(st.floats(1, 4e9), st.text(), st.integers(0, 10**6))
+@seeded
+@given(times, st.text(), st.integers(0, 10**6))
 def test_a_published_message_has_the_id_of_any_other_descendant(time, agent, position):
     parent = fingerprints.unique(time)
     general = fingerprints.of_descendant(parent, time, "publish", agent, str(position))
