@@ -1,5 +1,6 @@
 """Fixtures for every test: real servers, and a clean place to work."""
 
+import gc
 import os
 import secrets
 
@@ -10,6 +11,8 @@ from tests.support import NatsServer, PostgresServer
 from tests.support.postgres import find_postgres
 
 KEPT_VARIABLES = ("FIAMME_NATS_SERVER", "FIAMME_TEST_")
+PROCESS_TESTS = ("tests/agents/crashes/", "tests/facade/cli/", "tests/release/")
+"""These start many processes, so `./dev test` leaves their repeat on PostgreSQL to CI."""
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +80,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.broker)
         if "postgres" in item.fixturenames:
             item.add_marker(pytest.mark.postgres)
+        if item.nodeid.startswith(PROCESS_TESTS) and "postgres" in item.name.partition("[")[2]:
+            item.add_marker(pytest.mark.exhaustive)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the agent frameworks import
 
 
 @pytest.hookimpl(wrapper=True)

@@ -18,6 +18,7 @@ QUICK = {"lease": 1.0, "settle": 1.0, "limit": 100.0, "patches": (short_ack_wait
 
 
 @pytest.mark.once_only
+@pytest.mark.exhaustive
 async def test_2000_tasks_published_three_times_survive_kills(nats_binary, tmp_path):
     plan = Plan(tasks=2000, copies=3, kills=12, broker_kills=2, freezes=1, deploys=1, **QUICK)
 

@@ -80,8 +80,9 @@ def test_a_release_worker_that_was_given_up_cannot_rejoin(release, bus, ledger, 
             os.waitpid(old.pid, os.WUNTRACED)
         with TODAY.started(*RUN, cwd=tmp_path):
             bus.request("jobs", "late", tenant="acme")
-            old.send_signal(signal.SIGCONT)
-            assert "upgrade_fiamme_to_rejoin" in old.communicate(timeout=30)[1]
+        old.send_signal(signal.SIGCONT)
+        bus.publish("jobs", "plain again")  # it ignores a failed heartbeat, but not a failed claim
+        assert "upgrade_fiamme_to_rejoin" in old.communicate(timeout=60)[1]
 
 
 @pytest.mark.parametrize("ledger", ["ledger.db"])

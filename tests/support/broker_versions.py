@@ -21,6 +21,7 @@ RELEASES = ("v2.9.25", "v2.10.29", "v2.11.8", "v2.12.1", "v2.14.10", download.RE
 DEBIAN_SUITES = ("bookworm", "trixie", "sid")
 DEBIAN_KEYS = "/usr/share/keyrings/debian-archive-keyring.gpg"
 REPEATED_TESTS = "broker and not once_only and not postgres"
+SLOW_IMPORTS = "--ignore=tests/facade/integrations"
 
 
 def from_makers(release, scratch):
@@ -98,7 +99,7 @@ def main():
             results[label] = "left to ./dev test"
             continue
         print(f"brokers: testing on {label}", flush=True)
-        pytest = ["pytest", "-m", REPEATED_TESTS, *for_pytest]
+        pytest = ["pytest", "-m", REPEATED_TESTS, SLOW_IMPORTS, *for_pytest]
         status = subprocess.call(pytest, env={**os.environ, "FIAMME_NATS_SERVER": str(server)})
         results[label] = "FAILED" if status else "passed"
     for label, result in results.items():

@@ -16,6 +16,8 @@ from fiamme.bus.reports.status import status_report
 from fiamme.client import core_of
 from tests.support import eventually
 
+pytestmark = pytest.mark.once_only
+
 
 async def opened(world, gate="go"):
     await eventually(lambda: world.count(gate), 100)

@@ -17,6 +17,8 @@ from fiamme.client import core_of
 from fiamme.protocols.wire.headers import stand_in
 from tests.support import OtlpReceiver, eventually
 
+pytestmark = pytest.mark.once_only
+
 DESK = """
 import asyncio
 from pathlib import Path
