@@ -4,6 +4,7 @@ Every pattern has a bounded length or starts at the edge of a token, so the cost
 """
 
 import re
+from zlib import crc32
 
 _BLANK = "~"
 _FLAGS = re.VERBOSE | re.ASCII | re.IGNORECASE
@@ -17,6 +18,7 @@ _TIME = re.compile(
       | \d\d?:\d\d:\d\d(?:[.,]\d{1,9})?                                         # time of day
       | (?:1[5-9]|2[01])\d{8}(?:\d{3}){0,3}(?:\.\d{1,9})?                       # Unix time, s to ns
       | (?:(?<=\ in\ )|(?<=after\ )|(?<=took\ ))[\d.]{1,9}\ ?(?:m?s|seconds)\b  # time taken
+      | \d{1,9}\.\d{1,9}\ ?(?:m?s|secs?|seconds)\b | (?<=\()\d{1,9}\ ?ms(?=\))
     )(?![0-9])
     """,
     re.VERBOSE | re.ASCII,
@@ -30,15 +32,19 @@ _BOOKKEEPING = re.compile(
     "(?:
         ts|timestamp|nanos|nonce|uuid|guid|traceparent|(?:elapsed|latency|duration_)\w{0,8}
       | (?:req|request|trace|span|correlation|call|tool_call|tool_use)[_-]?id
+      | (?:duration|took)(?=":\ ?\d{1,9}\.)
     )":\ ?(?:"[^"]{0,128}"|[-+.\de]{1,32})
     """,
     _FLAGS,
 )
-# In these fields, a time or a number like one says how far paging has come.
-_POSITION = re.compile(
+# In these fields, a time or a number like one says how far paging has come. In a command line, an
+# id says what it acts on.
+_KEPT = re.compile(
     r"""
     ("(?:(?:after|before|since|until|offset|page)\w{0,16}|(?:from|last|max|min|next|start)_?id)
-    ":\ ?"?\d[-+:./\dTZ\ ]{0,40}+(?![\w-]))
+    ":\ ?"?\d[-+:./\dTZ\ ]{0,40}+(?![\w-])
+    | "(?:command|cmd)":\ ?"[^"]{1,200}
+    | \A(?-i:[a-z]{2,12}(?:\ [-a-z]{2,20}){1,4}(?:\ [0-9a-f]{7,64}){1,4})\Z)
     """,
     _FLAGS,
 )
@@ -46,11 +52,11 @@ _POSITION = re.compile(
 _COUNTER = re.compile(
     r"""
     (?=[acdeimrstu])(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z])))(?:  # a word starts, also in camelCase
-        (?<=")(?:id|turn|(?:event|update|activity|delivery)[_-]?(?:id|tag|count))(?=")
-      | (?:message|msg)[-_\ ]?(?:id|no|num|number|count|seq|(?=\#))
-      | reply[_-]?to
+        (?<=")(?:id|s|age|turn|(?:event|update|activity|delivery)[_-]?(?:id|tag|count))(?=")
+      | (?:message|msg)[-_\ ]?(?:id|no|num|number|count|seq|(?=\#|\d{1,9}\]))
+      | reply[_-]?to | receive[_-]?count
       | (?:seq|sequence|attempts?|retry|retries|tries)(?:[-_\ ]?(?:id|no|num|number|count|counter))?
-    )"?[:=\ \#]{0,3}"?[a-z_-]{0,8}?\d{1,20}
+    )"?[:=\ \#]{0,3}"?(?:[\w~-]{0,40}\||[a-z_-]{0,8}?)\d{1,20}(?:[a-z\d]{1,40}(?="))?
     """,
     _FLAGS,
 )
@@ -66,9 +72,17 @@ _NUMBER = re.compile(r"[A-Z]{0,8}\d+|\d+[eE]\d{0,3}")  # 17, INV2041, and part o
 
 def without_noise(text: str) -> str:
     beside_text = bool(_TEXT.search(text))
-    parts = _POSITION.split(text)
+    parts = _KEPT.split(text)
     parts[::2] = (_blanked(part, beside_text) for part in parts[::2])
     return "".join(parts)
+
+
+def call_text(tool: str, arguments: str) -> str:
+    """A tool call as a turn. Its ids say what it acts on, so a checksum of them is kept."""
+    text, with_ids = f"{tool}({arguments})", _TIME.sub(_BLANK, _BOOKKEEPING.sub(_BLANK, arguments))
+    if with_ids == without_noise(arguments):
+        return text
+    return f"{text} {crc32(with_ids.encode(errors='replace')) % 10**9}"  # too short for a time
 
 
 def _blanked(text: str, beside_text: bool) -> str:

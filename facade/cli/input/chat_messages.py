@@ -7,6 +7,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from fiamme.protocols.codec.payloads import encode_payload
+from fiamme.protocols.loops.noise import call_text
 
 _TOOLS = "tools"
 _PROMPTS = ("system", "developer")
@@ -105,4 +106,4 @@ def _text(content: object) -> str:
 
 def _call(name: object, arguments: object) -> str:
     written = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-    return f"{name}({written})"
+    return call_text(str(name), written)

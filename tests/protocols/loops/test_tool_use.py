@@ -43,3 +43,15 @@ def test_the_same_command_with_the_same_output_stops():
 
 def test_a_cheerful_chat_that_gets_things_done_runs_on():
     assert not stops_within(99, BRAINSTORM)
+
+
+@pytest.mark.parametrize("taken", ["Time: {:.3f} s", "FAIL pkg {:.3f}s", "adds ({:.0f} ms)"])
+def test_the_time_that_a_failing_command_took_is_no_progress(taken):
+    replies = [f"1 test failed\n{taken.format(n * 1.37)}" for n in range(15)]
+    assert stops_within(30, [each for reply in replies for each in ("npm test", reply)])
+
+
+@pytest.mark.parametrize("wrap", [str, lambda command: {"command": command}])
+def test_commands_that_differ_only_in_a_hash_run_on(wrap):
+    commands = [wrap(f"git cherry-pick -n {n * 2654435761 % 2**32:08x}") for n in range(1, 101)]
+    assert not stops_within(200, [each for command in commands for each in (command, "")])

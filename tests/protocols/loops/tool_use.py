@@ -202,6 +202,11 @@ TOOL_WORK = {
 }
 
 ENVELOPES = {
+    "a Slack event": lambda n, text: {"event_id": f"Ev0{n * 7919**3:X}", "event": {"text": text}},
+    "Discord's gateway": lambda n, text: {"op": 0, "s": n, "d": {"content": text}},
+    "Direct Line": lambda n, text: {"id": f"8kQ2mZpL0aB-eu|{n:07}", "text": text},
+    "a queue's count": lambda n, text: {"Body": text, "ApproximateReceiveCount": str(n)},
+    "a prefix": lambda n, text: f"[msg {n}] {text}",
     "message id": lambda n, text: {"message_id": 4100 + n, "chat": {"id": 77}, "text": text},
     "nested": lambda n, text: {"update_id": 900 + n, "message": {"id": n, "text": text}},
     "string id": lambda n, text: {"id": f"msg_{n}", "author": "bot", "content": text},
