@@ -73,6 +73,7 @@ class Effect:
     not_done_on: Errors
     annotation: object
     permit: Permit
+    cure: str = "if that proves it did not, add not_done_on={error}"
 
     def __post_init__(self) -> None:
         self._services = self.attempt.services
@@ -209,7 +210,7 @@ class Effect:
             # After an exception the call is over. A cancelled one may still be on its way.
             self._record("unknown", settle=0.0 if isinstance(error, Exception) else self._settle)
             if not (self.idempotent or self.check):
-                cure = f"; if that proves it did not, add not_done_on={type(error).__name__}"
+                cure = "; " + self.cure.format(error=type(error).__name__)
                 cause = describe_error(error) + (cure if isinstance(error, Exception) else "")
                 self.attempt.set_doubt(self._doubt(cause))
 

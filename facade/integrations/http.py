@@ -71,7 +71,7 @@ class _Reply(msgspec.Struct):
     """The body whole, or each event of a stream."""
 
 
-class _Refused(FiammeError):
+class ProviderError(FiammeError):
     """The provider answered with an error, which is no result to store."""
 
     def __init__(self, response: httpx2.Response) -> None:
@@ -99,7 +99,7 @@ class _Call(httpx2.AsyncByteStream):
         content: dict[str, Any] = {"stream": self}
         try:
             await self._live.started()
-        except _Refused as refused:
+        except ProviderError as refused:
             status, content = refused.status_code, {"content": refused.text}
         except UsageError as error:
             # The SDK would retry this, and then report only a "connection error".
@@ -141,7 +141,7 @@ class _Call(httpx2.AsyncByteStream):
                 return _Reply(True, await _follow(response, show))
             await response.aread()
         if not response.is_success or wire.is_error(response.json()):
-            raise _Refused(response)
+            raise ProviderError(response)
         return _Reply(False, [response.text])
 
 

@@ -1,12 +1,21 @@
 """Middleware for LangChain's `create_agent`."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import (
+    AIMessage,
+    AIMessageChunk,
+    BaseMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+)
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt.tool_node import ToolCallRequest
@@ -53,8 +62,11 @@ class Durable(AgentMiddleware[Any, Any, Any]):
         if not in_handler():
             return await handler(request)
 
+        is_replayed = True
+
         async def send(reminder: str | None) -> ModelResponse[Any]:
-            sent, model = request, request.model
+            nonlocal is_replayed
+            sent, model, is_replayed = request, request.model, False
             if reminder:
                 sent = sent.override(messages=[*request.messages, HumanMessage(reminder)])
             if getattr(model, "stream_usage", False) is None:  # or a stream reports no tokens
@@ -65,8 +77,11 @@ class Durable(AgentMiddleware[Any, Any, Any]):
             finally:
                 _listener.reset(token)
 
-        exchange = Exchange(_request(request), send, _answer, ModelResponse)
-        return await self._calls.call_for_agent(exchange)
+        exchange = Exchange(_request(request), send, _answer, ModelResponse, _invalid_answer)
+        response = await self._calls.call_for_agent(exchange)
+        if is_replayed:
+            await _StoredAnswer(message=_message(response)).ainvoke(request.messages)
+        return response
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
@@ -100,6 +115,26 @@ class Durable(AgentMiddleware[Any, Any, Any]):
 def _refuse_blocking_run() -> None:
     if in_handler():
         raise UsageError("inside a handler, run the agent with `await agent.ainvoke` or `astream`")
+
+
+class _StoredAnswer(BaseChatModel):
+    """Readers of a stream hear only a model's own events, so a replay needs a model too."""
+
+    message: AIMessage
+
+    @property
+    def _llm_type(self) -> str:
+        return "fiamme-replay"
+
+    def _generate(self, *_: Any, **__: Any) -> ChatResult:
+        return ChatResult(generations=[ChatGeneration(message=AIMessage(**self._fields()))])
+
+    def _stream(self, *_: Any, **__: Any) -> Iterator[ChatGenerationChunk]:
+        yield ChatGenerationChunk(message=AIMessageChunk(**self._fields(), chunk_position="last"))
+
+    def _fields(self) -> dict[str, Any]:
+        """Without the tokens, which were counted before."""
+        return self.message.model_dump(include={"id", "content", "tool_calls"})
 
 
 class _Listener(BaseCallbackHandler):
@@ -147,9 +182,17 @@ def _said(message: BaseMessage) -> Said:
     return Said("system" if isinstance(message, SystemMessage) else "user", text)
 
 
+def _message(response: ModelResponse[Any]) -> AIMessage:
+    return next((each for each in response.result if isinstance(each, AIMessage)), AIMessage(""))
+
+
+def _invalid_answer(error: Exception) -> Answer | None:
+    message = getattr(error, "ai_message", None)  # as in StructuredOutputValidationError
+    return _answer(ModelResponse([message])) if isinstance(message, AIMessage) else None
+
+
 def _answer(response: ModelResponse[Any]) -> Answer:
-    message = next((each for each in response.result if isinstance(each, AIMessage)), AIMessage(""))
-    usage = Usage()
+    message, usage = _message(response), Usage()
     if used := message.usage_metadata:
         cache = used.get("input_token_details") or {}
         read, written = cache.get("cache_read") or 0, cache.get("cache_creation") or 0

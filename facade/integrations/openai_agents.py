@@ -15,6 +15,7 @@ from agents.items import TResponseStreamEvent
 from agents.tool_context import ToolContext
 from pydantic_core import to_jsonable_python
 
+from fiamme.agents.errors import Retry
 from fiamme.protocols.errors import UsageError
 
 from .core import wire
@@ -201,6 +202,10 @@ def _streamed_answer(events: list[Any]) -> Answer:
     return wire.read_answer(last.response.to_dict(warnings=False))
 
 
+class _Retry(Retry, agents.AgentsException):
+    """The SDK lets only its own exceptions out of a tool unchanged."""
+
+
 def _recorded(tool: agents.Tool, tools: Tools) -> agents.Tool:
     if isinstance(tool, _UNRECORDED_TOOLS) and not tools.may_repeat(tool.name):
         raise UsageError(
@@ -215,6 +220,14 @@ def _recorded(tool: agents.Tool, tools: Tools) -> agents.Tool:
     if raises := hides_errors and not tools.may_repeat(tool.name):
         # The model would be told to try again, although the tool may have acted.
         sdk_tools.set_function_tool_failure_error_function(inner, None)
+    elif formats_errors:
+
+        def unless_retry(context: agents.RunContextWrapper[Any], error: Exception) -> Any:
+            if isinstance(error, Retry):
+                raise error
+            return formats_errors(context, error)
+
+        sdk_tools.set_function_tool_failure_error_function(inner, unless_retry)
 
     async def run(context: ToolContext[Any], arguments: str) -> Any:
         try:
@@ -223,6 +236,8 @@ def _recorded(tool: agents.Tool, tools: Tools) -> agents.Tool:
             if not raises:
                 raise
             return agents.default_tool_error_function(context, error)
+        except Retry as retry:
+            raise _Retry(retry.after, limit=retry.limit) from retry
 
     async def invoke(context: ToolContext[Any], arguments: str) -> Any:
         if context.run_config and context.run_config.model is not None:

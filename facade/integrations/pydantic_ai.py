@@ -1,6 +1,7 @@
 """Fiamme as a durable execution engine for Pydantic AI."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
@@ -132,7 +133,13 @@ class _Recorded(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: ai.RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        run = partial(self.wrapped.call_tool, name, tool_args, ctx, tool)
+        async def run() -> Any:
+            try:
+                return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+            except ai.ModelRetry as retry:
+                _refuse_timeout(self.tools, name, retry.message)
+                raise
+
         return await self.tools.call(_running_call(ctx, name), run, _DID_NOTHING)
 
 
@@ -169,7 +176,14 @@ class _Backend(engine.DurableOperationBackend[Any]):
                 request = _request(model, params.request_context, run)
                 stored = await self.calls.call(Exchange(request, lambda _: body(), _answer, Any))
             case engine.ToolsetCallToolId():
-                stored = await self.tools.call(_running_call(params.ctx, params.name), body)
+
+                async def run_tool() -> Any:
+                    result = await body()
+                    if isinstance(result, dict) and result.get("kind") == "model_retry":
+                        _refuse_timeout(self.tools, params.name, result["message"])
+                    return result
+
+                stored = await self.tools.call(_running_call(params.ctx, params.name), run_tool)
                 if not (isinstance(stored, dict) and "kind" in stored):
                     stored = {"kind": "tool_return", "result": stored or UNRECORDED}
             case other:
@@ -193,6 +207,12 @@ class _Bound(engine.BoundDurableOperation[Any, Any, Any]):
 
     async def __call__(self, params: Any, *, config: object = None) -> Any:
         return await self._run(params)
+
+
+def _refuse_timeout(tools: Tools, name: str, retry: str) -> None:
+    """Pydantic AI asks the model to try again after a tool's timeout, though it may have acted."""
+    if re.fullmatch(r"Timed out after \S+ seconds\.", retry) and not tools.may_repeat(name):
+        raise TimeoutError(retry)
 
 
 def _running_call(run: ai.RunContext[Any], name: str) -> ToolCall:

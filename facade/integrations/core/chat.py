@@ -1,10 +1,11 @@
 """A model's request and answer, reduced to what every framework has in common."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from fiamme.protocols.loops.noise import call_text
 from fiamme.protocols.text import printable
 
 CHARACTERS_PER_TOKEN = 4
@@ -38,9 +39,15 @@ class Said(NamedTuple):
     @property
     def content(self) -> str:
         """It leaves out the ids of calls, which differ every time."""
-        calls = [f"{call.name}({as_text(call.arguments)})" for call in self.calls]
-        whole = "\n".join(filter(None, [self.text, *calls]))
-        return whole.encode(errors="replace").decode()
+        return self._with(f"{call.name}({as_text(call.arguments)})" for call in self.calls)
+
+    @property
+    def turn(self) -> str:
+        """What the loop-breaker is shown."""
+        return self._with(call_text(call.name, as_text(call.arguments)) for call in self.calls)
+
+    def _with(self, calls: Iterable[str]) -> str:
+        return "\n".join(filter(None, [self.text, *calls])).encode(errors="replace").decode()
 
 
 class Usage(NamedTuple):

@@ -20,8 +20,9 @@ _DELEGATES = {"fiamme": "this tool runs a sub-agent"}
 
 
 class ToolRun:
-    def __init__(self, run: Callable[[], Awaitable[Any]]) -> None:
-        self._run, self._outer = run, inside.get()
+    def __init__(self, run: Callable[[], Awaitable[Any]], must_finish: Callable[[], bool]) -> None:
+        """`must_finish` says whether the tool should outlast a cancellation."""
+        self._run, self._must_finish, self._outer = run, must_finish, inside.get()
         self._own: Operation | None = None
         self._task: asyncio.Task[Any] | None = None
         self._context = contextvars.Context()
@@ -51,11 +52,13 @@ class ToolRun:
 
         self._own, self._context = inside.get(), contextvars.copy_context()
         self._task = asyncio.create_task(run(), context=self._context)
-        try:
-            await asyncio.wait([self._task, self._delegates], return_when=asyncio.FIRST_COMPLETED)
-        except asyncio.CancelledError:
-            await self._stop()
-            raise
+        while not (self._task.done() or self._delegates.done()):
+            try:
+                await asyncio.wait([self._task, self._delegates], return_when="FIRST_COMPLETED")
+            except asyncio.CancelledError:
+                if not self._must_finish():
+                    await self._stop()
+                    raise
         return self._task.result() if self._task.done() else _DELEGATES
 
     async def _stop(self) -> None:

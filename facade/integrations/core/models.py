@@ -45,6 +45,8 @@ class Exchange(Generic[T]):
     """Takes a reminder of the intent, to add as the newest message."""
     read: Callable[[T], Answer]
     returns: object
+    answer_in: Callable[[Exception], Answer | None] = lambda error: None
+    """Finds an answer that was paid for in an error, such as one that failed validation."""
 
 
 def should_record() -> bool:
@@ -71,6 +73,7 @@ class Models:
     async def call(self, exchange: Exchange[T], *, pins: bool = False) -> T:
         (ctx, _, names), request = scope(), exchange.request
         call = await names.models.begin(request)
+        names.has_failed_tool = False
         try:
             if not call.is_retry:
                 news = request.news
@@ -85,7 +88,7 @@ class Models:
             raise
         answer = exchange.read(response)
         names.models.finish(call, answer)
-        await ctx.turn("model", answer.said.content, loop=call.loop)
+        await ctx.turn("model", answer.said.turn, loop=call.loop)
         if pins:
             await ctx.drift.observe(answer.said.content)
         return response
@@ -98,7 +101,12 @@ class Models:
             token = _sending.set(sending := _Sending(ctx))
             try:
                 with spans.model_call(request) as traced:
-                    response = await exchange.send(reminder)
+                    try:
+                        response = await exchange.send(reminder)
+                    except Exception as error:
+                        if paid := exchange.answer_in(error):
+                            traced.answered(paid, *self._count(ctx, request, paid, expected))
+                        raise
                     answer = exchange.read(response)
                     traced.answered(answer, *self._count(ctx, request, answer, expected))
                 if not sending.has_emitted:

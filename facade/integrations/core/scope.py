@@ -22,6 +22,8 @@ class Names:
 
     def __init__(self, models: Numbering) -> None:
         self.models = models
+        self.has_failed_tool = False
+        """A tool has raised since the last model call, so its framework cancels the others."""
         self._uses: Counter[str] = Counter()
         self._failed: set[tuple[str, int]] = set()
 

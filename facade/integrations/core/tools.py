@@ -4,8 +4,12 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any
 
-from fiamme.bus.telemetry.tracing import no_failures
+from fiamme.agents.context.effects import Effect
+from fiamme.agents.context.permit import Permit
+from fiamme.agents.errors import Retry
+from fiamme.bus.telemetry.tracing import is_failure, no_failures
 from fiamme.protocols.codec.results import INFERRED
+from fiamme.protocols.codec.signatures import result_type
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.text import printable
 
@@ -17,6 +21,7 @@ from .spans import Spans
 DENIED = "A person refused this tool call, so it was not run."
 UNRECORDED = "The tool ran, but its result was not recorded."
 """For an effect that was in doubt, and that a person has confirmed."""
+_CURE = "if the tool is safe to repeat, list it in read_only= or idempotent="
 Run = Callable[[], Awaitable[Any]]
 
 
@@ -32,11 +37,19 @@ class Tools:
         self, call: ToolCall, run: Run, not_done_on: tuple[type[BaseException], ...] = ()
     ) -> Any:
         ctx, attempt, names = scope()
-        spans = Spans(attempt)
+        spans, not_done_on = Spans(attempt), (*not_done_on, Retry)
 
         async def traced() -> Any:
-            with spans.tool_call(call):
-                return await run()
+            try:
+                with spans.tool_call(call):
+                    return await run()
+            except Exception as error:
+                names.has_failed_tool |= isinstance(error, Retry) or is_failure(error)
+                raise
+
+        def must_finish() -> bool:
+            """Cutting a tool short for another's failure would put it in doubt."""
+            return names.has_failed_tool and not attempt.interruption
 
         async def record(name: str, function: Run) -> Any:
             async def with_arguments(_: object) -> Any:
@@ -44,14 +57,15 @@ class Tools:
 
             if call.name in self._read_only:
                 return await ctx.step(name, with_arguments, call.arguments, returns=INFERRED)
-            idempotent = call.name in self._idempotent
-            return await ctx.effect(
-                name, function, idempotent=idempotent, not_done_on=not_done_on, returns=INFERRED
-            )
+            rules = call.name in self._idempotent, not_done_on, result_type(function, INFERRED)
+            permit = Permit(attempt, None, None)
+            return await Effect(
+                attempt, name, None, function, (), None, *rules, permit, _CURE
+            ).perform()
 
         async with outside_tool():
             with names.using(names.of_tool(call)) as name, no_failures(not_done_on):
-                return await ToolRun(traced).through(partial(record, name))
+                return await ToolRun(traced, must_finish).through(partial(record, name))
 
 
 async def approved(call: ToolCall) -> bool:

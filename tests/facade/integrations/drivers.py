@@ -12,7 +12,7 @@ import openai
 import pydantic_ai
 from agents.mcp import MCPServerStreamableHttp
 from langchain.agents import create_agent
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessageChunk
 from langchain_core.tools import StructuredTool
 from langchain_openai import ChatOpenAI
 from mcp import Client
@@ -115,7 +115,7 @@ def with_langchain(spec):
         if not spec.stream:
             return str((await agent.ainvoke(question))["messages"][-1].text)
         chunks = [chunk async for chunk, _ in agent.astream(question, stream_mode="messages")]
-        return "".join(chunk.text for chunk in chunks if isinstance(chunk, AIMessage))
+        return "".join(chunk.text for chunk in chunks if isinstance(chunk, AIMessageChunk))
 
     async def run_with_mcp(prompt):
         async with Client(spec.mcp) as server:

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 import time
+import uuid
 import zlib
 from datetime import datetime, timedelta
 
@@ -200,6 +201,73 @@ async def test_a_hundred_different_calls_are_left_alone(adapter, model, shop, op
     async with open_bus() as bus, bus.running(desk.agent):
         assert (await settle(bus, intent="Find every parcel"))[0] == "Done."
     assert len(shop.done) == 100 and not any(asked.reminders for asked in model.asked)
+
+
+@each_adapter
+async def test_calls_that_differ_only_in_an_id_are_left_alone(adapter, model, open_bus):
+    async def close(ticket: str) -> str:
+        return "ok"
+
+    def script(asked):
+        call = "close", {"ticket": str(uuid.uuid4())}
+        return Reply("Done.") if len(asked.results) == 12 else Reply(calls=[call])
+
+    model.script = script
+    desk = Desk(build(adapter, model.url, tools=[close]))
+    async with open_bus() as bus, bus.running(desk.agent):
+        assert (await settle(bus))[0] == "Done."
+
+
+@each_framework
+@pytest.mark.parametrize("read_only", [[], ["refund"]])
+async def test_a_tool_can_ask_for_a_retry(adapter, read_only, model, open_bus):
+    async def refund(order: str) -> str:
+        if not fiamme.current().retries:
+            raise fiamme.Retry(0.01)
+        return f"refunded at attempt {fiamme.current().attempt}"
+
+    model.script = refunding
+    desk = Desk(build(adapter, model.url, tools=[refund], options={"read_only": read_only}))
+    async with open_bus() as bus, bus.running(desk.agent):
+        assert "refunded at attempt 1" in (await settle(bus))[0]
+    assert len(model.asked) == 2
+
+
+@each_framework
+async def test_a_tool_that_raises_is_held_with_advice_that_applies(adapter, model, open_bus):
+    async def refund(order: str) -> str:
+        raise ConnectionError
+
+    model.script = refunding
+    desk = Desk(build(adapter, model.url, tools=[refund]))
+    async with open_bus() as bus, bus.running(desk.agent):
+        assert "list it in read_only= or idempotent=" in (await held(bus, "in_doubt")).reason
+
+
+@pytest.mark.parametrize("adapter", ["pydantic_ai-messages", "langchain-chat"])
+async def test_one_tools_failure_does_not_cut_another_short(adapter, model, shop, open_bus):
+    started, failed = asyncio.Event(), asyncio.Event()
+
+    async def refund(order: str) -> str:
+        started.set()
+        await failed.wait()
+        await asyncio.sleep(0.2)  # the framework cancels it meanwhile
+        return await shop.refund(order)
+
+    async def look_up(order: str) -> str:
+        await started.wait()
+        if not failed.is_set():
+            failed.set()
+            raise ConnectionError
+        return "found"
+
+    calls = [("refund", {"order": "A17"}), ("look_up", {"order": "A17"})]
+    model.script = lambda asked: Reply("Done.") if asked.results else Reply(calls=calls)
+    options = {"read_only": ["look_up"]}
+    desk = Desk(build(adapter, model.url, tools=[refund, look_up], options=options))
+    async with open_bus() as bus, bus.running(desk.agent):
+        assert (await settle(bus))[0] == "Done."
+    assert shop.done == ["refund A17"]
 
 
 @each_adapter

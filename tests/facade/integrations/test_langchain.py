@@ -17,7 +17,7 @@ from fiamme.integrations.langchain import Durable
 
 from .desk import Desk, held, refunding, settle
 from .drivers import Spec, build
-from .model_server import Reply
+from .model_server import TOKENS, Reply
 
 pytestmark = pytest.mark.once_only
 
@@ -92,3 +92,26 @@ async def test_a_tool_that_needs_approval_never_runs_outside_a_handler(model, sh
     with pytest.raises(UsageError, match="needs approval"):
         await build("langchain-chat", model.url, tools=shop.tools, approve=("refund",))("A17")
     assert shop.done == []
+
+
+async def test_a_replay_gives_its_reader_the_streams_events(model, open_bus):
+    agent = agent_on(model)
+
+    async def run(ticket):
+        events = [event async for event in agent.astream_events({"messages": [("user", ticket)]})]
+        chunks = [e["data"]["chunk"] for e in events if e["event"] == "on_chat_model_stream"]
+        return "".join(chunk.text for chunk in chunks)
+
+    desk = Desk(run, failures=1)
+    async with open_bus() as bus, bus.running(desk.agent):
+        await settle(bus)
+    assert (desk.answers, len(model.asked)) == (["Hello there."] * 2, 1)
+
+
+async def test_an_answer_that_fails_validation_is_counted(model, open_bus):
+    model.script = lambda _: Reply('{"refund": "perhaps"}')
+    agent = agent_on(model, response_format=ProviderStrategy(Verdict))
+    desk = Desk(lambda ticket: agent.ainvoke({"messages": [("user", ticket)]}))
+    async with open_bus() as bus, bus.running(desk.agent):
+        incident = await held(bus, "failed")
+        assert (await bus.session(incident.session)).tokens == len(model.asked) * TOKENS > 0

@@ -1,5 +1,6 @@
 """Pydantic AI's own suite for durable engines, and what is particular to that framework."""
 
+import asyncio
 import secrets
 import sqlite3
 from contextlib import closing
@@ -13,7 +14,7 @@ from fiamme import Agent, Reject, TaskFailed
 from fiamme.integrations.pydantic_ai import Durable
 from tests.support.waiting import eventually
 
-from .desk import Desk, refunding, settle
+from .desk import Desk, held, refunding, settle
 from .drivers import Spec
 from .model_server import Reply
 
@@ -116,3 +117,19 @@ async def test_a_tool_that_asks_for_a_retry_or_for_approval_did_nothing(model, s
         await bus.signal(wait.name, wait.key, True)
         await settle(bus)
     assert (desk.answers, shop.done, len(model.asked)) == (["Done."] * 2, ["refund A17"], 3)
+
+
+@pytest.mark.parametrize("own_toolset", [False, True])
+async def test_a_tool_that_times_out_is_in_doubt(model, shop, open_bus, own_toolset):
+    async def refund(order: str) -> str:
+        await shop.refund(order)
+        await asyncio.Future()
+
+    model.script = refunding
+    tools = [pydantic_ai.Tool(refund, timeout=0.05)]
+    given = {"toolsets": [FunctionToolset(tools)]} if own_toolset else {"tools": tools}
+    used = Spec(model.url, "chat").pydantic_model()
+    agent = pydantic_ai.Agent(used, capabilities=[Durable()], **given)
+    async with open_bus() as bus, bus.running(Desk(agent.run).agent):
+        assert "Timed out" in (await held(bus, "in_doubt")).reason
+    assert (shop.done, len(model.asked)) == (["refund A17"], 1)
