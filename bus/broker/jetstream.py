@@ -1,5 +1,6 @@
 """The few JetStream API calls that Fiamme makes, with the retries that a cluster needs."""
 
+import contextlib
 import re
 import time
 from base64 import b64decode
@@ -39,7 +40,7 @@ _CURES = {
     10002: _NO_STORAGE,
     10005: "lower [broker] replicas or max_bytes, or add servers with free storage",
     10023: _NO_STORAGE,
-    TOO_MANY_CONSUMERS: "raise max_consumers, or remove unused ones with `fiamme ledger retire`",
+    TOO_MANY_CONSUMERS: "raise max_consumers, or remove unused ones; see `fiamme ledger retire`",
     10027: "raise the account's max_streams, or use fewer [subjects] rules: each has a stream",
     10039: _NO_JETSTREAM,
     10047: _NO_STORAGE,
@@ -72,6 +73,8 @@ class Stored(NamedTuple):
     subject: str
     headers: bytes
     body: bytes
+    nanoseconds: int
+    """`time` exactly, as a delivery has it."""
 
 
 class JetStream:
@@ -80,6 +83,8 @@ class JetStream:
         self.prefix = f"$JS.{domain}.API." if domain else "$JS.API."
         self._domain = domain
         self._has_answered = False
+        self._readable: set[str] = set()
+        connection.on_reconnect.add(self._readable.clear)
 
     async def call(self, action: str, request: Json | None = None, *absent: int) -> Json | None:
         """Returns None if the broker answers with one of the `absent` codes."""
@@ -188,11 +193,21 @@ class JetStream:
 
     async def messages(self, queries: Sequence[tuple[str, Json]]) -> list[Stored | None]:
         """Read from each stream's leader, because a direct get can be stale."""
-        calls = [(f"STREAM.MSG.GET.{stream}", query) for stream, query in queries]
-        return [
-            _stored(result["message"]) if result else None
-            for result in await self.call_many(calls, NO_STREAM, NO_MESSAGE)
-        ]
+        empty = {name for name in {s for s, _ in queries} if not await self._is_readable(name)}
+        calls = [(f"STREAM.MSG.GET.{s}", query) for s, query in queries if s not in empty]
+        results = iter(await self.call_many(calls, NO_STREAM, NO_MESSAGE))
+        found = [None if stream in empty else next(results) for stream, _ in queries]
+        return [_stored(result["message"]) if result else None for result in found]
+
+    async def _is_readable(self, stream: str) -> bool:
+        """nats-server 2.9 crashes if it is asked for a message of a stream that it is creating."""
+        if stream not in self._readable and self.connection.version.startswith("2.9."):
+            with contextlib.suppress(Refused):  # a publisher's permissions may not allow it
+                info = await self.stream_info(stream)
+                if not (info and info["state"]["last_seq"]):
+                    return False
+            self._readable.add(stream)
+        return True
 
     async def last(self, stream: str, subject: str) -> Stored | None:
         return (await self.messages([(stream, {"last_by_subj": subject})]))[0]
@@ -215,10 +230,12 @@ def _decode(body: bytes) -> Json:
 
 
 def _stored(message: Json) -> Stored:
+    second, _, fraction = message["time"].removesuffix("Z").partition(".")
     return Stored(
         message["seq"],
         parse_time(message["time"]) or 0.0,
         message["subject"],
         b64decode(message.get("hdrs", "")),
         b64decode(message.get("data", "")),
+        int(parse_time(second) or 0) * 10**9 + int(fraction.ljust(9, "0")),
     )

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 
 from fiamme.protocols.subjects import matches
-from fiamme.protocols.wire import headers
+from fiamme.protocols.wire import foreign, headers
 from fiamme.protocols.wire.envelope import Envelope
 
 from .broker import Broker
@@ -23,15 +23,22 @@ async def find_session(broker: Broker, prefix: str) -> tuple[Envelope, Stored] |
 
 
 async def stored_messages(broker: Broker) -> AsyncIterator[tuple[Envelope, Stored]]:
-    """Each stream's newest messages."""
+    """Each stream's newest messages, with the envelopes that an agent would give them."""
     names, rules = broker.names, broker.streams.rules
     streams = {names.stream(rule.name): names.subject(rule.name, "") for rule in rules.all()}
-    streams |= {rule.stream: "" for rule in rules.plain if rule.stream and rule.acknowledged}
+    streams |= {rule.stream or names.plain_stream: "" for rule in rules.plain}
     for stream, wire_prefix in streams.items():
         async for stored in newest(broker, stream):
             subject = names.unprefixed(stored.subject) if wire_prefix else stored.subject
-            if envelope := headers.parse_block(subject, stored.headers):
+            if not (wire_prefix or any(matches(rule.pattern, subject) for rule in rules.plain)):
+                continue
+            block, body, at = stored.headers, stored.body, stored.nanoseconds
+            if envelope := headers.parse_block(subject, block):
                 yield envelope, stored
+            else:
+                relayed = None if wire_prefix else foreign.relayed(subject, block, body, at)
+                place = stream, stored.sequence, at
+                yield (relayed or foreign.stamp(subject, block, body, *place))[0], stored
 
 
 async def newest(broker: Broker, stream: str) -> AsyncIterator[Stored]:

@@ -22,18 +22,28 @@ from .findings import Finding, from_sentence
 
 DELIVERY_SECONDS = 5.0
 WORKER_SUBSCRIPTIONS = 2  # for verdicts and notices, beside one for each consumer
+FEWEST_CONSUMERS = 2  # for notices, and for one handler
 
 
 async def dry_run(broker: Broker, rules: Rules) -> list[Finding]:
     """`rules` are those that an agent would put in force."""
+    warnings = []
     for rule in rules.active_plain():
         if rule.stream:
             await broker.streams.plain.check(rule)
+            if full := await _full_of_consumers(broker, rule.stream):
+                warnings.append(from_sentence("start", "warning", full))
+    return warnings + await _try_start(broker, rules)
+
+
+async def _try_start(broker: Broker, rules: Rules) -> list[Finding]:
     try:
         await _check_overlap(broker, rules)
         async with AsyncExitStack() as stack:
             stream, subject = await _try_streams(broker, rules, stack)
-            await _try_delivery(broker, stream, subject, stack)
+            is_new = stream != broker.names.control_stream
+            for _ in range(FEWEST_CONSUMERS if is_new else 1):
+                await _try_delivery(broker, stream, subject, stack)
     except Refused as error:
         if "permissions" not in str(error):
             raise
@@ -44,6 +54,17 @@ async def dry_run(broker: Broker, rules: Rules) -> list[Finding]:
         return [from_sentence("start", "warning", f"no further agent can start: {error}")]
     await _try_subscriptions(broker)
     return [Finding("start", "ok", "streams can be made, and a test message was delivered")]
+
+
+async def _full_of_consumers(broker: Broker, stream: str) -> str | None:
+    """A user's stream gets no trial consumer, so its limit is read instead."""
+    info = await broker.jetstream.stream_info(stream)
+    if info and 0 < (most := info["config"]["max_consumers"]) <= info["state"]["consumer_count"]:
+        return (
+            f"no further handler can start on the stream {stream}, which has all the {most} "
+            "consumers that it allows; raise its max_consumers"
+        )
+    return None
 
 
 async def _check_overlap(broker: Broker, rules: Rules) -> None:

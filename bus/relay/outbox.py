@@ -15,6 +15,7 @@ from fiamme.bus.ledger.transaction import Event, Transaction
 from fiamme.bus.store import outbox
 from fiamme.bus.store.events import RowsToSend
 from fiamme.protocols.errors import FiammeError
+from fiamme.protocols.text import printable
 from fiamme.protocols.wire.outgoing import Outgoing
 
 log = logging.getLogger("fiamme")
@@ -69,7 +70,7 @@ class Outbox:
         rows, self._queue = self._queue, deque()
         if rows:
             self._bytes -= sum(len(message.body) for _, message in rows)
-            self._defer(rows, 0.0)
+            self._defer(rows, {}, 0.0)
 
     async def flush(self, timeout: float) -> bool:
         with contextlib.suppress(TimeoutError):
@@ -106,12 +107,12 @@ class Outbox:
             raise
         if self.on_failpoint:
             self.on_failpoint(Failpoint.PUBLISH)
-        sent, unsent, error = [], [], None
+        sent, unsent, errors = [], [], {}
         for (seq, message), result in zip(rows, results, strict=True):
             self._bytes -= len(message.body)
             if isinstance(result, FiammeError):
                 unsent.append((seq, message))
-                error = result
+                errors[seq] = error = printable(str(result), 500)
             else:
                 sent.append(seq)
                 if message.on_sent:
@@ -124,15 +125,17 @@ class Outbox:
         elif unsent:
             # Refused rows must not block later ones, which the broker may accept.
             log.error("%s. %d messages stay in the outbox, to be sent again", error, len(unsent))
-            self._defer(unsent, REFUSED_WAIT_SECONDS)
+            self._defer(unsent, errors, REFUSED_WAIT_SECONDS)
 
-    def _defer(self, rows: Iterable[tuple[int, Outgoing]], seconds: float) -> None:
+    def _defer(
+        self, rows: Iterable[tuple[int, Outgoing]], errors: dict[int, str], seconds: float
+    ) -> None:
         """If this fails the rows stay ours, and pass to another worker when this one ends."""
-        numbers = []
+        refusals = {}
         for seq, message in rows:
-            numbers.append(seq)
+            refusals[seq] = errors.get(seq)
             message.report_sent(None)  # the worker that sends it later has no span to end
-        unawaited(self._ledger.write(partial(outbox.give_back, numbers=numbers, delay=seconds)))
+        unawaited(self._ledger.write(partial(outbox.give_back, refusals=refusals, delay=seconds)))
 
     def _on_forgotten(self, write: asyncio.Future[None]) -> None:
         if not write.exception() and self.on_failpoint:

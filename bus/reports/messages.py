@@ -232,10 +232,11 @@ def _not_received(
                 state="sent",
                 time=time,
             )
-    for subject, block, body, due in tx.run("report_unsent", session=session) if found else ():
+    unsent = tx.run("report_unsent", session=session) if found else ()
+    for subject, block, body, due, refusal in unsent:
         envelope = headers.read(subject, block)
         if message := found.get((envelope.id, envelope.parent, envelope.sender)):
-            message.key, message.preview = envelope.key, preview_of(body)
+            message.key, message.preview, message.reason = envelope.key, preview_of(body), refusal
             message.state, message.due = ("delayed", due) if due > tx.now else ("unsent", None)
     return list(found.values())
 

@@ -9,8 +9,8 @@ SELECT seq, id, parent, subject, source, agent, hop, key, time, coalesce(substr(
 FROM fiamme.work WHERE session = :session;
 
 -- name: report_unsent
-SELECT subject, headers, coalesce(substr(body, 1, 160), body), due FROM fiamme.outbox
-WHERE session = :session AND internal = 0;
+SELECT subject, headers, coalesce(substr(body, 1, 160), body), coalesce(first_due, due), refusal
+FROM fiamme.outbox WHERE session = :session AND internal = 0;
 
 -- name: report_steps
 -- batch: seq int

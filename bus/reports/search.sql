@@ -54,8 +54,12 @@ UNION ALL SELECT * FROM (
     SELECT session, subject, key, time, coalesce(substr(body, 1, 160), body) FROM fiamme.work
     WHERE session = :session LIMIT 1) AS unfinished;
 
--- name: known_sessions
--- batch: session text
-SELECT session FROM batch
-WHERE EXISTS (SELECT 1 FROM fiamme.inbox i WHERE i.session = batch.session)
-    OR EXISTS (SELECT 1 FROM fiamme.work w WHERE w.session = batch.session);
+-- name: received_messages
+-- batch: id text
+SELECT id FROM batch
+WHERE EXISTS (SELECT 1 FROM fiamme.inbox i WHERE i.id = batch.id)
+    OR EXISTS (SELECT 1 FROM fiamme.work w WHERE w.id = batch.id);
+
+-- name: newest_unsent
+SELECT subject, headers, coalesce(substr(body, 1, 160), body) FROM fiamme.outbox
+WHERE internal = 0 ORDER BY seq DESC LIMIT :limit;

@@ -77,6 +77,8 @@ class OutboxStatus(msgspec.Struct):
     delayed: int = 0
     oldest_age: float | None = None
     """For how many seconds the oldest unsent message has been due."""
+    refusal: str | None = None
+    """Why the broker refuses one of them, if it does."""
 
 
 class Incidents(msgspec.Struct):
@@ -175,9 +177,9 @@ def ledger_status(tx: Transaction) -> Status:
     status = Status(time=tx.now, agents=[agents[name] for name in sorted(agents)])
     status.waiting_for, status.spent_today = waiting(tx), spent_today(tx)
     count_pauses(status)
-    [(rows, delayed, due, staged)] = tx.run("report_outbox", now=tx.now)
+    [(rows, delayed, due, refusal, staged)] = tx.run("report_outbox", now=tx.now)
     status.outbox = OutboxStatus(
-        rows - delayed + staged, delayed, tx.now - due if rows > delayed else None
+        rows - delayed + staged, delayed, tx.now - due if rows > delayed else None, refusal
     )
     for state, kind, count in tx.run("report_open_incidents"):
         if state == "open":
@@ -264,9 +266,10 @@ def _problems(status: Status) -> list[str]:
         )
     age = status.outbox.oldest_age or 0.0
     if age > LATE_OUTBOX_SECONDS and any(agent.state == "live" for agent in status.agents):
+        cure = status.outbox.refusal or "see their logs, and check that they can reach the broker"
         problems.append(
             f"a message has waited in the outbox for {format_duration(round(age))} although "
-            "agents run; see their logs, and check that they can reach the broker"
+            f"agents run; {cure}"
         )
     return problems
 

@@ -7,7 +7,8 @@ SELECT agent, state, CASE WHEN due > :now THEN 1 ELSE 0 END AS later, count(*) F
 GROUP BY agent, state, later;
 
 -- name: report_outbox
-SELECT count(*), count(CASE WHEN due > :now THEN 1 END), min(due),
+SELECT count(*), count(CASE WHEN coalesce(first_due, due) > :now THEN 1 END),
+    min(coalesce(first_due, due)), min(refusal),
     (SELECT count(*) FROM fiamme.staged) + (SELECT count(*) FROM fiamme.staged_v2)
 FROM fiamme.outbox;
 

@@ -58,8 +58,9 @@ def take_due(tx: Transaction, count: int, size: int) -> list[Outgoing]:
     return list(taken.values())
 
 
-def give_back(tx: Transaction, numbers: list[int], delay: float) -> None:
-    tx.batch("defer_outbox", [(seq,) for seq in numbers], due=tx.now + delay)
+def give_back(tx: Transaction, refusals: dict[int, str | None], delay: float) -> None:
+    """`refusals` has each row's number, and the broker's reason if it refused the message."""
+    tx.batch("defer_outbox", list(refusals.items()), due=tx.now + delay)
 
 
 def forget(tx: Transaction, groups: list[list[int]]) -> list[None]:

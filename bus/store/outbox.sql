@@ -8,8 +8,10 @@ SELECT seq, owner, due, agent, session, internal, subject, headers, body FROM ba
 DELETE FROM fiamme.outbox WHERE seq IN (SELECT seq FROM batch);
 
 -- name: defer_outbox
--- batch: seq int
-UPDATE fiamme.outbox SET owner = NULL, due = :due WHERE seq IN (SELECT seq FROM batch);
+-- batch: seq int, refusal text
+UPDATE fiamme.outbox
+SET owner = NULL, first_due = coalesce(first_due, due), due = :due, refusal = b.refusal
+FROM (SELECT seq AS number, refusal FROM batch) AS b WHERE seq = b.number;
 
 -- name: due_outbox
 SELECT seq, length(body) FROM fiamme.outbox

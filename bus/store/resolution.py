@@ -22,6 +22,8 @@ class Resolution(msgspec.Struct, kw_only=True):
     """The incidents as they were before the decision."""
     message: Decided | None = None
     """Set if the decision was about one message."""
+    had_finished: bool = False
+    """The cancelled session had been handled, and nothing of it was left in this ledger."""
 
 
 def of_incidents(action: Action, before: list[Incident]) -> Resolution:
@@ -50,11 +52,12 @@ def resolve(
         changed = decided.state == "held"
         return Resolution(action=action, changed=changed, incidents=[incident], message=decided)
     before = verdicts.current(tx, target.id)
+    had_finished = action == "cancelled" and bool(tx.run("session_is_over", session=target.id))
     if action == "resumed":
         resolution = of_incidents(action, decisions.resume(tx, target, happened, intent, forget))
     else:
         resolution = of_incidents(action, decisions.cancel(tx, target))
     if target.kind == "session":
-        resolution.session = target.id
+        resolution.session, resolution.had_finished = target.id, had_finished
         resolution.changed |= verdicts.current(tx, target.id) != before
     return resolution

@@ -29,3 +29,8 @@ SELECT max(begun) FROM (
 -- name: verdicts_on
 -- batch: scope text
 SELECT v.verdict FROM batch CROSS JOIN fiamme.verdicts v WHERE v.scope = batch.scope;
+
+-- name: session_is_over
+SELECT 1 WHERE EXISTS (SELECT 1 FROM fiamme.inbox WHERE session = :session)
+    AND NOT EXISTS (SELECT 1 FROM fiamme.work WHERE session = :session)
+    AND NOT EXISTS (SELECT 1 FROM fiamme.outbox WHERE session = :session AND owner IS NULL);

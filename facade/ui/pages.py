@@ -110,14 +110,16 @@ def overview(
 
 
 def _lost(status: Status) -> list[LostProcess]:
-    """Processes that died lately. Other replicas took their work, but none has started since."""
+    """Processes that died lately, and in whose place none has started. A start replaces one."""
     lost: dict[tuple[str, int], LostProcess] = {}
     for agent in status.agents:
-        started = max((replica.started for replica in agent.replicas), default=0.0)
-        for each in agent.replicas:
-            if each.state == "replaced" and each.seen >= max(
-                started, status.time - LOST_FOR_SECONDS
-            ):
+        starts = sorted(replica.started for replica in agent.replicas)
+        for each in sorted(agent.replicas, key=lambda replica: replica.seen):
+            if each.state != "replaced":
+                continue
+            if (place := bisect_right(starts, each.seen)) < len(starts):
+                del starts[place]
+            elif each.seen >= status.time - LOST_FOR_SECONDS:
                 process = LostProcess(each.host, each.pid, each.seen, [])
                 lost.setdefault((each.host, each.pid), process).agents.append(agent.name)
     return list(lost.values())

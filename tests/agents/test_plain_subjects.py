@@ -11,8 +11,11 @@ from nats.js.api import RetentionPolicy
 
 from fiamme import Agent, Bus, FiammeError
 from fiamme.bus.broker import plain
+from fiamme.bus.broker.search import stored_messages
+from fiamme.bus.reports import status
 from fiamme.bus.reports.backlog import backlogs
 from fiamme.bus.reports.rules import rule_reports
+from fiamme.bus.reports.session import session_report
 from fiamme.client import core_of
 from tests.bus.operations.commands import doctor, ledger_command
 from tests.support import eventually
@@ -308,6 +311,44 @@ async def test_the_log_and_the_doctor_give_the_lines_that_make_an_agent_hear(sit
         await service.publish("orders.new", b"1")
         await eventually(lambda: seen)
     assert "listener" not in (await doctor("--url", site.url))[1]["plain"]
+
+
+async def test_what_their_stream_refuses_is_reported_as_unsent(site, service, monkeypatch):
+    monkeypatch.setattr(status, "LATE_OUTBOX_SECONDS", 0.1)
+    await add_stream(service, max_msg_size=2000)
+    bus, agent = await site.bus(subjects=THEIRS, worker={"grace": "10ms"}), Agent("a")
+
+    @agent.on("go")
+    async def go(_, ctx):
+        ctx.publish("orders.large", "x" * 5000)
+
+    async def problems():
+        return (await status.status_report(core_of(bus).broker, ledger)).problems
+
+    async with bus.running(agent):
+        receipt, ledger = await bus.publish("go"), (await core_of(bus).admin()).ledger
+        await eventually(lambda: site.rows(bus, "SELECT 1 FROM fiamme.outbox WHERE owner IS NULL"))
+        assert "max_msg_size" in (await eventually(problems))[0]
+        settings = core_of(bus).project.settings
+        report = await ledger.read(lambda tx: session_report(tx, receipt.session, settings))
+    assert [each.cause for each in report.waiting_for] == ["outbox"]
+    assert report.messages[1].state == "unsent" and "max_msg_size" in report.messages[1].reason
+
+
+async def test_a_services_message_is_found_before_an_agent_has_taken_it(site, service, subjects):
+    bus, (agent, _) = await site.bus(subjects=subjects), site.listener("orders.*", start="all")
+    await bus.serve(agent, until_idle=True)
+    await send(service, "orders.new", 1, bus)
+    [session] = [found.session async for found, _ in stored_messages(core_of(bus).broker)]
+    await bus.serve(agent, until_idle=True)
+    assert (await bus.session(session)).state == "done"
+
+
+async def test_the_doctor_sees_a_stream_that_has_no_room_for_a_consumer(site, service):
+    await add_stream(service, max_consumers=1)
+    await service.jetstream().add_consumer("ORDERS", durable_name="theirs")
+    Path("fiamme.toml").write_text('[subjects."orders.>"]\nplain = true\nstream = "ORDERS"\n')
+    assert "raise its max_consumers" in str(await doctor("--url", site.url))
 
 
 async def test_a_plain_subject_carries_a_tenant_and_refuses_a_delay(site, subjects):

@@ -117,6 +117,8 @@ def _report(resolution: Resolution, as_json: bool, happened: bool | None = None)
         if resolution.action == "cancelled":
             done = "is cancelled: its messages will be skipped"
             say(f"{session} {done if resolution.changed else 'was cancelled already'}.")
+            if resolution.changed and resolution.had_finished:
+                say("This ledger had already handled all that it had of it. That is not undone.")
         elif not resolution.incidents:
             say(
                 f"{session} {'is resumed' if resolution.changed else 'is not held: nothing to do'}."

@@ -30,9 +30,10 @@ async function decide(key, { verb, happened }) {
   redraw();
 }
 
-function changed({ action, session, message, incidents: [incident] }, happened) {
+function changed({ action, session, message, had_finished, incidents: [incident] }, happened) {
   const done = action === "resumed" ? "Resumed" : "Cancelled";
   if (message) return `${done} message ${short(message.id)}${message.others ? `, with ${message.others} more of its batch` : ""}.`;
+  if (had_finished) return `Cancelled session ${short(session)}, but all that this ledger had of it was handled already.`;
   if (session) return `${done} session ${short(session)}.`;
   if (happened !== undefined) return `Settled ${short(incident.id)}: ${settlement(happened)}.`;
   if (incident.state === "observed" && action === "resumed") return `Dismissed ${short(incident.id)}.`;

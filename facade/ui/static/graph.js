@@ -22,13 +22,15 @@ export function graph(traffic, agents) {
   for (const edge of edges) if (edge.stopped) edge.from.stopped = edge.to.stopped = true;
   const { width, height } = layOut([...nodes.values()], edges);
   const busiest = Math.max(...edges.map((edge) => edge.messages), 1);
+  const routes = edges.map((edge) => (edge.back ? backward : forward)(edge));
   const taken = [];
   const states = new Map(agents.map((agent) => [agent.name, agent.state]));
   const style = `max-width: ${width}px; min-width: ${width * SMALLEST_SCALE}px`;
   return h("div.card.scroller",
     svg("svg.graph", { viewBox: `0 0 ${width} ${height}`, style, "aria-label": "Traffic between agents" },
       svg("defs", arrowHead("arrow"), arrowHead("arrow-stopped")),
-      edges.map((edge) => drawEdge(edge, busiest, taken)),
+      edges.map((edge, n) => drawEdge(edge, routes[n][0], busiest)),
+      edges.map((edge, n) => drawNumber(edge, routes[n][1], taken)), // last, so that no line crosses them
       [...nodes.values()].map((each) => drawNode(each, states.get(each.name)))));
 }
 
@@ -86,16 +88,17 @@ function backward({ from, to, via }) {
   return [`${path}Q${to.x} ${last.y} ${to.x} ${to.y + HALF_HEIGHT + 7}`, spots];
 }
 
-function drawEdge(edge, busiest, taken) {
-  const { from, to, messages, stopped } = edge;
-  const [d, spots] = (edge.back ? backward : forward)(edge);
-  const text = compact.format(messages);
-  const spot = messages > 0 && claim(spots, text, taken);
+function drawEdge({ from, to, messages, stopped }, d, busiest) {
   const thickness = 1.2 + (1.8 * Math.log1p(messages)) / Math.log1p(busiest);
   return svg("g.edge", { key: `${from.key} ${to.key}`, class: stopped && "stopped" },
     svg("title", `${from.name} → ${to.name}: ${count(messages, "message")}`),
-    svg("path", { d, "stroke-width": thickness, "marker-end": `url(#arrow${stopped ? "-stopped" : ""})` }),
-    spot && svg("text", { x: spot[0], y: spot[1] }, text));
+    svg("path", { d, "stroke-width": thickness, "marker-end": `url(#arrow${stopped ? "-stopped" : ""})` }));
+}
+
+function drawNumber({ from, to, messages, stopped }, spots, taken) {
+  const text = compact.format(messages);
+  const spot = messages > 0 && claim(spots, text, taken);
+  return spot && svg("text.number", { key: `count ${from.key} ${to.key}`, class: stopped && "stopped", x: spot[0], y: spot[1] }, text);
 }
 
 function drawNode({ key, kind, name, label, width, x, y, stopped }, state) {

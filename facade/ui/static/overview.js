@@ -28,12 +28,12 @@ export const overviewView = () => ({
   ],
 });
 
-const waiting = (agent) => agent.waiting + agent.delayed + (agent.in_broker ?? 0);
+const waiting = (agent) => agent.waiting + (agent.in_broker ?? 0);
 
 const loss = ({ host, pid, seen, agents }, now) =>
   `Process ${pid} on ${host} was lost ${since(seen, now)} ago. Other replicas took over ${agents.join(", ")}, but none has started in its place.`;
 
-function headline({ incidents, problems, agents }, lost, waits) {
+function headline({ incidents, problems, agents, schedules }, lost, waits) {
   const live = agents.some((agent) => agent.state === "live");
   if (incidents.open) {
     return `${count(incidents.open, "incident")} ${incidents.open === 1 ? "needs" : "need"} a decision`;
@@ -42,7 +42,8 @@ function headline({ incidents, problems, agents }, lost, waits) {
   const ledgers = [...new Set(away.map((agent) => agent.ledger))].join(" and ");
   if (away.length && away.length === agents.length) return `No agent uses this ledger: look in ${ledgers}`;
   if (away.length && !problems.length) return `Nothing is held in this ledger, but agents also use ${ledgers}`;
-  if (problems.length || lost.length) return "Nothing is held, but something needs a look";
+  const stalled = incidents.observed > 0 || schedules.some((each) => each.overdue);
+  if (problems.length || lost.length || stalled) return "Nothing is held, but something needs a look";
   if (waits) return h("a", { href: "#/waits" }, `${capped(waits)} ${waits === 1 ? "question waits" : "questions wait"} for an answer`);
   const paused = agents.filter((agent) => agent.paused);
   if (paused.length) return `Nothing is held, but ${count(paused.length, "agent")} ${paused.length === 1 ? "is" : "are"} paused`;
@@ -58,7 +59,7 @@ function tiles({ agents, outbox, duplicates, incidents }) {
     tile("Held", number(total("held")), `in ${count(incidents.open, "incident")}`, total("held") > 0 && "bad"),
     tile("Running", number(total("running")), "messages in hand"),
     tile("Backlog", number(sum(agents, waiting)),
-      `${number(total("in_broker"))} in the broker, ${number(total("delayed"))} due later`),
+      `${number(total("in_broker"))} in the broker; ${number(total("delayed"))} more due later`),
     tile("Outbox", number(outbox.unsent), `unsent; ${number(outbox.delayed)} due later`),
     tile("Duplicates", number(duplicates.broker + duplicates.inbox),
       `stopped: broker ${number(duplicates.broker)}, inbox ${number(duplicates.inbox)}`),
@@ -77,7 +78,7 @@ function agentRow(agent, now) {
   return {
     key: agent.name,
     cells: [
-      [h("b", agent.name), " ", h("span.note", agent.patterns.join(", "))],
+      [h("b", agent.name), " ", h("span.note.patterns", agent.patterns.join(", "))],
       [badge(agent.state), " ", agent.paused && [badge("paused"), " "], h("span.note", activity(agent, now))],
       ...[agent.running, waiting(agent), agent.held].map(figure),
     ],

@@ -92,10 +92,10 @@ function unreceived({ sessions, broker: { messages, warning } }, now) {
       each.agents.join(", ") || "no agent",
       [h("code", each.subject), h("div.note.clip", each.preview)],
       each.key && h("code", each.key),
-      ago(each.time, now),
+      each.time > now ? "delayed" : ago(each.time, now),
     ],
   }));
-  return (warning || rows.length > 0) && section("In the broker", "No agent of this ledger has taken these.",
+  return (warning || rows.length > 0) && section("In the broker", "No agent of this ledger has taken these. A delayed one is still in the outbox.",
     warning && h("p.banner.warn", warning),
     rows.length > 0 && h("div.card", table(["Session", "Waits for", "Message", "Key", "#Stored"], rows, "wide")));
 }

@@ -55,7 +55,7 @@ function about(report, now) {
       ["Intent", intent],
       ["Corrected to", report.corrected_intent],
       ["Started", started && [clock(started), ", ", ago(started, now)]],
-      ["Took", finished && duration(finished - started)],
+      ["Took", finished && started && duration(finished - started)],
       ["Duplicates", copies > 0 && `${number(duplicates.broker)} stopped by the broker, ${number(duplicates.inbox)} by the inbox`],
       ["Verdict", verdict && state !== "held" && [`${verdict.state} `, ago(verdict.time, now), verdict.reason && `: ${verdict.reason}`]],
       ["Closed", closed.length > 0 && closed.map(({ id, kind, state, evidence }) =>

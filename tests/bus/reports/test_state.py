@@ -1,6 +1,7 @@
 """The list, the trace and `bus.session` agree on a session's state, and it is the true one."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
@@ -10,6 +11,8 @@ from fiamme.bus.reports.search import search
 from fiamme.bus.reports.session import session_report
 from fiamme.bus.reports.state import session_states
 from fiamme.bus.reports.subscribers import subscribers
+from fiamme.bus.store.decisions import Target
+from fiamme.bus.store.resolution import resolve
 from fiamme.cli.render.session import describe_session
 from fiamme.client import core_of
 from tests.agents.conftest import Rig
@@ -137,6 +140,19 @@ async def test_a_cancelled_message_leaves_its_session_cancelled(rig):
     assert (await told(bus, session))[0] == "held"
     await bus.cancel((await bus.incidents())[0].id)
     assert (await told(bus, session))[0] == "cancelled"
+
+
+async def test_a_cancel_says_whether_anything_was_left(rig):
+    async def later(delay, ctx):
+        ctx.publish("pack", delay=delay and "1h")
+
+    bus = await rig.bus()
+    admin, finished = await core_of(bus).admin(), []
+    for delay in (0, 1):
+        target = Target("session", await handled(bus, [clerk(later)], delay))
+        resolution = await admin.decide(partial(resolve, target=target, action="cancelled"))
+        finished.append(resolution.had_finished)
+    assert finished == [True, False]
 
 
 async def test_a_tick_that_overlapped_is_skipped_and_not_done(fiamme_harness):

@@ -147,7 +147,7 @@ async def test_the_graphs_numbers_do_not_overlap(open_site, browse):
         for n in range(15):
             await site.until((await site.bus.publish(f"in{n}", n)).session, "done")
         async with browse(site) as page:
-            labels = page.locator(".edge text")
+            labels = page.locator(".graph .number")
             await expect(labels).to_have_count(60)
             assert await labels.evaluate_all(OVERLAPS) == 0
             assert await fits_a_phone(page)

@@ -117,6 +117,23 @@ async def test_search(open_site, ledger, monkeypatch):
         await check()
 
 
+async def test_a_search_finds_what_a_handler_published_and_nobody_has_received(open_site):
+    clerk = Agent("clerk")
+
+    @clerk.on("orders")
+    async def confirm(_, ctx: Context):
+        ctx.publish("ship", key="parcel-77")
+        ctx.publish("remind", key="reminder-77", delay="1h")
+
+    async def subjects(text):
+        return [each["subject"] for each in (await site.get("unreceived", q=text))["messages"]]
+
+    async with open_site(clerk) as site:
+        await site.bus.request("orders", key="order-77")
+        found = [await subjects(text) for text in ("parcel-77", "reminder-77", "order-77")]
+    assert found == [["ship"], ["remind"], []]
+
+
 async def test_pages_answer_while_the_broker_is_down(open_site, own_nats):
     async with open_site(url=own_nats.url) as site:
         await site.bus.publish("invoices.eu", "42")
@@ -140,7 +157,7 @@ async def test_no_query_reads_the_whole_inbox_of_sqlite(tmp_path):
     def scans(tx):
         for name in re.findall(r"-- name: (\w+)", text):
             sql = queries()[name].sql
-            explain = f"EXPLAIN QUERY PLAN WITH batch AS (SELECT :limit AS session) {sql}"
+            explain = f"EXPLAIN QUERY PLAN WITH batch AS (SELECT :limit AS session, 1 AS id) {sql}"
             plan = tx.database.run_sql(explain, dict.fromkeys(PARAMETER.findall(explain), 1))
             if any(re.match(r"SCAN (TABLE )?(fiamme__inbox|i)\b", step[-1]) for step in plan):
                 yield name
