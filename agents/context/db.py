@@ -24,4 +24,5 @@ class Db:
         self, sql: str, params: Mapping[str, Any] | None = None
     ) -> list[dict[str, Any]]:
         """Read committed rows. Staged writes are not among them, and nothing is locked."""
-        return await self._attempt.services.user_reads.fetch(statement(sql, params, None))
+        query, attempt = statement(sql, params, None), self._attempt
+        return await attempt.services.user_reads.fetch(query, attempt.claim.agent)

@@ -50,6 +50,8 @@ class Database(ABC):
     def __init__(self, schema: str) -> None:
         self.schema = schema
         self.migrated = False
+        self.owner: str | None = None
+        """The worker whose transactions these are."""
         self.refused = False
         self.retry_on_outage = False
         """Whether the owner waits for an outage to end. Any thread may change it."""
@@ -99,6 +101,9 @@ class Database(ABC):
 
     def exclude_writers(self) -> None:  # noqa: B027
         """Be the only writer, until the transaction ends."""
+
+    def end_transactions_of(self, owner: str) -> None:  # noqa: B027
+        """Roll back what a lost worker has left open."""
 
     def take_turn(self) -> None:  # noqa: B027
         """Exclude the other writers that call this, until the transaction ends."""

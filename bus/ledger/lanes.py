@@ -33,7 +33,8 @@ class _Lane:
             return self.parts.popleft()
         if self.started and time.monotonic() < self.started[-1] + STUCK_SECONDS:
             return []
-        group, self.queue = self.queue, []
+        count = next((n or 1 for n, each in enumerate(self.queue) if each.alone), len(self.queue))
+        group, self.queue = self.queue[:count], self.queue[count:]
         return group
 
 

@@ -98,6 +98,7 @@ class Ledger:
         provisional: bool = False,
         lane: str | None = None,
         optional: bool = False,
+        alone: bool = False,
     ) -> asyncio.Future[R]:
         """Resolves once the write is durable. Cancelling the future does not stop the write.
 
@@ -111,7 +112,7 @@ class Ledger:
         if self._closed:
             done.set_exception(LedgerError("the ledger is closed; use it inside its `async with`"))
             return done
-        request = Request(operation, item, done, provisional, optional)
+        request = Request(operation, item, done, provisional, optional, alone)
         if lane and self._database.concurrent:
             self._lanes.submit(lane, request)
             return done

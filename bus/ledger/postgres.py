@@ -117,6 +117,7 @@ class Postgres(Database):
         level = "READ COMMITTED" if write else "REPEATABLE READ READ ONLY"
         self._add(f"BEGIN ISOLATION LEVEL {level}", {})
         params = {**self._limits, "shared": write and self.migrated, "lock": self._lock}
+        params["worker"] = _worker_number(self.owner) if write and self.owner else None
         self._start = self._add_query("start_transaction", params)
         if write and not self.migrated:
             self.exclude_writers()
@@ -202,6 +203,9 @@ class Postgres(Database):
     def exclude_writers(self) -> None:
         self._wait_for(self._lock)
 
+    def end_transactions_of(self, owner: str) -> None:
+        self._add_query("end_transactions_of", {"worker": _worker_number(owner)})
+
     def take_turn(self) -> None:
         self._wait_for(self._lock + 1)
 
@@ -228,6 +232,8 @@ class Postgres(Database):
                 raise StatementFailed(describe_error(error), statement.sql) from None
             command.slow = True
             self._queue.append(_Queued(command, users=users))
+        if any(statement.sets_config for statement in statements):
+            self._add("SET LOCAL role TO DEFAULT", {})
         self._add_query("set_limits", self._limits)
 
     def fetch(self, sql: str, params: Params) -> list[dict[str, Any]]:
@@ -423,6 +429,10 @@ def _blame(statement: Statement, error: psycopg.Error, *, lost: bool) -> Stateme
         timed_out=state in _TIMEOUTS,
         deadlocked=state == "40P01",
     )
+
+
+def _worker_number(owner: str) -> int:
+    return int(fingerprint(owner)[:8], 16) >> 1
 
 
 def _limits(lock_wait: float, statement: float) -> Params:

@@ -1,6 +1,7 @@
 -- Settings last for one transaction, because behind a pooler the session is not ours alone.
 -- The server ends a transaction whose client is frozen or cut off, well inside a lease.
 -- Every writer shares one lock. A migration, and Fiamme 0.1.0, take that lock for themselves.
+-- The second lock excludes nobody. It shows others which worker's transaction this is.
 -- name: start_transaction
 SELECT set_config('lock_timeout', :lock_wait, true),
     set_config('statement_timeout', :statement_limit, true),
@@ -10,7 +11,15 @@ SELECT set_config('lock_timeout', :lock_wait, true),
     CASE WHEN current_setting('synchronous_commit') = 'off'
         THEN set_config('synchronous_commit', 'on', true) END,
     CASE WHEN :shared THEN pg_advisory_xact_lock_shared(:lock) END,
+    pg_advisory_xact_lock_shared(1718182253, CAST(:worker AS int)),
     $NOW;
+
+-- No timeout of the server's runs while it waits for the rest of a half-sent pipeline.
+-- name: end_transactions_of
+SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+WHERE locktype = 'advisory' AND classid = 1718182253 AND objsubid = 2
+    AND CAST(objid AS bigint) = :worker AND usename = current_user AND datname = current_database()
+    AND xact_start < clock_timestamp() - interval '3 s';
 
 -- name: set_limits
 SELECT set_config('lock_timeout', :lock_wait, true),

@@ -140,7 +140,7 @@ def transact(
 ) -> tuple[R, Transaction]:
     """Commit `logic`, running it again whenever it loses a race."""
     locks = Locks(database) if database.concurrent else None
-    runs = 0
+    database.owner, runs = owner, 0
     while True:
         runs += 1
         # The server takes a second to find a deadlock. A short, random wait breaks it sooner.

@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+from collections import defaultdict
 from typing import TYPE_CHECKING, Any, cast
 
 import aiosqlite
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 POSTGRES_CONNECTIONS = 8
 SQLITE_CONNECTIONS = 4
+"""For each agent. No time limit ends a query there, so one agent must not take them all."""
 INTERRUPT_SECONDS = 0.05
 
 _READS_ONLY = "ctx.db.fetch only reads; write with ctx.db.stage, which commits with the handler"
@@ -33,9 +35,9 @@ class UserReads:
         self._pool = (_PostgresPool if is_postgres(ledger.location) else _SqlitePool)(ledger)
         self.close = self._pool.close
 
-    async def fetch(self, query: Statement) -> Rows:
+    async def fetch(self, query: Statement, agent: str) -> Rows:
         try:
-            return await self._pool.fetch(query)
+            return await self._pool.fetch(query, agent)
         except Exception as error:
             code = getattr(error, "sqlstate", None) or getattr(error, "sqlite_errorname", None)
             if code in ("25006", "SQLITE_READONLY"):
@@ -48,7 +50,7 @@ class _PostgresPool:
         self._ledger = ledger
         self._readers = Readers(ledger.location, ledger.namespace, POSTGRES_CONNECTIONS)
 
-    async def fetch(self, query: Statement) -> Rows:
+    async def fetch(self, query: Statement, agent: str) -> Rows:
         """Waits for an outage to end, as writes do, so that the outage costs no attempt."""
 
         def run(tx: Transaction) -> Rows:
@@ -72,17 +74,19 @@ class _PostgresPool:
 class _SqlitePool:
     def __init__(self, ledger: Ledger) -> None:
         self._path = ledger.location
-        self._limit = asyncio.Semaphore(SQLITE_CONNECTIONS)
+        self._limits = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(SQLITE_CONNECTIONS)
+        )
         self._idle: list[aiosqlite.Connection] = []
         self._connections: list[aiosqlite.Connection] = []
         self._queries: dict[asyncio.Task[Rows], asyncio.Event] = {}
         """Each running query, and the event that interrupts it."""
 
-    async def fetch(self, query: Statement) -> Rows:
+    async def fetch(self, query: Statement, agent: str) -> Rows:
         # Cancelling a caller does not stop its SQL, so a task keeps the connection until that ends.
-        await self._limit.acquire()
+        await self._limits[agent].acquire()
         abandoned = asyncio.Event()
-        task = unawaited(asyncio.create_task(self._run(query, abandoned)))
+        task = unawaited(asyncio.create_task(self._run(query, agent, abandoned)))
         self._queries[task] = abandoned
         task.add_done_callback(self._queries.pop)
         try:
@@ -98,7 +102,7 @@ class _SqlitePool:
         for connection in self._connections:
             await connection.close()
 
-    async def _run(self, query: Statement, abandoned: asyncio.Event) -> Rows:
+    async def _run(self, query: Statement, agent: str, abandoned: asyncio.Event) -> Rows:
         try:
             connection = self._idle.pop() if self._idle else await self._connect()
             interrupter = asyncio.create_task(_interrupt(connection, abandoned))
@@ -108,7 +112,7 @@ class _SqlitePool:
                 interrupter.cancel()
                 self._idle.append(connection)
         finally:
-            self._limit.release()
+            self._limits[agent].release()
         return [dict(row) for row in rows]
 
     async def _connect(self) -> aiosqlite.Connection:

@@ -37,6 +37,11 @@ class Statement(NamedTuple):
     params: dict[str, Any]
     expect_rows: int | None = None
 
+    @property
+    def sets_config(self) -> bool:
+        """PostgreSQL keeps such a setting for the rest of the transaction."""
+        return "set_config" in self.sql.lower()
+
 
 class StatementFailed(FiammeError):
     """A statement given to `ctx.db.stage` failed, or changed another number of rows."""

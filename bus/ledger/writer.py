@@ -39,6 +39,8 @@ class Request(Struct):
     provisional: bool = False
     optional: bool = False
     """It fails if the ledger is unavailable to it, where other requests wait."""
+    alone: bool = False
+    """In a lane, it shares its transaction with no other request."""
 
 
 class Outcome(NamedTuple):

@@ -111,6 +111,7 @@ class Lease:
 
     def take_over(self, tx: Transaction) -> None:
         for id, pid in self.departed(tx.run("running_workers"), tx.now):
+            tx.database.end_transactions_of(id)
             if self.departed(locked := tx.run("lock_worker", id=id), tx.now):
                 attempts, expired = _attempts_of(tx, id), min(tx.now, locked[0][-1])
                 taken = _release(tx, id, crashed=True)

@@ -189,7 +189,7 @@ class Harness:
         self, sql: str, params: Mapping[str, Any] | None = None
     ) -> list[dict[str, Any]]:
         """Read the agents' own tables, as `ctx.db.fetch` does."""
-        return await self._opened()[1].services.user_reads.fetch(statement(sql, params, None))
+        return await self._opened()[1].services.user_reads.fetch(statement(sql, params, None), "")
 
     def crash_report(self) -> CrashReport:
         if not self._crasher:

@@ -76,7 +76,7 @@ CREATE INDEX index.incidents_expiring ON fiamme.incidents (expires)
 
 -- When a message was admitted, less its head start. NULL unless the ledger orders its handler.
 ALTER TABLE fiamme.work ADD COLUMN rank double precision;
--- The number of the first message of its debounced batch.
+-- The number of the message that leads its debounced batch.
 ALTER TABLE fiamme.work ADD COLUMN batch_id bigint;
 -- Its tenant's slot: 0 has it, 1 has given it up to wait, 2 wants it back.
 ALTER TABLE fiamme.work ADD COLUMN yielded bigint NOT NULL DEFAULT 0;

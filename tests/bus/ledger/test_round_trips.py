@@ -1,5 +1,7 @@
 """What a PostgreSQL transaction costs in round trips, and what happens when one is cut short."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import psycopg
 import pytest
 
@@ -12,6 +14,7 @@ from fiamme.bus.ledger.user_sql import Statement
 from fiamme.bus.store import attempts, claims, effects, work
 from fiamme.bus.store.claims import InboundMessage, Subscription
 from fiamme.bus.store.journal import Entries
+from fiamme.bus.store.leases import Lease
 from fiamme.protocols.replay import Record
 from fiamme.protocols.wire import headers, identity
 from fiamme.protocols.wire.outgoing import Outgoing
@@ -74,6 +77,31 @@ def test_a_lost_claim_fails_alone_among_those_that_were_assumed(database, open_d
 
     assert stored == [False, True]
     assert ledger.run_sql("SELECT handling FROM fiamme.steps", {}) == [(claimed[1].seq,)]
+
+
+def test_a_takeover_ends_the_transaction_that_a_lost_worker_left_open(database, open_database):
+    theirs, ours = open_database(database), open_database(database)
+    lost, lease = Lease(0.01), Lease(60)
+    transact(theirs, lost.before_commit, lost.id)
+    [claimed], _ = transact(theirs, lambda tx: claims.receive(tx, [[message(0)]]), lost.id)
+
+    def stay_open(tx):
+        work.keep(tx, claimed)
+        tx.database.run_sql("SELECT pg_sleep(10)", {})
+
+    def is_taken_over():
+        transact(ours, lease.before_commit, lease.id)
+        transact(ours, lease.take_over, lease.id)
+        return ours.run_sql("SELECT state FROM fiamme.work", {}) == [("ready",)]
+
+    with ThreadPoolExecutor(1) as pool:
+        stuck = pool.submit(transact, theirs, stay_open, lost.id)
+        wait_until(
+            lambda: ours.run_sql("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'", {})
+        )
+        wait_until(is_taken_over)
+        with pytest.raises(Unavailable):
+            stuck.result()
 
 
 def test_many_keys_take_few_of_the_servers_locks(database, application, open_database):

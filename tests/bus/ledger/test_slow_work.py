@@ -34,6 +34,25 @@ async def test_a_fetch_is_interrupted_when_its_handler_times_out(lite):
         assert await bus.request("good", timeout="20s") == [{"n": 1}]
 
 
+async def test_one_agents_endless_fetches_leave_connections_for_others(lite):
+    bus = await lite.bus(worker={"grace": "10ms"})
+    bad, good, started = Agent("bad"), Agent("good"), []
+
+    @bad.on("bad")
+    async def endless(n, ctx):
+        started.append(n)
+        await ctx.db.fetch(ENDLESS)
+
+    @good.on("good")
+    async def quick(_, ctx):
+        return await ctx.db.fetch("SELECT 1 AS n")
+
+    async with bus.running(bad, good):
+        await bus.publish_many("bad", range(SQLITE_CONNECTIONS))
+        await eventually(lambda: len(started) == SQLITE_CONNECTIONS)
+        assert await bus.request("good", timeout="20s") == [{"n": 1}]
+
+
 @pytest.mark.parametrize("sql", ["SELECT * FROM nowhere", "SELECT pg_sleep(60)"])
 async def test_pruning_fails_alone(rig, monkeypatch, caplog, sql):
     """The second statement is too slow on PostgreSQL, and unknown on SQLite."""

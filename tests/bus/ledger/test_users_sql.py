@@ -97,6 +97,26 @@ async def test_a_query_fails_alone_whatever_its_error(bus):
             assert await bus.request("in", code) == code
 
 
+async def test_one_messages_setting_reaches_no_other_statement(bus, application):
+    application.execute("CREATE TABLE audit (n int, who text)")
+    agent, together = Agent("a"), asyncio.Barrier(6)
+
+    @agent.on("in")
+    async def handle(n: int, ctx):
+        await together.wait()
+        if n % 2 == 0:
+            ctx.db.stage("SELECT set_config('app.user', :user, true)", {"user": f"user {n}"})
+        who = "nullif(current_setting('app.user', true), '')"
+        ctx.db.stage(f"INSERT INTO audit VALUES (:n, {who})", {"n": n})
+        if n == 4:
+            ctx.db.stage("SELECT set_config('role', 'pg_monitor', true)")
+
+    await bus.publish_many("in", range(6))
+    await bus.serve(agent, until_idle=True)
+    rows = dict(application.execute("SELECT n, who FROM audit").fetchall())
+    assert rows == {n: None if n % 2 else f"user {n}" for n in range(6)}
+
+
 def updater(name):
     agent = Agent(name)
 
