@@ -63,6 +63,10 @@ async def resolved(result: Any) -> Any:
     except (SystemExit, KeyboardInterrupt) as error:
         # In a task that the handler started, either would end the event loop.
         raise RuntimeError(f"the function raised {error!r}") from error
+    except GeneratorExit as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # or this coroutine is being closed
+            raise RuntimeError("the function raised GeneratorExit") from error
+        raise
     return result
 
 

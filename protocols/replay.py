@@ -26,7 +26,7 @@ class Record(NamedTuple):
     version: str | None = None
     """Of the code that wrote it. None counts as the current one."""
     digest: str | None = None
-    """Of a step's arguments. For an act inside steps or effects, their names."""
+    """Of a step's arguments. For an act, see `act_digest`."""
     position: int | None = None
     """Its place in the order in which results reached the handler, from 1."""
     follows: int | None = None
@@ -39,6 +39,12 @@ class Record(NamedTuple):
     @property
     def key(self) -> Key:
         return self.kind, self.name
+
+    @property
+    def arguments(self) -> str | None:
+        """The digest of an effect's arguments."""
+        last = (self.digest or "").rpartition("\n")[2]
+        return last[1:] if last.startswith("=") else None
 
     def is_after(self, other: "Record") -> bool:
         """Whether it began when the handler already had the other's result."""
@@ -63,6 +69,11 @@ def effect_name(name: str, key: str | None) -> str:
 def enclosing(outer: Key, beyond: str | None) -> str:
     """What `Record.is_inside` reads: one operation, and those that enclose it in turn."""
     return f"{beyond}\n{describe(outer)}" if beyond else describe(outer)
+
+
+def act_digest(enclosing: str | None, arguments: str | None) -> str | None:
+    """A line for each step or effect that the act is inside, and one for its arguments."""
+    return "\n".join(filter(None, [enclosing, arguments and f"={arguments}"])) or None
 
 
 def first_act_after(step: Record, records: Mapping[Key, Record]) -> Record | None:

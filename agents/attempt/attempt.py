@@ -24,7 +24,7 @@ from .emitter import Emitter
 from .interruptions import ClaimLost, Interruption, TimedOut
 from .journal import Journal
 from .loop_guard import LoopGuard
-from .operations import Operation, Operations, inside
+from .operations import Operation, Operations, inside, not_working
 from .replay import Replay
 from .services import RunningAgent, Services, Slot
 from .staged import Staged
@@ -172,6 +172,13 @@ class Attempt:
             self.interruption = self.interruption or why
             self.task.cancel()
 
+    def check_steps(self) -> None:
+        """One branch's wait stops the handler's clock, so a step beside it is timed by itself."""
+        timeout, operations = self.handler.timeout, self._operations
+        is_paused = self._waits and not self.interruption
+        if is_paused and timeout and operations and operations.has_overrun(timeout):
+            self._time_out()
+
     def _time_out(self) -> None:
         self.cancel(TimedOut())
 
@@ -231,7 +238,8 @@ class Attempt:
             self._deadline.pause()
             self.slot.suspend()
         try:
-            yield
+            with not_working():
+                yield
         finally:
             try:
                 if self._waits == 1 and self.in_handler and not self.interruption:

@@ -11,6 +11,7 @@ from fiamme.agents.errors import Reject, Retry
 from fiamme.protocols.text import printable
 
 LARGEST_VALUE = 16 * 1024
+MOST_CAUSES = 5
 
 
 class Failure(msgspec.Struct):
@@ -26,15 +27,25 @@ class Failure(msgspec.Struct):
     """Set if the handler cancelled the operation, as `asyncio.timeout` does."""
     whole: bool = False
     """`rebuild` gives an exception with the same text and attributes."""
+    cause: "Failure | None" = None
+    after: int | None = None
+    """The position of the latest result that had reached the handler when this failure did."""
 
     @classmethod
-    def of(cls, error: BaseException, act: tuple[str, str], times: int) -> "Failure":
+    def of(
+        cls, error: BaseException, act: tuple[str, str], times: int, causes: int = MOST_CAUSES
+    ) -> "Failure":
         kind, args = type(error), list(error.args)
         if isinstance(error, OSError) and error.filename:
             args.append(error.filename)
         attributes = {name: value for name, value in vars(error).items() if _is_plain(value)}
         plain_args = args if _is_plain(args) else [printable(repr(error))]
         failure = cls(kind.__module__, kind.__qualname__, plain_args, attributes, act, times)
+        if error.__cause__ and causes:
+            failure.cause = cls.of(error.__cause__, act, times, causes - 1)
+        has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+        if has_slots or (error.__cause__ and not (failure.cause and failure.cause.whole)):
+            return failure
         with contextlib.suppress(Exception):
             copy = failure.rebuild()
             failure.whole = (type(copy), str(copy), vars(copy)) == (kind, str(error), vars(error))
@@ -48,6 +59,7 @@ class Failure(msgspec.Struct):
                     error = kind.__new__(kind, *self.args)
                     error.args = error.args or tuple(self.args)
                     vars(error).update(self.attributes)
+                    error.__cause__ = self.cause.rebuild() if self.cause else None
                     return error
         return None
 

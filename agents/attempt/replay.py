@@ -57,8 +57,10 @@ class Visit:
     started: float
     follows: int | None
     """None inside a step or an effect. A replay may skip those, so they have no position."""
-    is_live: bool = False
-    """Its result has a new position."""
+    returned: asyncio.Event | None = None
+    """Set up if its result has a new position."""
+    previous: asyncio.Event | None = None
+    """The `returned` of the new result before it, if the two overlapped."""
 
 
 class Replay:
@@ -71,6 +73,7 @@ class Replay:
         self._returned: defaultdict[Key, asyncio.Event] = defaultdict(asyncio.Event)
         self._queued: set[Key] = set()
         """Stored results that wait for their turn to be returned."""
+        self._latest: asyncio.Event | None = None
         self._path: list[Key] = []
         self.active = self.activity = 0
         """How many operations are under way, and how often one has begun or ended."""
@@ -82,8 +85,11 @@ class Replay:
         """The act that kept a step with changed arguments from running again."""
         self._failed: Counter[Key] = Counter()
         self._caught: dict[Key, tuple[BaseException, float | None]] = {}
+        self._failed_after: dict[Key, int] = {}
         self._failures: dict[Key, Failure] = {}
         self._unsaved_failures: set[Key] = set()
+        self._moved_arguments: dict[str, Record] = {}
+        """The recorded arguments of effects that this attempt has reached with others."""
         self._inexact: Key | None = None
         """A step whose failure was not repeated exactly, so the handler may take another branch."""
 
@@ -116,6 +122,8 @@ class Replay:
             raise
         finally:
             self.active, self.activity = self.active - 1, self.activity + 1
+            if visit.returned:
+                visit.returned.set()
             if key in self._records or key in self._failures:
                 self._returned[key].set()
                 for act in self._inner_acts:
@@ -166,18 +174,33 @@ class Replay:
             record = record._replace(position=self._next_position(visit))
         self._save(visit, record)
 
-    async def begin_act(self, visit: Visit, value: bytes = b"") -> None:
+    async def begin_act(
+        self, visit: Visit, value: bytes = b"", arguments: str | None = None
+    ) -> None:
         """Call it before an act may happen. The caller must then save the journal."""
+        if arguments:
+            self._check_arguments(visit, arguments)
         if visit.record is None or visit.record.value != value:
             for act, why in self._required:
                 await self._require(
                     act, f"{describe(visit.key)} is new, and comes in place of", why
                 )
             self._required.clear()
-            record = self._record(visit, value)._replace(digest=self._enclosing.get(visit.key))
-            self._save(visit, record)
+            digest = replay.act_digest(self._enclosing.get(visit.key), arguments)
+            self._save(visit, self._record(visit, value)._replace(digest=digest))
         while self._unsaved_failures:
             self._save_failure(self._unsaved_failures.pop(), visit.key)
+
+    def _check_arguments(self, visit: Visit, arguments: str) -> None:
+        """A deploy that inserts a numbered effect gives the later ones each other's names."""
+        if record := visit.record:
+            if self.is_from_other_code(record) and record.arguments not in (None, arguments):
+                self._moved_arguments[record.arguments or ""] = record
+        elif moved := self._moved_arguments.get(arguments):
+            self.diverge(
+                f"{describe(visit.key)} is new, but has the arguments that the recorded "
+                f"{describe(moved.key)} had, so the names have shifted"
+            )
 
     def is_from_other_code(self, record: Record) -> bool:
         return record.is_from_other_code(self._version)
@@ -237,18 +260,23 @@ class Replay:
         self._host.journal.add_record(record)
 
     def _next_position(self, visit: Visit) -> int:
-        visit.is_live = True
+        if self._last_position > (visit.follows or 0):
+            visit.previous = self._latest
+        visit.returned = self._latest = asyncio.Event()
         self._last_position += 1
         return self._last_position
 
     async def _wait_for_turn(self, visit: Visit) -> None:
-        """Results that overlapped in time reach the handler in the recorded order."""
+        """Results that overlapped reach the handler one at a time, the same in every attempt."""
         record = visit.record
         if record is None or record.position is None:
             return
-        if visit.is_live:
+        if visit.returned:
             for key in list(self._queued):
                 await self._returned[key].wait()
+            if visit.previous:
+                await visit.previous.wait()
+                await _let_others_run()
         elif index := bisect_left(self._by_position, (record.position,)):
             position, key = self._by_position[index - 1]
             if position > (record.follows or 0):
@@ -257,7 +285,23 @@ class Replay:
                     await self.until_returned(key)
                 finally:
                     self._queued.discard(visit.key)
+        if self._failures and not visit.returned:
+            await self._let_failures_go_first(visit.key, record.position)
         self._delivered = max(self._delivered, record.position)
+
+    async def _let_failures_go_first(self, key: Key, position: int) -> None:
+        earlier = [k for k, f in self._failures.items() if k != key and f.after == position - 1]
+        if earlier:
+            await _let_others_run()
+            for failed in [each for each in earlier if self._reached[each].is_set()]:
+                await self._returned[failed].wait()
+            await _let_others_run()
+
+    async def _let_results_go_first(self, key: Key, failure: Failure) -> None:
+        """Only the last of an operation's failures has a recorded place."""
+        index = bisect_left(self._by_position, ((failure.after or 0) + 1,))
+        if index and self._failed[key] == failure.times - 1:
+            await self.until_returned(self._by_position[index - 1][1])
 
     async def until_returned(self, key: Key) -> None:
         """Wait until the handler has a recorded operation's result, unless it never reaches it."""
@@ -299,6 +343,7 @@ class Replay:
         if failure.cancelled_after is not None:
             await asyncio.sleep(1.5 * failure.cancelled_after + GRACE_SECONDS)
             self._diverge_from(key, failure)
+        await self._let_results_go_first(key, failure)
         if not failure.whole:
             self._require_all_acts(key)
             if key[0] == STEP:
@@ -319,13 +364,15 @@ class Replay:
         cancelled = isinstance(error, asyncio.CancelledError) and task and task.cancelling()
         self._failed[key] += 1
         self._caught[key] = error, max(time.time() - visit.started, 1e-6) if cancelled else None
+        if visit.follows is not None and not cancelled:
+            self._failed_after[key] = self._delivered
         if key not in self._failures or self._failed[key] > self._failures[key].times:
             self._unsaved_failures.add(key)
 
     def _save_failure(self, key: Key, act: Key) -> None:
         error, cancelled_after = self._caught[key]
         failure = self._failures[key] = Failure.of(error, act, self._failed[key])
-        failure.cancelled_after = cancelled_after
+        failure.cancelled_after, failure.after = cancelled_after, self._failed_after.get(key)
         self._host.journal.add(FAILURE, " ".join(key), msgspec.json.encode(failure))
 
     def _diverge_from(self, key: Key, failure: Failure) -> NoReturn:

@@ -26,6 +26,7 @@ from fiamme.protocols.wire.envelope import (
 from fiamme.protocols.wire.notices import Answer
 
 from .call_exchange import TIMED_OUT, Call, Exchange
+from .permit import current_permit
 
 
 class CallGroup:
@@ -90,6 +91,8 @@ class CallGroup:
                 # Count it before calling: in runaway recursion no caller ever commits.
                 attempt.journal.count_reentry()
             deadline = self._timeout and self._timeouts.start(self._name) + self._timeout
+            if permit := current_permit.get():
+                permit.give_way()
             attempt.journal.add(AWAITING, self._name, self._subject.encode())
             await attempt.save()
             async with attempt.suspended():

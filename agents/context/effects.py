@@ -5,7 +5,7 @@ import contextlib
 import inspect
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,12 +15,14 @@ import msgspec
 from fiamme.agents.attempt.attempt import Attempt
 from fiamme.agents.attempt.interruptions import ClaimLost
 from fiamme.agents.attempt.operations import Operation, held_keys, inside
+from fiamme.agents.attempt.stalls import reported_if_long
 from fiamme.agents.invoking import invoke, store_effect_result
 from fiamme.bus.background import unawaited
 from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.store import effects, tenants
 from fiamme.bus.store.effects import EffectId, EffectState, EffectTurn, Policy
 from fiamme.bus.store.incidents import Problem
+from fiamme.protocols.codec.arguments import digest_arguments
 from fiamme.protocols.codec.results import decode_effect_result
 from fiamme.protocols.errors import UsageError
 from fiamme.protocols.replay import EFFECT, Key, effect_name
@@ -89,10 +91,12 @@ class Effect:
         with (
             attempt.operations.named("effect", self.name, keyed=self.key is not None),
             self._services.tracing.inner("effect", self.name) as span,
+            self.permit.until_returned(),
         ):
             async with attempt.replay.visit(*record_key(self._id)) as visit:
                 attempt.check_budget()
-                await attempt.replay.begin_act(visit, msgspec.json.encode(self._id))
+                arguments = digest_arguments(self.function, self.args) if self.args else None
+                await attempt.replay.begin_act(visit, msgspec.json.encode(self._id), arguments)
                 # The permit comes first: a crash while it waits must not leave the effect in doubt.
                 needed = self.permit.is_explicit and not await self._is_done()
                 async with self.permit if needed else contextlib.nullcontext():
@@ -131,6 +135,13 @@ class Effect:
 
     async def _await_turn(self) -> EffectTurn:
         turn = await self._begin()
+        if turn.action != "wait":
+            return turn
+        reason = f"effect {self.name!r} waits for the same effect in another attempt"
+        with reported_if_long(self.attempt, reason, self._digest()):
+            return await self._wait_for_other(turn)
+
+    async def _wait_for_other(self, turn: EffectTurn) -> EffectTurn:
         pause = 0.02
         while turn.action == "wait":
             if self._digest() in self.attempt.claim.envelope.chain.holds:
@@ -186,12 +197,34 @@ class Effect:
         self.attempt.begin_part(inside.get())
         self.permit.start_call()
         try:
-            result = await invoke(self.function, self.args, self._watch_thread)
+            with self._may_hang():
+                result = await invoke(self.function, self.args, self._watch_thread)
             self._services.failpoint(Failpoint.EFFECT_RAN)
         except BaseException as error:
             self._fail(error)
             raise
         return await self._succeed(result)
+
+    @contextlib.contextmanager
+    def _may_hang(self) -> Iterator[None]:
+        """An async function can ignore its cancellation, and so outlive its attempt."""
+        has_hung, running = False, self.attempt.operations.effects
+
+        def record_as_hung() -> None:
+            nonlocal has_hung
+            has_hung = True
+            self._record("running")
+
+        running.add(record_as_hung)
+        try:
+            yield
+        finally:
+            running.discard(record_as_hung)
+            if has_hung:  # after the ending has been recorded
+                asyncio.get_running_loop().call_soon(self._release_doubt)
+
+    def _release_doubt(self) -> None:
+        unawaited(self._services.ledger.write(partial(effects.release_doubt, effect=self._id)))
 
     async def _confirm_turn(self) -> None:
         """If the turn was granted long ago, the lease may have lapsed and the turn passed on."""
@@ -232,8 +265,7 @@ class Effect:
             else:
                 self._record("done", self._encode(result)[0])
             if loop.time() >= hung.when():
-                release = partial(effects.release_doubt, effect=self._id)
-                unawaited(self._services.ledger.write(release))
+                self._release_doubt()
 
         self._abandoned = True
         self.permit.keep_for(running)

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
@@ -10,15 +11,18 @@ from typing import Any, Self
 from fiamme.agents.attempt.attempt import Attempt
 from fiamme.agents.attempt.dispatcher import Waiter
 from fiamme.agents.attempt.interruptions import ClaimLost, Interruption
-from fiamme.agents.attempt.operations import inside
+from fiamme.agents.attempt.operations import held_keys, inside
+from fiamme.agents.attempt.stalls import reported_if_long
 from fiamme.agents.errors import Retry
 from fiamme.bus.background import unawaited
-from fiamme.bus.store import pauses
+from fiamme.bus.store import pauses, permits
 from fiamme.bus.store.permits import Budget, Over, Release, Ticket
 from fiamme.protocols.errors import UsageError, leaves
 from fiamme.protocols.flow import Reservation, find_limit
 
 from .budgets import refuse, tenant_budget
+
+TURNS_TO_REPORT = 5
 
 current_permit: ContextVar["Permit | None"] = ContextVar("fiamme_permit", default=None)
 
@@ -47,8 +51,13 @@ class Permit:
 
     async def __aenter__(self) -> Self:
         # An inner step must not wait for what its outer step holds.
-        limit = None if self._outer and self._outer._name == self._name else self._name
-        budgets = self._budgets() if not inside.get() else []
+        outers = self._outers()
+        limit = None if any(outer._name == self._name for outer in outers) else self._name
+        budgets = []
+        if not inside.get() or (self._reserves and not any(o._reserves for o in outers)):
+            budgets = self._budgets()
+            if self._outer and budgets:
+                self._outer.give_way()
         if limit or budgets:
             attempt = self._attempt
             id, fair = attempt.services.dispatcher.new_id(), attempt.handler.fair
@@ -69,11 +78,39 @@ class Permit:
         current_permit.reset(self._token)
         if self._thread:
             self._thread.add_done_callback(lambda _: self.release())
-        elif error is None:
-            # The handler may report the spending just after the step, so give it that chance.
-            asyncio.get_running_loop().call_soon(self.release)
+        elif error is not None:
+            self.release()
+
+    @contextmanager
+    def until_returned(self) -> Iterator[None]:
+        """Surrounds the whole step, so that the handler can report its spending just after it."""
+        try:
+            yield
+        finally:
+            if self._ticket and not self._thread:
+                asyncio.get_running_loop().call_soon(self._release_soon, asyncio.current_task())
+
+    def _release_soon(self, task: asyncio.Task[Any] | None, turns: int = TURNS_TO_REPORT) -> None:
+        """A step in a task of its own, as under `asyncio.wait_for`, reaches the handler later."""
+        if turns and task and task.done():
+            asyncio.get_running_loop().call_soon(self._release_soon, task, turns - 1)
         else:
             self.release()
+
+    def give_way(self) -> None:
+        """The step waits for other steps, so they must not wait for its reservation."""
+        for permit in (self, *self._outers()):
+            if (ticket := permit._ticket) and ticket.budgets:
+                ticket.budgets = []
+                write = partial(permits.drop_reservation, id=ticket.id)
+                unawaited(self._attempt.services.ledger.write(write))
+
+    def _outers(self) -> list["Permit"]:
+        return [self._outer, *self._outer._outers()] if self._outer else []
+
+    @property
+    def _reserves(self) -> bool:
+        return self._reservation != Reservation()
 
     def start_call(self) -> None:
         if self._ticket and self._ticket.limit:
@@ -126,7 +163,7 @@ class Permit:
         dispatcher.add(waiter, attempt.journal.take())
         await waiter.considered.wait()
         if not waiter.reply.done():
-            with attempt.slot.throttled():
+            with attempt.slot.throttled(), self._reported_if_deadlocked(ticket):
                 async with attempt.suspended():
                     await waiter.reply
         if isinstance(reply := waiter.reply.result(), Over):
@@ -136,6 +173,15 @@ class Permit:
         attempt.check_uninterrupted()
         attempt.operations.check_not_failed()
         self._began = time.monotonic()
+
+    def _reported_if_deadlocked(self, ticket: Ticket) -> AbstractContextManager[None]:
+        """Only a message that another can wait for may be part of a deadlock."""
+        claim = ticket.claim
+        if not (ticket.limit and (claim.envelope.chain.scopes or claim.serial or held_keys.get())):
+            return nullcontext()
+        reason = f"each place under the limit {ticket.limit!r} has a step that waits for a sub-task"
+        applies = partial(permits.all_wait_for_calls, limit=ticket.limit)
+        return reported_if_long(self._attempt, reason, ticket.id, applies)
 
     def _obstacle(self) -> Interruption | None:
         attempt = self._attempt

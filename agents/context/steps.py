@@ -47,7 +47,11 @@ async def step(
         check_result_type(annotation)
     except UsageError as error:
         raise UsageError(f"step {name!r} did not run: {error}, or give returns=") from None
-    with attempt.operations.named("step", name), services.tracing.inner("step", name) as span:
+    with (
+        attempt.operations.named("step", name),
+        services.tracing.inner("step", name) as span,
+        permit.until_returned(),
+    ):
         async with attempt.replay.visit(STEP, name) as visit:
             digest = digest_arguments(function, args)
             runs = await attempt.replay.must_run(visit, digest)

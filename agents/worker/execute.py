@@ -79,6 +79,8 @@ async def execute(attempt: Attempt) -> None:
 async def abandon(attempt: Attempt) -> None:
     """Record the failure of a handler that ignores its timeout. Its later writes are fenced."""
     report_overrun(attempt, "the handler", attempt.task)
+    for record_as_hung in attempt.operations.effects:
+        record_as_hung()
     attempt.abandoned = Outcome.UNRECORDED
     decision = decide(attempt, TimeoutError())
     attempt.abandoned = await _record(attempt, decision)
@@ -193,10 +195,11 @@ async def _commit(attempt: Attempt, result: Any) -> None:
     success = attempts.Success(completion, journal.take(), reentry, outgoing, staged.statements)
     attempt.start_recording()
     lane = claim.agent if staged.statements else None  # a user's statement may block
+    alone = lane is not None and any(statement.sets_config for statement in staged.statements)
     if reentry:
         services.sessions.reentering.add(claim.envelope.session, 1)
     try:
-        committed = await services.ledger.submit(attempts.commit, success, lane=lane)
+        committed = await services.ledger.submit(attempts.commit, success, lane=lane, alone=alone)
     except Exception:
         journal.put_back(success.entries)
         raise

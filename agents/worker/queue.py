@@ -1,6 +1,7 @@
 """One handler's claimed messages and slots in this process, and how many more it should claim."""
 
 import asyncio
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ MOST_SUSPENDED = 10_000
 """Attempts of one handler that wait in memory. Any more wait in the ledger."""
 MOST_THROTTLED = 1500
 """With this many attempts waiting for a limit or a budget, no new message starts."""
+MOST_THROTTLED_STEPS = 8000
 _UNMEASURED = 3600.0
 
 
@@ -46,6 +48,7 @@ class HandlerQueue:
         self._resuming: deque[tuple[QueueSlot, asyncio.Future[None]]] = deque()
         self._running = self._suspended = self._incoming = self._bytes = 0
         self._suspended_bytes = self._throttled = self._throttled_bytes = self._ingesting = 0
+        self._throttled_steps = 0
         self._seconds_each = _UNMEASURED
 
     @property
@@ -65,16 +68,27 @@ class HandlerQueue:
         """How many more messages to claim now."""
         if self._bytes >= MOST_BYTES or self.paused or self.behind.is_set():
             return 0
-        if self._throttled >= MOST_THROTTLED or self._throttled_bytes >= MOST_SUSPENDED_BYTES:
+        slots, taken = self.handler.concurrency, self._running + len(self._claims) + self._incoming
+        if (most := min(self._room_to_wait() - taken, MOST_AT_ONCE)) <= 0:
             return 0
-        slots = self.handler.concurrency
         if self.ordered:
-            return min(slots - self._running - len(self._claims) - self._incoming, MOST_AT_ONCE)
+            return min(slots - taken, most)
         limit = slots + min(MOST_PREFETCHED, int(slots * PREFETCH_SECONDS / self._seconds_each))
-        free = limit - self._running - len(self._claims) - self._incoming
+        free = limit - taken
         if free < min(limit // 4, MOST_AT_ONCE) and not self.is_empty:
             return 0  # wait until it is worth a round trip
-        return min(free, MOST_AT_ONCE)
+        return min(free, most)
+
+    def _room_to_wait(self) -> int:
+        """How many more attempts may wait under a limit, if they are like those that do.
+
+        Passing the cap would keep an urgent message out until the excess had drained.
+        """
+        if not (count := self._throttled):
+            return sys.maxsize
+        by_size = MOST_SUSPENDED_BYTES * count // (self._throttled_bytes + 1)
+        by_steps = MOST_THROTTLED_STEPS * count // self._throttled_steps
+        return min(MOST_THROTTLED, by_size + 1, max(by_steps, self.handler.concurrency)) - count
 
     def expect(self, count: int, size: int = 0) -> None:
         """Count messages that are being claimed. Negative numbers undo it."""
@@ -164,6 +178,7 @@ class QueueSlot:
     def _count_throttle(self, change: int) -> None:
         """An attempt counts once, however many of its steps wait."""
         before, self._throttles = self._throttles, self._throttles + change
+        self._queue._throttled_steps += change
         if not (before and self._throttles):
             self._queue._throttled += change
             self._queue._throttled_bytes += change * self._size

@@ -45,6 +45,8 @@ class Watchdog:
 
     async def check(self, waited: float = 0.0) -> None:
         """Handlers that have waited for less than `waited` seconds are left alone."""
+        for attempt in self._scheduler.attempts:
+            attempt.check_steps()
         await self._abandon_overruns()
         await self._check_waiting_handlers(time.monotonic() - waited)
         await self._check_waiting_messages()

@@ -55,7 +55,7 @@ class _Row(NamedTuple):
     due: float
     fence: int
     waits: int
-    """1 if it is parked in a wait or a sleep."""
+    """1 if it, or the leader of its debounced batch, is parked in a wait or a sleep."""
     finished: float | None = None
     sent: str | None = None
 
@@ -113,6 +113,8 @@ def _read(tx: Transaction, ids: Collection[str]) -> dict[str, _Session]:
 
 def _pending(session: _Session, subscribers: Subscribers, now: float) -> Iterator[Pending]:
     for row in session.rows:
+        if row.state == "blocked" and row.waits:
+            continue
         if row.state in ("ready", "blocked") and row.due > now and not row.fence:
             yield Pending("delay", row.subject, None, due=row.due)
         elif row.state == "blocked":

@@ -2,8 +2,10 @@
 -- batch: session text
 SELECT w.session, w.id, w.agent, w.subject, w.source, w.time, w.state, w.reason, w.parent, w.due,
     w.fence,
-    CASE WHEN w.state = 'parked' AND EXISTS (
-        SELECT 1 FROM fiamme.waits t WHERE t.handling = w.seq AND t.state = 'open') THEN 1 ELSE 0 END
+    CASE WHEN w.state IN ('parked', 'blocked') AND EXISTS (
+        SELECT 1 FROM fiamme.work l CROSS JOIN fiamme.waits t
+        WHERE l.seq = coalesce(w.batch_id, w.seq) AND l.state = 'parked' AND t.handling = l.seq
+            AND t.state = 'open') THEN 1 ELSE 0 END
 FROM batch CROSS JOIN fiamme.work w WHERE w.session = batch.session;
 
 -- name: state_finished
@@ -15,7 +17,9 @@ FROM batch CROSS JOIN fiamme.inbox i WHERE i.session = batch.session;
 -- The outbox has no index on sessions, so one pass serves them all.
 -- name: state_unsent
 -- batch: session text
-SELECT session, subject, headers, due, owner FROM fiamme.outbox
+SELECT session, subject, headers, coalesce(first_due, due),
+    CASE WHEN first_due IS NULL THEN owner END
+FROM fiamme.outbox
 WHERE internal = 0 AND session IN (SELECT session FROM batch);
 
 -- name: state_dropped

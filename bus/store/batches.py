@@ -6,11 +6,16 @@ The latest message leads the batch. The others stay blocked, and share its outco
 from itertools import takewhile
 from typing import NamedTuple
 
+import msgspec
+
 from fiamme.bus.ledger.database import Row
 from fiamme.bus.ledger.transaction import Transaction, within_budget
 from fiamme.protocols.lifecycle import State
+from fiamme.protocols.replay import CALLS, EFFECT, describe
+from fiamme.protocols.wire import headers
 
-from . import incidents, work
+from . import incidents, journal, work
+from .incidents import Case, Problem
 from .work import Claim, Completion, Work
 
 MOST_MESSAGES = 100
@@ -26,6 +31,8 @@ class _Queued(NamedTuple):
     batch: int | None
     admitted: float
     size: int
+    position: int
+    """When the broker stored it. Replicas may admit a burst in another order."""
 
 
 def leaders(tx: Transaction, numbers: list[Row], quiet: float) -> list[Row]:
@@ -51,14 +58,40 @@ def _leader(tx: Transaction, seq: int, quiet: float) -> int | None:
             tx.run("await_quiet", seq=seq, due=starts)
             return None
         fitting = within_budget([(member.seq, member.size) for member in members], MOST_BYTES)
-        tx.batch("form_batch", fitting, id=seq)
-        leader = members[len(fitting) - 1]
+        members = members[: len(fitting)]
     else:
-        leader = [each for each in queued if each.batch == due.batch][-1]
+        members = [each for each in queued if each.batch == due.batch]
+    leader = max(members, key=lambda member: (member.position, member.seq))
+    if leader.seq != due.batch:
+        tx.batch("form_batch", [(member.seq,) for member in members], id=leader.seq)
+        if due.batch and (act := _act_of(tx, due.batch)):
+            _hold_for_repeat(tx, members, act)
+            return None
     if leader.seq != seq:
         work.step_back(tx, row)
         work.promote(tx, leader.seq)
     return leader.seq
+
+
+def _act_of(tx: Transaction, leader: int) -> str | None:
+    """An act of a cancelled leader's that the next one would repeat."""
+    for record in journal.read(tx, leader).values():
+        is_keyed = record.kind == EFFECT and msgspec.json.decode(record.value)[2]
+        if record.kind in (EFFECT, CALLS) and not is_keyed:
+            return describe(record.key)
+    return None
+
+
+def _hold_for_repeat(tx: Transaction, members: list[_Queued], act: str) -> None:
+    reason = (
+        f"the latest message of its debounced batch was cancelled after {act}; "
+        "resume to handle the rest, which repeats that, or cancel them too"
+    )
+    problem, cases = Problem("diverged", ("batch", str(members[0].batch)), reason), []
+    for row in work.load_all(tx, [(member.seq,) for member in members]):
+        [(subject, block)] = tx.run("batch_headers", seq=row.seq)
+        cases.append(Case(row, headers.read(subject, block), problem))
+    incidents.hold(tx, cases)
 
 
 def earlier_messages(tx: Transaction, claim: Claim) -> list[Row]:

@@ -1,5 +1,6 @@
 -- name: messages_of_key
-SELECT w.seq, w.state, w.handler, w.batch_id, coalesce(w.rank, w.time), length(w.body)
+SELECT w.seq, w.state, w.handler, w.batch_id, coalesce(w.rank, w.time), length(w.body),
+    w.position
 FROM fiamme.work w WHERE w.serial = (SELECT serial FROM fiamme.work WHERE seq = :seq)
 ORDER BY w.seq LIMIT :limit;
 
@@ -16,4 +17,7 @@ WHERE w.serial = :serial AND w.batch_id = :id AND w.seq <> :seq ORDER BY w.seq;
 
 -- name: earlier_bodies
 SELECT w.subject, w.headers, w.body FROM fiamme.work w
-WHERE w.serial = :serial AND w.batch_id = :id AND w.seq <> :seq ORDER BY w.seq;
+WHERE w.serial = :serial AND w.batch_id = :id AND w.seq <> :seq ORDER BY w.position, w.seq;
+
+-- name: batch_headers
+SELECT subject, headers FROM fiamme.work WHERE seq = :seq;

@@ -14,6 +14,7 @@ import msgspec
 from fiamme.bus.ledger.transaction import Transaction
 from fiamme.protocols.calendar.units import Rate
 from fiamme.protocols.flow import Account, Limit, Reservation, Room, fitting
+from fiamme.protocols.replay import AWAITING
 
 from . import attempts, spending
 from .journal import Entries
@@ -241,3 +242,13 @@ def _release(tx: Transaction, releases: list[Release]) -> None:
             cost, tokens = largest.get(scope, (0.0, 0))
             largest[scope] = max(cost, r.cost), max(tokens, r.tokens)
     tx.batch("raise_estimates", sorted((key, *most) for key, most in largest.items()), now=tx.now)
+
+
+def drop_reservation(tx: Transaction, id: str) -> None:
+    tx.run("drop_reservation", id=id)
+
+
+def all_wait_for_calls(tx: Transaction, limit: str) -> bool:
+    """Whether the limit's places are taken, and each by a handler that waits for a sub-task."""
+    waiting = [calls for (calls,) in tx.run("holders_calls", limit=limit, awaiting=AWAITING)]
+    return bool(waiting) and all(waiting)

@@ -12,13 +12,17 @@ ON CONFLICT (id) DO UPDATE SET granted = excluded.granted, since = :now WHERE p.
 -- name: permits_of_sessions
 -- batch: session text
 SELECT p.session, p.cost, p.tokens FROM batch CROSS JOIN fiamme.permits p
-WHERE p.session = batch.session AND p.granted >= 0
+WHERE p.session = batch.session AND p.granted >= 0 AND coalesce(p.cost + p.tokens, 1) > 0
     AND (p.since > :recent OR p.cost IS NOT NULL OR p.tokens IS NOT NULL);
 
 -- name: permits_of_tenants
 -- batch: tenant text
 SELECT p.tenant, p.cost FROM batch CROSS JOIN fiamme.permits p
-WHERE p.tenant = batch.tenant AND p.granted >= 0 AND (p.since > :recent OR p.cost IS NOT NULL);
+WHERE p.tenant = batch.tenant AND p.granted >= 0 AND coalesce(p.cost + p.tokens, 1) > 0
+    AND (p.since > :recent OR p.cost IS NOT NULL);
+
+-- name: drop_reservation
+UPDATE fiamme.permits SET cost = 0, tokens = 0 WHERE id = :id;
 
 -- name: estimates_of
 -- batch: scope text
@@ -93,3 +97,8 @@ DELETE FROM fiamme.estimates WHERE time < :cutoff;
 
 -- name: prune_limit_turns
 DELETE FROM fiamme.limit_turns WHERE time < :cutoff;
+
+-- name: holders_calls
+SELECT (SELECT count(*) FROM fiamme.steps s
+    WHERE s.handling = p.handling AND s.kind = :awaiting AND length(s.value) > 0)
+FROM fiamme.permits p WHERE p.limit_name = :limit AND p.granted = 1;

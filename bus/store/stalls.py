@@ -18,7 +18,9 @@ from . import clock, incidents, journal
 from .incidents import Problem
 from .work import Claim
 
-Cause = Literal["unheard_call", "unheard_message", "no_handler", "retries", "overrun", "overdue"]
+Cause = Literal[
+    "unheard_call", "unheard_message", "no_handler", "retries", "overrun", "long_wait", "overdue"
+]
 
 BATCH = 500
 _LOCK = "stalls", "all"  # no stall may join an incident that is being closed

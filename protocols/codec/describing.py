@@ -103,6 +103,8 @@ class Describer:
             if isinstance(value, defaultdict) and value.default_factory in STANDARD.values():
                 note.factory = name_of(value.default_factory)  # type: ignore[arg-type]
             by_key = {json_key(key): part for key, part in value.items()}
+            if len(by_key) < len(value):
+                raise refusal(path, "has keys that are the same as text, such as 1 and '1'")
             if isinstance(node, dict) and by_key.keys() == node.keys():
                 note.items = _listed(describe(key, by_key[key]) for key in sorted(node))
         elif isinstance(node, list) and len(node) == len(value):

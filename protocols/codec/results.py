@@ -93,7 +93,9 @@ def encode_effect_result(value: object, annotation: object) -> tuple[bytes | Non
         mark = b"" if annotation is Any else _IGNORE_ANNOTATION
         return b"\0".join([data, notes, mark]), None
     with suppress(UsageError):
-        return write_json(value, "result"), "it as plain JSON values"
+        data = write_json(value, "result")
+        stored = data if annotation is Any else b"\0".join([data, b"", _IGNORE_ANNOTATION])
+        return stored, "it as plain JSON values"
     return None, "None"
 
 

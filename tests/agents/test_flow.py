@@ -4,6 +4,7 @@ import asyncio
 import time
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from statistics import median
 
 import pytest
@@ -424,3 +425,106 @@ async def test_a_tenants_table_adds_the_subjects_for_tenants_at_the_start(lite):
     broker = core_of(bus).broker
     info = await broker.jetstream.stream_info(broker.names.stream("default"))
     assert broker.names.subject("default", ">", v2=True) in info["config"]["subjects"]
+
+
+async def incident_of(bus):
+    [incident] = await eventually(bus.incidents)
+    return incident
+
+
+@pytest.mark.parametrize("where", ["inside a step", "under wait_for"])
+async def test_reservations_hold_wherever_the_steps_are(rig, where):
+    paid = []
+
+    async def handle(_, ctx):
+        async def pay():
+            await asyncio.sleep(0.01)
+            paid.append(0.2)
+
+        async def one(n):
+            step = ctx.step(f"pay {n}", pay, reserve={"cost": 0.2})
+            await (step if where == "inside a step" else asyncio.wait_for(step, 60))
+            ctx.spend(cost=0.2)
+
+        async def all_of_them():
+            await asyncio.gather(*map(one, range(20)))
+
+        await (ctx.step("research", all_of_them) if where == "inside a step" else all_of_them())
+
+    async with replicas(rig, agent_with(handle), loops={"max_cost": 0.5}) as bus:
+        await bus.publish("in")
+        assert (await incident_of(bus)).kind == "budget"
+    assert paid == [0.2, 0.2]
+
+
+async def test_a_step_does_not_wait_for_what_the_steps_around_it_hold(rig):
+    async def outer(_, ctx):
+        async def innermost():
+            return await ctx.step("c", partial(ctx.call, "sub", "sub"), limit="q", returns=int)
+
+        inner = partial(ctx.step, "b", innermost, limit="r")
+        return await ctx.step("a", inner, limit="q", reserve={"cost": 0.4}, returns=int)
+
+    agent = agent_with(outer)
+
+    @agent.on("sub")
+    async def sub(_, ctx):
+        return await ctx.step("pay", lambda: 7, reserve={"cost": 0.2})
+
+    limits = {name: {"concurrency": 1} for name in "qr"}
+    async with replicas(rig, agent, loops={"max_cost": 0.5}, limits=limits) as bus:
+        assert await bus.request("in") == 7
+
+
+async def test_a_step_that_hangs_beside_a_waiting_one_times_out(lite):
+    async def handle(_, ctx):
+        hang = asyncio.Event().wait
+        await asyncio.gather(*(ctx.step(str(n), hang, limit="api") for n in range(2)))
+
+    bus = await lite.bus(limits={"api": {"concurrency": 1}})
+    async with bus.running(agent_with(handle, timeout="200ms", attempts=1)):
+        await bus.publish("in")
+        assert "timeout of 200ms" in (await incident_of(bus)).reason
+
+
+async def test_no_more_attempts_wait_under_a_limit_than_the_cap(lite, monkeypatch):
+    monkeypatch.setattr(queue, "MOST_THROTTLED", 20)
+    started, ran = [], []
+
+    async def handle(n, ctx):
+        async def ask():
+            ran.append(len(started) - len(ran))
+
+        started.append(n)
+        await ctx.step("ask", ask, limit="api")
+
+    bus = await lite.bus(limits={"api": {"rate": "1/50ms"}}, worker={"grace": "10ms"})
+    await bus.publish_many("in", range(100))
+    async with bus.running(agent_with(handle, concurrency=16, fair=True)):
+        await eventually(lambda: len(ran) > 10 and max(ran) > 16)
+    assert max(ran) <= 21
+
+
+@pytest.mark.parametrize("key", [None, "order"])
+async def test_a_batch_that_loses_its_leader_repeats_no_effect(rig, key):
+    refunds = []
+
+    async def handle(n, ctx):
+        await ctx.effect("refund", refunds.append, [*ctx.earlier, n], key=key)
+        await ctx.wait("approval", 1)
+
+    async def states():
+        return [(await bus.session(each.session)).state for each in receipts]
+
+    bus, agent = await rig.bus(), agent_with(handle, serial=lambda _: "chat", debounce="50ms")
+    receipts = await bus.publish_many("in", [1, 2, 3])
+    await bus.serve(agent, until_idle=True)
+    assert await states() == ["parked"] * 3
+    await bus.cancel(receipts[2].session)
+    await bus.serve(agent, until_idle=True)
+    assert await states() == ["parked" if key else "held"] * 2 + ["cancelled"]
+    assert refunds == [[1, 2, 3]]
+    if not key:
+        await bus.resume((await incident_of(bus)).id)
+        await bus.serve(agent, until_idle=True)
+        assert refunds == [[1, 2, 3], [1, 2]]

@@ -222,7 +222,7 @@ class Abort(BaseException):
     pass
 
 
-@pytest.mark.parametrize("in_task", [False, True])
+@pytest.mark.parametrize("in_task", [False, True, "gather"])
 @pytest.mark.parametrize(
     "error",
     [Abort(), asyncio.CancelledError(), GeneratorExit(), BaseExceptionGroup("", [SystemExit()]), 3],
@@ -236,6 +236,8 @@ async def test_whatever_a_step_raises_fails_only_its_message(run, error, in_task
     async def handle(_, ctx):
         if not in_task:
             await ctx.step("fail", fail)
+        if in_task == "gather":
+            await asyncio.gather(ctx.step("fail", fail))
         async with asyncio.TaskGroup() as group:
             task = group.create_task(ctx.step("fail", fail))
         task.result()
@@ -278,3 +280,92 @@ async def test_a_caught_exception_whose_class_is_gone_diverges(run):
     await run.until_later("1", handle)
     gone.__qualname__ = "Renamed"
     assert await run.on("2", handle) == ["diverged"]
+
+
+@pytest.mark.parametrize("error", [KeyError("stock"), StatusError(503)])
+@pytest.mark.parametrize("first", ["result", "failure"])
+async def test_a_failure_keeps_its_place_among_results(run, first, error):
+    async def give(what):
+        await asyncio.sleep(0.01 if what == first else 0.1)
+        if what == "failure":
+            raise error
+        return what
+
+    async def handle(_, ctx):
+        tasks = [asyncio.create_task(ctx.step(w, give, w)) for w in ("result", "failure")]
+        [winner], _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.gather(*tasks, return_exceptions=True)
+        what = "failure" if winner.exception() else "result"
+        await ctx.effect(what, run.act, what)
+
+    await run.until_later("1", handle)
+    assert await run.on("1", handle) == []
+    assert run.log == [first]
+
+
+class Slotted(Exception):
+    __slots__ = ("code",)
+
+
+@pytest.mark.parametrize("detail", ["cause", "slot"])
+async def test_a_branch_on_an_exceptions_cause_or_slot_is_taken_again(run, detail):
+    def book():
+        if detail == "cause":
+            raise RuntimeError("no booking") from TimeoutError()
+        (error := Slotted()).code = 408
+        raise error
+
+    async def handle(_, ctx):
+        try:
+            await ctx.step("book", book)
+        except Exception as error:
+            timed_out = isinstance(error.__cause__, TimeoutError) or hasattr(error, "code")
+            what = "rebook" if timed_out else "refund"
+            await ctx.effect(what, run.act, what)
+
+    await run.until_later("1", handle)
+    assert await run.on("1", handle) == []
+    assert run.log == ["rebook"]
+
+
+@pytest.mark.parametrize(
+    ("payees", "incidents", "paid"),
+    [
+        (["tax", "seller"], ["diverged"], ["seller"]),
+        (["the seller", "courier"], [], ["seller", "courier"]),
+    ],
+)
+async def test_a_deploy_that_shifts_numbered_effects_repeats_none(run, payees, incidents, paid):
+    def paying(payees):
+        async def handle(_, ctx):
+            for number, payee in enumerate(payees):
+                await ctx.effect(f"pay {number}", run.act, payee)
+
+        return handle
+
+    await run.until_later("1", paying(["seller"]))
+    assert await run.on("2", paying(payees)) == incidents
+    assert run.log == paid
+
+
+@pytest.mark.parametrize("kind", ["step", "wait"])
+async def test_results_that_are_ready_together_arrive_the_same_in_a_replay(run, kind):
+    seen = []
+
+    async def give():
+        return 1
+
+    async def handle(_, ctx):
+        start = ctx.step if kind == "step" else lambda name, _: ctx.wait(name, 1)
+        tasks = {asyncio.create_task(start(name, give)): name for name in ("approve", "withdraw")}
+        done, rest = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in rest:
+            task.cancel()
+        seen.append(sorted(tasks[task] for task in done))
+        await ctx.effect(seen[-1][-1], run.act, seen[-1][-1])
+
+    for name in ("withdraw", "approve"):
+        await run.bus.signal(name, 1)
+    await run.until_later("1", handle)
+    assert await run.on("1", handle) == []
+    assert seen[0] == seen[-1] and len(run.log) == 1

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from fiamme import Agent, NoAnswer, UsageError
-from fiamme.agents.context import calls
+from fiamme.agents.context import call_exchange
 from fiamme.agents.worker import queue
 from fiamme.agents.worker.worker import Options
 from fiamme.bus.store.pruning import prune
@@ -420,7 +420,7 @@ async def test_a_session_that_is_cancelled_just_before_parking_is_not_parked(lit
 
 async def test_callers_that_do_not_fit_in_memory_wait_in_the_ledger(lite, monkeypatch):
     monkeypatch.setattr(queue, "MOST_SUSPENDED_BYTES", 2500)
-    monkeypatch.setattr(calls, "LONGEST_PARK", 0.5)
+    monkeypatch.setattr(call_exchange, "LONGEST_PARK", 0.5)
     bus, (helper, asked), waiting = await lite.bus(), lite.listener("help"), set()
 
     async def handle(text, ctx):

@@ -2,10 +2,12 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
 from fiamme import Agent, Bus, NoAnswer, Retry, TaskFailed
+from fiamme.agents.attempt import stalls
 from fiamme.agents.worker import delivery_check, watchdog
 from fiamme.client import core_of
 from tests.support import eventually
@@ -18,6 +20,7 @@ def quick_checks(monkeypatch):
     monkeypatch.setattr(watchdog, "OVERRUN_SECONDS", 0.1)
     monkeypatch.setattr(delivery_check, "CHECK_SECONDS", 0.05)
     monkeypatch.setattr(delivery_check, "UNHEARD_SECONDS", 0.2)
+    monkeypatch.setattr(stalls, "LONG_WAIT_SECONDS", 0.2)
 
 
 def caller(results, **options):
@@ -324,3 +327,70 @@ async def test_a_sub_task_fails_at_once_if_its_caller_holds_its_effects_key(rig,
         await bus.publish("outer")
         [result] = await eventually(lambda: results)
     assert ("paid" if key == "another" else "is running in a caller") in result
+
+
+async def open_kinds(bus):
+    return [incident.kind for incident in await bus.incidents()]
+
+
+async def test_a_step_that_keeps_a_limit_from_its_own_sub_task_is_reported(rig):
+    bus, agent = await rig.bus(limits={"llm": {"concurrency": 1}}), Agent("a")
+
+    @agent.on("outer")
+    async def outer(_, ctx):
+        await ctx.step("ask", partial(ctx.call, "c", "inner", 1), limit="llm", returns=int)
+
+    @agent.on("inner")
+    async def inner(_, ctx):
+        return await ctx.step("ask", lambda: 1, limit="llm")
+
+    async with bus.running(agent):
+        receipt = await bus.publish("outer")
+        [incident] = await eventually(bus.incidents)
+        assert (incident.kind, incident.evidence["cause"]) == ("unattended", "long_wait")
+        assert "'llm'" in incident.reason
+        await bus.cancel(receipt.session)
+        await eventually(lambda: none_open(bus))
+
+
+async def test_a_long_wait_for_an_effects_key_is_reported_until_it_ends(rig):
+    bus, agent, go = await rig.bus(), Agent("a"), asyncio.Event()
+
+    @agent.on("job")
+    async def job(_, ctx):
+        await ctx.effect("provision", go.wait, key="acme")
+
+    async with bus.running(agent):
+        await bus.publish_many("job", [1, 2])
+        try:
+            assert await eventually(lambda: open_kinds(bus)) == ["unattended"]
+        finally:
+            go.set()
+        await eventually(lambda: none_open(bus))
+
+
+async def test_an_effect_that_ignores_its_cancellation_is_in_doubt_until_it_ends(rig):
+    bus, agent, go, calls = await rig.bus(), Agent("a"), asyncio.Event(), []
+
+    async def stubborn():
+        calls.append(1)
+        while not go.is_set():
+            with suppress(asyncio.CancelledError):
+                await go.wait()
+        return "paid"
+
+    @agent.on("job", timeout="50ms")
+    async def job(_, ctx):
+        return await ctx.effect("pay", stubborn)
+
+    async def in_doubt():
+        return "in_doubt" in await open_kinds(bus)
+
+    async with bus.running(agent):
+        receipt = await bus.publish("job", key=1)
+        try:
+            await eventually(in_doubt)
+        finally:
+            go.set()
+        await eventually(lambda: none_open(bus))
+        assert (await bus.result(receipt.session), calls) == ("paid", [1])

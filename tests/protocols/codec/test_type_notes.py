@@ -170,3 +170,20 @@ def test_a_nested_union_from_another_client_is_decoded_by_its_fields():
     assert decode(b'{"things":[{"litres":1},{"name":"Tom"}]}', JSON) == Home([Bowl(1), Cat("Tom")])
     with pytest.raises(InvalidPayload, match=r"\$\.things\[0\]"):
         decode(b'{"things":[{"litres":"x"}]}', JSON)
+
+
+def test_keys_that_json_would_merge_are_refused():
+    with pytest.raises(UsageError, match="the same as text"):
+        encode_payload({"counts": {1: "a", "1": "b"}})
+
+
+def test_an_effects_result_that_its_class_would_change_comes_back_plain():
+    @dataclasses.dataclass
+    class Receipt:
+        cents: int
+
+        def __post_init__(self):
+            self.cents *= 100
+
+    stored, instead = encode_effect_result(Receipt(3), Receipt)
+    assert instead and decode_effect_result(stored, Receipt) == {"cents": 300}
