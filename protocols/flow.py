@@ -67,22 +67,31 @@ class Account(Struct):
     """By the steps that gave a reservation."""
     unknown: int = 0
     """How many steps gave none."""
-    steps: int = 0
+    working: int = 0
+    waiting: int = 0
+    """How many steps wait for inner steps or sub-tasks."""
     estimate: float = 0.0
     """The most that one step has reported. It stands in for an unknown reservation."""
 
-    def judge(self, limit: float, wanted: float | None) -> Literal["go", "wait", "over"]:
-        """An estimate can make steps take turns, but only real figures put a step over."""
+    def judge(
+        self, limit: float, wanted: float | None, is_nested: bool = False
+    ) -> Literal["go", "wait", "over"]:
+        """An estimate can make steps take turns, but only real figures put a step over.
+
+        A nested step does not wait for steps that may be waiting for it.
+        """
         under_way = self.reserved + self.unknown * self.estimate
         total = self.used + under_way + (self.estimate if wanted is None else wanted)
         if self.used < limit and total <= limit * (1 + _ROUNDING):
             return "go"
-        if self.steps:
+        if self.working or (self.waiting and not is_nested):
             return "wait"
-        return "go" if wanted is None and self.used < limit else "over"
+        known = self.used + self.reserved + (wanted or 0.0)
+        return "go" if self.used < limit and known <= limit * (1 + _ROUNDING) else "over"
 
-    def add(self, wanted: float | None) -> None:
-        self.steps += 1
+    def add(self, wanted: float | None, is_waiting: bool = False) -> None:
+        self.waiting += is_waiting
+        self.working += not is_waiting
         self.unknown += wanted is None
         self.reserved += wanted or 0.0
 

@@ -52,8 +52,12 @@ class Record(NamedTuple):
             return self.started >= other.finished
         return self.follows >= other.position
 
+    @property
+    def enclosing(self) -> list[str]:
+        return [line for line in (self.digest or "").split("\n") if line and line[0] != "="]
+
     def is_inside(self, outer: Key) -> bool:
-        return describe(outer) in (self.digest or "").split("\n")
+        return describe(outer) in self.enclosing
 
     def is_from_other_code(self, version: str) -> bool:
         return self.version not in (None, version)

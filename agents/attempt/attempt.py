@@ -237,16 +237,16 @@ class Attempt:
         if self._waits == 1:
             self._deadline.pause()
             self.slot.suspend()
-        try:
-            with not_working():
-                yield
-        finally:
+        with not_working():
             try:
-                if self._waits == 1 and self.in_handler and not self.interruption:
-                    await self.acquire_slot()
+                yield
             finally:
-                self._waits -= 1
-                if self._waits:  # another wait began while this one queued for a slot
-                    self.slot.suspend()
-                elif self.in_handler:
-                    self.start_timeout()
+                try:
+                    if self._waits == 1 and self.in_handler and not self.interruption:
+                        await self.acquire_slot()
+                finally:
+                    self._waits -= 1
+                    if self._waits:  # another wait began while this one queued for a slot
+                        self.slot.suspend()
+                    elif self.in_handler:
+                        self.start_timeout()

@@ -10,6 +10,8 @@ import msgspec
 from fiamme.agents.errors import Reject, Retry
 from fiamme.protocols.text import printable
 
+from .order import Place
+
 LARGEST_VALUE = 16 * 1024
 MOST_CAUSES = 5
 
@@ -28,8 +30,8 @@ class Failure(msgspec.Struct):
     whole: bool = False
     """`rebuild` gives an exception with the same text and attributes."""
     cause: "Failure | None" = None
-    after: int | None = None
-    """The position of the latest result that had reached the handler when this failure did."""
+    places: list[Place] = []
+    """Of each time, unless the operation was inside another."""
 
     @classmethod
     def of(

@@ -5,10 +5,10 @@ docs/deploys.md states the rules.
 
 import asyncio
 import contextlib
+import re
 import time
-from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
@@ -24,11 +24,10 @@ from .failures import Failure, raises_again
 from .interruptions import Interruption
 from .journal import Journal
 from .operations import Operations, inside
+from .order import Order, Place, let_others_run
 
 GRACE_SECONDS = 1.0
 LONGEST_LEAD = 30.0
-TURNS_BETWEEN_RESULTS = 10
-"""Turns of the event loop in which a result can wake every task that waits for it."""
 SHOWN = 200
 
 
@@ -57,39 +56,35 @@ class Visit:
     started: float
     follows: int | None
     """None inside a step or an effect. A replay may skip those, so they have no position."""
-    returned: asyncio.Event | None = None
-    """Set up if its result has a new position."""
-    previous: asyncio.Event | None = None
-    """The `returned` of the new result before it, if the two overlapped."""
+    place: Place | None = None
+    """Its result's."""
+    failure_place: Place | None = None
 
 
 class Replay:
     def __init__(self, host: Host, version: str, signature: tuple[str, ...]) -> None:
         self._host, self._version, self._signature = host, version, signature
         self._records: dict[Key, Record] = {}
-        self._by_position: list[tuple[int, Key]] = []
-        self._last_position = self._delivered = 0
+        self._order = Order(self._until_set)
         self._reached: defaultdict[Key, asyncio.Event] = defaultdict(asyncio.Event)
         self._returned: defaultdict[Key, asyncio.Event] = defaultdict(asyncio.Event)
-        self._queued: set[Key] = set()
-        """Stored results that wait for their turn to be returned."""
-        self._latest: asyncio.Event | None = None
         self._path: list[Key] = []
         self.active = self.activity = 0
         """How many operations are under way, and how often one has begun or ended."""
         self._required: list[tuple[Record, str]] = []
         """The recorded acts that must be reached before a new one begins, each with the reason."""
         self._enclosing: dict[Key, str] = {}
-        self._inner_acts: list[Record] = []
+        self._inner_acts: defaultdict[str, list[Key]] = defaultdict(list)
+        """The recorded acts inside each step or effect."""
         self._shifted_before: Record | None = None
         """The act that kept a step with changed arguments from running again."""
         self._failed: Counter[Key] = Counter()
         self._caught: dict[Key, tuple[BaseException, float | None]] = {}
-        self._failed_after: dict[Key, int] = {}
+        self._failure_places: defaultdict[Key, list[Place]] = defaultdict(list)
         self._failures: dict[Key, Failure] = {}
         self._unsaved_failures: set[Key] = set()
-        self._moved_arguments: dict[str, Record] = {}
-        """The recorded arguments of effects that this attempt has reached with others."""
+        self._moved_arguments: dict[tuple[str, str], Key] = {}
+        """Effects that were reached with other arguments, by unnumbered name and old arguments."""
         self._inexact: Key | None = None
         """A step whose failure was not repeated exactly, so the handler may take another branch."""
 
@@ -98,7 +93,8 @@ class Replay:
         """Surrounds a step or an act. Repeats a recorded failure, and keeps the recorded order."""
         await self._load()
         key, outer = (kind, name), inside.get()
-        visit = Visit(key, self._records.get(key), time.time(), None if outer else self._delivered)
+        follows = None if outer else self._order.delivered
+        visit = Visit(key, self._records.get(key), time.time(), follows)
         if outer:
             outer_key = outer.kind, effect_name(outer.name, outer.key)
             self._enclosing[key] = replay.enclosing(outer_key, self._enclosing.get(outer_key))
@@ -107,28 +103,30 @@ class Replay:
         alone, visits = not self.active, len(self._path)
         self.active, self.activity = self.active + 1, self.activity + 1
         try:
-            failure = await self._repeat_failure(key)
+            failure = await self._repeat_failure(visit)
+            if not (failure or outer) and visit.record and visit.record.position:
+                visit.place = self._order.begin(_place_of(visit.record))
             yield visit
             if failure:
                 raise failure.rebuild() or self._diverge_from(key, failure)
-            if outer:
-                return
             alone = alone and visits == len(self._path)
-            if kind in ACTS and visit.record and visit.record.position is None and not alone:
+            is_unplaced = kind in ACTS and not (outer or alone or visit.place)
+            if is_unplaced and visit.record:
                 self._save(visit, visit.record._replace(position=self._next_position(visit)))
-            await self._wait_for_turn(visit)
+            if visit.place:
+                await self._order.wait_for_turn(visit.place)
+                self._order.leave(visit.place, delivered=True)
         except BaseException as error:
-            self._note_failure(visit, error)
+            self._order.leave(visit.place)
+            await self._note_failure(visit, error)
             raise
         finally:
+            self._order.leave(visit.failure_place)
             self.active, self.activity = self.active - 1, self.activity + 1
-            if visit.returned:
-                visit.returned.set()
             if key in self._records or key in self._failures:
                 self._returned[key].set()
-                for act in self._inner_acts:
-                    if act.is_inside(key):
-                        self.reach(act.key)
+                for act in self._inner_acts.get(describe(key), ()):
+                    self.reach(act)
 
     def times_failed(self, key: Key) -> int:
         return self._failed[key]
@@ -193,13 +191,14 @@ class Replay:
 
     def _check_arguments(self, visit: Visit, arguments: str) -> None:
         """A deploy that inserts a numbered effect gives the later ones each other's names."""
+        unnumbered = re.sub(r"\d+", "", visit.key[1])
         if record := visit.record:
             if self.is_from_other_code(record) and record.arguments not in (None, arguments):
-                self._moved_arguments[record.arguments or ""] = record
-        elif moved := self._moved_arguments.get(arguments):
+                self._moved_arguments[unnumbered, record.arguments or ""] = record.key
+        elif moved := self._moved_arguments.get((unnumbered, arguments)):
             self.diverge(
                 f"{describe(visit.key)} is new, but has the arguments that the recorded "
-                f"{describe(moved.key)} had, so the names have shifted"
+                f"{describe(moved)} had, so the names have shifted"
             )
 
     def is_from_other_code(self, record: Record) -> bool:
@@ -234,18 +233,26 @@ class Replay:
         records = await self._host.journal.records()
         if records and not self._records:
             self._records = records
-            placed = [(r.position, key) for key, r in records.items() if r.position]
-            self._by_position = sorted(placed)
-            self._last_position = max([0, *(position for position, _ in placed)])
             for record in records.values():
                 if record.kind in ACTS:
-                    if record.digest:
-                        self._inner_acts.append(record)
+                    for outer in record.enclosing:
+                        self._inner_acts[outer].append(record.key)
                     if self.is_from_other_code(record):
                         self._required.append((record, "it may be the same act under a new name"))
                 elif record.kind == FAILURE and record.value:
                     kind, _, name = record.name.partition(" ")
                     self._failures[kind, name] = msgspec.json.decode(record.value, type=Failure)
+            highest = max(max(r.position or 0, r.follows or 0) for r in records.values())
+            self._order.load(self._recorded_places(), highest)
+
+    def _recorded_places(self) -> Iterator[Place]:
+        """A result that was cancelled before its turn never reached the handler."""
+        for failure in self._failures.values():
+            yield from failure.places
+        for key, record in self._records.items():
+            failed = self._failures[key].places if key in self._failures else []
+            if record.position and not (failed and failed[-1].position > record.position):
+                yield _place_of(record)
 
     def _may_revise(self, record: Record) -> bool:
         return self.is_from_other_code(record) or record.resumed == "failed"
@@ -260,69 +267,31 @@ class Replay:
         self._host.journal.add_record(record)
 
     def _next_position(self, visit: Visit) -> int:
-        if self._last_position > (visit.follows or 0):
-            visit.previous = self._latest
-        visit.returned = self._latest = asyncio.Event()
-        self._last_position += 1
-        return self._last_position
-
-    async def _wait_for_turn(self, visit: Visit) -> None:
-        """Results that overlapped reach the handler one at a time, the same in every attempt."""
-        record = visit.record
-        if record is None or record.position is None:
-            return
-        if visit.returned:
-            for key in list(self._queued):
-                await self._returned[key].wait()
-            if visit.previous:
-                await visit.previous.wait()
-                await _let_others_run()
-        elif index := bisect_left(self._by_position, (record.position,)):
-            position, key = self._by_position[index - 1]
-            if position > (record.follows or 0):
-                self._queued.add(visit.key)
-                try:
-                    await self.until_returned(key)
-                finally:
-                    self._queued.discard(visit.key)
-        if self._failures and not visit.returned:
-            await self._let_failures_go_first(visit.key, record.position)
-        self._delivered = max(self._delivered, record.position)
-
-    async def _let_failures_go_first(self, key: Key, position: int) -> None:
-        earlier = [k for k, f in self._failures.items() if k != key and f.after == position - 1]
-        if earlier:
-            await _let_others_run()
-            for failed in [each for each in earlier if self._reached[each].is_set()]:
-                await self._returned[failed].wait()
-            await _let_others_run()
-
-    async def _let_results_go_first(self, key: Key, failure: Failure) -> None:
-        """Only the last of an operation's failures has a recorded place."""
-        index = bisect_left(self._by_position, ((failure.after or 0) + 1,))
-        if index and self._failed[key] == failure.times - 1:
-            await self.until_returned(self._by_position[index - 1][1])
+        visit.place = self._order.new(visit.follows or 0, visit.started - self._host.started)
+        return visit.place.position
 
     async def until_returned(self, key: Key) -> None:
         """Wait until the handler has a recorded operation's result, unless it never reaches it."""
         if key in self._records and await self._until_reached(self._records[key]):
             await self._returned[key].wait()
-        await _let_others_run()
+        await let_others_run()
 
     async def _require(self, act: Record, what: str, why: str) -> None:
         if not await self._until_reached(act):
             self.diverge(f"{what} the recorded {describe(act.key)}: {why}")
 
     async def _until_reached(self, record: Record) -> bool:
-        """False once the replay can go no further without having reached the record.
+        return await self._until_set(self._reached[record.key], record.lead or 0)
+
+    async def _until_set(self, reached: asyncio.Event, lead: float) -> bool:
+        """False once the replay can go no further without having reached an operation.
 
         Another task of the handler may be on its way there. It gets as long as it took before.
         """
-        reached = self._reached[record.key]
-        await _let_others_run(until=reached.is_set)
+        await let_others_run(until=reached.is_set)
         if reached.is_set():
             return True
-        deadline = self._host.started + min(1.5 * (record.lead or 0), LONGEST_LEAD) + GRACE_SECONDS
+        deadline = self._host.started + min(1.5 * lead, LONGEST_LEAD) + GRACE_SECONDS
         async with self._host.suspended():
             while not reached.is_set() and time.time() < deadline:
                 with contextlib.suppress(TimeoutError):
@@ -331,24 +300,32 @@ class Replay:
                     deadline = max(deadline, time.time() + GRACE_SECONDS)
         return reached.is_set()
 
-    async def _repeat_failure(self, key: Key) -> Failure | None:
+    async def _repeat_failure(self, visit: Visit) -> Failure | None:
         """Fail as the operation did before the handler acted on it.
 
         A step whose exception was not stored whole runs again, in case it raises a real one.
         Its failure is then returned. If a later try had succeeded before the act, that stands.
         """
-        failure = self._failures.get(key)
+        key, failure = visit.key, self._failures.get(visit.key)
         if failure is None or self._failed[key] >= failure.times:
             return None
+        step, act = self._records.get(key), self._records.get(failure.act)
+        has_succeeded = key[0] == STEP and step and act and act.is_after(step)
+        is_cancelled = failure.cancelled_after is not None
+        is_skipped = has_succeeded and not (failure.whole or is_cancelled)
+        for place in failure.places[self._failed[key] :][: None if is_skipped else 1]:
+            visit.failure_place = self._order.begin(place)
+            await self._order.wait_for_turn(place)
+            if is_skipped:
+                self._order.leave(place)
+                visit.failure_place = None
         if failure.cancelled_after is not None:
             await asyncio.sleep(1.5 * failure.cancelled_after + GRACE_SECONDS)
             self._diverge_from(key, failure)
-        await self._let_results_go_first(key, failure)
         if not failure.whole:
             self._require_all_acts(key)
             if key[0] == STEP:
-                step, act = self._records.get(key), self._records.get(failure.act)
-                return None if step and act and act.is_after(step) else failure
+                return None if is_skipped else failure
         raise failure.rebuild() or self._diverge_from(key, failure)
 
     def _require_all_acts(self, failed: Key) -> None:
@@ -357,22 +334,29 @@ class Replay:
             acts = (record for record in self._records.values() if record.kind in ACTS)
             self._required += [(act, why) for act in acts if act.resumed != "diverged"]
 
-    def _note_failure(self, visit: Visit, error: BaseException) -> None:
+    async def _note_failure(self, visit: Visit, error: BaseException) -> None:
         if self._host.interruption or isinstance(error, Interrupted):
             return
         key, task = visit.key, asyncio.current_task()
         cancelled = isinstance(error, asyncio.CancelledError) and task and task.cancelling()
         self._failed[key] += 1
         self._caught[key] = error, max(time.time() - visit.started, 1e-6) if cancelled else None
-        if visit.follows is not None and not cancelled:
-            self._failed_after[key] = self._delivered
         if key not in self._failures or self._failed[key] > self._failures[key].times:
             self._unsaved_failures.add(key)
+        if visit.follows is not None:
+            is_new, lead = not visit.failure_place, visit.started - self._host.started
+            queues = is_new and not cancelled
+            place = visit.failure_place or self._order.new(visit.follows, lead, queues=queues)
+            visit.failure_place = place
+            self._failure_places[key].append(place)
+            if queues:
+                await self._order.wait_for_turn(place)
+            self._order.leave(place, delivered=True)
 
     def _save_failure(self, key: Key, act: Key) -> None:
         error, cancelled_after = self._caught[key]
         failure = self._failures[key] = Failure.of(error, act, self._failed[key])
-        failure.cancelled_after, failure.after = cancelled_after, self._failed_after.get(key)
+        failure.cancelled_after, failure.places = cancelled_after, [*self._failure_places[key]]
         self._host.journal.add(FAILURE, " ".join(key), msgspec.json.encode(failure))
 
     def _diverge_from(self, key: Key, failure: Failure) -> NoReturn:
@@ -397,8 +381,5 @@ def _after_failure(key: Key, failure: Failure) -> str:
     )
 
 
-async def _let_others_run(until: Callable[[], bool] = lambda: False) -> None:
-    for _ in range(TURNS_BETWEEN_RESULTS):
-        if until():
-            return
-        await asyncio.sleep(0)
+def _place_of(record: Record) -> Place:
+    return Place(record.position or 0, record.follows or 0, record.lead or 0.0)

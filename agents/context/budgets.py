@@ -11,7 +11,7 @@ from fiamme.bus.store.incidents import Problem
 from fiamme.bus.store.permits import Budget, Over
 from fiamme.bus.store.spending import Spent
 from fiamme.protocols.calendar.periods import Period, period_at
-from fiamme.protocols.loops.budgets import over_with_reservation
+from fiamme.protocols.loops.budgets import over_with_reservation, reservations
 from fiamme.protocols.settings.model import Settings, table_key
 
 
@@ -27,7 +27,7 @@ async def check_tenant(attempt: Attempt, budget: Budget) -> None:
     key = budget.period, attempt.claim.envelope.tenant or ""
     spent = await attempt.services.ledger.write(partial(spending.of_tenants, keys=[key]))
     if spent.get(key, 0.0) >= budget.amount:
-        refuse(attempt, Over(budget, spent[key]), None)
+        refuse(attempt, Over(budget, spent[key], 0.0), None)
 
 
 def by_period(attempt: Attempt, tokens: int, cost: float) -> list[Spent]:
@@ -43,7 +43,7 @@ def by_period(attempt: Attempt, tokens: int, cost: float) -> list[Spent]:
 def refuse(attempt: Attempt, over: Over, wanted: float | None) -> NoReturn:
     budget, settings = over.budget, attempt.services.settings
     if budget.rule != "tenant":
-        breach = over_with_reservation(budget.rule, budget.amount, over.used, wanted)
+        breach = over_with_reservation(budget.rule, budget.amount, over.used, wanted, over.reserved)
         attempt.interrupt(attempt.guard.hold_for(breach))
     tenant = attempt.claim.envelope.tenant or ""
     allowance = settings.tenant_limits(tenant).max_cost
@@ -53,7 +53,7 @@ def refuse(attempt: Attempt, over: Over, wanted: float | None) -> NoReturn:
         attempt.interrupt(Postpone())
     reason = f"tenant {tenant} has cost {over.used:g} of {budget.amount:g} in {period.label}"
     if wanted and over.used < budget.amount:
-        reason += f", and a step reserves {wanted:g} more"
+        reason += f", {reservations(wanted, over.reserved)}"
     line = f'max_cost = "{max(budget.amount, wanted or 0) * 2:g}/{allowance.period}"'
     evidence = {
         "rule": "tenant_max_cost",

@@ -92,7 +92,7 @@ class CallGroup:
                 attempt.journal.count_reentry()
             deadline = self._timeout and self._timeouts.start(self._name) + self._timeout
             if permit := current_permit.get():
-                permit.give_way()
+                permit.mark_waiting()
             attempt.journal.add(AWAITING, self._name, self._subject.encode())
             await attempt.save()
             async with attempt.suspended():

@@ -32,6 +32,7 @@ class Permit:
 
     _ticket: Ticket | None = None
     _thread: asyncio.Future[Any] | None = None
+    _is_waiting = False
     _cost, _tokens, _began = 0.0, 0, 0.0
 
     def __init__(
@@ -56,12 +57,13 @@ class Permit:
         budgets = []
         if not inside.get() or (self._reserves and not any(o._reserves for o in outers)):
             budgets = self._budgets()
-            if self._outer and budgets:
-                self._outer.give_way()
         if limit or budgets:
             attempt = self._attempt
+            if self._outer:
+                self._outer.mark_waiting()
             id, fair = attempt.services.dispatcher.new_id(), attempt.handler.fair
             self._ticket = Ticket(id, attempt.claim, limit, fair, self._reservation, budgets)
+            self._ticket.is_nested = bool(inside.get() or attempt.claim.envelope.chain.scopes)
             try:
                 await self._acquire(self._ticket)
             except BaseException:
@@ -97,12 +99,12 @@ class Permit:
         else:
             self.release()
 
-    def give_way(self) -> None:
-        """The step waits for other steps, so they must not wait for its reservation."""
+    def mark_waiting(self) -> None:
+        """The step waits for inner steps or sub-tasks, so those must not wait for it to end."""
         for permit in (self, *self._outers()):
-            if (ticket := permit._ticket) and ticket.budgets:
-                ticket.budgets = []
-                write = partial(permits.drop_reservation, id=ticket.id)
+            if (ticket := permit._ticket) and ticket.budgets and not permit._is_waiting:
+                permit._is_waiting = True
+                write = partial(permits.mark_waiting, id=ticket.id)
                 unawaited(self._attempt.services.ledger.write(write))
 
     def _outers(self) -> list["Permit"]:
@@ -176,7 +178,11 @@ class Permit:
 
     def _reported_if_deadlocked(self, ticket: Ticket) -> AbstractContextManager[None]:
         """Only a message that another can wait for may be part of a deadlock."""
-        claim = ticket.claim
+        claim, limits = ticket.claim, self._attempt.services.settings.limits
+        holds_limit = any(outer._name for outer in self._outers())
+        if holds_limit and ticket.limit and limits[ticket.limit].concurrency:
+            reason = f"a step that holds one limit waits for the step that has {ticket.limit!r}"
+            return reported_if_long(self._attempt, reason, ticket.id)
         if not (ticket.limit and (claim.envelope.chain.scopes or claim.serial or held_keys.get())):
             return nullcontext()
         reason = f"each place under the limit {ticket.limit!r} has a step that waits for a sub-task"

@@ -39,6 +39,8 @@ class Ticket(msgspec.Struct, eq=False):
     fair: bool
     reservation: Reservation
     budgets: list[Budget]
+    is_nested: bool = False
+    """Another step may be waiting for this one: it is inside a step, or in a sub-task."""
 
     def wants(self, budget: Budget) -> float | None:
         return self.reservation.tokens if budget.rule == "max_tokens" else self.reservation.cost
@@ -51,6 +53,8 @@ class Ticket(msgspec.Struct, eq=False):
 class Over(NamedTuple):
     budget: Budget
     used: float
+    reserved: float
+    """By steps that wait for inner steps or sub-tasks."""
 
 
 class Round(msgspec.Struct):
@@ -124,12 +128,12 @@ def _within_budgets(
     waiting: set[tuple[str, str]] = set()
     for ticket in tickets:
         keys = {(ticket.scope(budget), budget.rule): budget for budget in ticket.budgets}
-        if keys.keys() & waiting:
+        if keys.keys() & waiting and not ticket.is_nested:
             continue  # so that a large reservation gets its turn
         for key, budget in keys.items():
-            answer = accounts[key].judge(budget.amount, ticket.wants(budget))
+            answer = accounts[key].judge(budget.amount, ticket.wants(budget), ticket.is_nested)
             if answer == "over":
-                round.over[ticket.id] = Over(budget, accounts[key].used)
+                round.over[ticket.id] = Over(budget, accounts[key].used, accounts[key].reserved)
                 break
             if answer == "wait":
                 waiting.add(key)
@@ -166,11 +170,11 @@ def _accounts(
         if started == begun[session]:
             accounts[session, "max_cost"].used = cost
             accounts[session, "max_tokens"].used = tokens
-    for session, cost, tokens in of_sessions():
-        accounts[session, "max_cost"].add(cost)
-        accounts[session, "max_tokens"].add(tokens)
-    for tenant, cost in of_tenants():
-        accounts[f"{periods[tenant]} {tenant}", "tenant"].add(cost)
+    for session, cost, tokens, waits in of_sessions():
+        accounts[session, "max_cost"].add(cost, waits)
+        accounts[session, "max_tokens"].add(tokens, waits)
+    for tenant, cost, waits in of_tenants():
+        accounts[f"{periods[tenant]} {tenant}", "tenant"].add(cost, waits)
     for scope, cost, tokens in estimates():
         accounts[scope, "max_cost" if scope in begun else "tenant"].estimate = cost
         accounts[scope, "max_tokens"].estimate = tokens
@@ -244,8 +248,8 @@ def _release(tx: Transaction, releases: list[Release]) -> None:
     tx.batch("raise_estimates", sorted((key, *most) for key, most in largest.items()), now=tx.now)
 
 
-def drop_reservation(tx: Transaction, id: str) -> None:
-    tx.run("drop_reservation", id=id)
+def mark_waiting(tx: Transaction, id: str) -> None:
+    tx.run("mark_permit_waiting", id=id)
 
 
 def all_wait_for_calls(tx: Transaction, limit: str) -> bool:

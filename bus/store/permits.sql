@@ -11,18 +11,18 @@ ON CONFLICT (id) DO UPDATE SET granted = excluded.granted, since = :now WHERE p.
 -- A step with no reservation that has run for very long may be waiting for the others.
 -- name: permits_of_sessions
 -- batch: session text
-SELECT p.session, p.cost, p.tokens FROM batch CROSS JOIN fiamme.permits p
-WHERE p.session = batch.session AND p.granted >= 0 AND coalesce(p.cost + p.tokens, 1) > 0
+SELECT p.session, p.cost, p.tokens, p.waiting FROM batch CROSS JOIN fiamme.permits p
+WHERE p.session = batch.session AND p.granted >= 0
     AND (p.since > :recent OR p.cost IS NOT NULL OR p.tokens IS NOT NULL);
 
 -- name: permits_of_tenants
 -- batch: tenant text
-SELECT p.tenant, p.cost FROM batch CROSS JOIN fiamme.permits p
-WHERE p.tenant = batch.tenant AND p.granted >= 0 AND coalesce(p.cost + p.tokens, 1) > 0
+SELECT p.tenant, p.cost, p.waiting FROM batch CROSS JOIN fiamme.permits p
+WHERE p.tenant = batch.tenant AND p.granted >= 0
     AND (p.since > :recent OR p.cost IS NOT NULL);
 
--- name: drop_reservation
-UPDATE fiamme.permits SET cost = 0, tokens = 0 WHERE id = :id;
+-- name: mark_permit_waiting
+UPDATE fiamme.permits SET waiting = 1 WHERE id = :id;
 
 -- name: estimates_of
 -- batch: scope text

@@ -51,12 +51,20 @@ def check_spending(limits: LoopLimits, usage: Usage, age: float) -> Breach | Non
     return None
 
 
-def over_with_reservation(rule: str, limit: float, used: float, wanted: float | None) -> Breach:
+def over_with_reservation(
+    rule: str, limit: float, used: float, wanted: float | None, reserved: float
+) -> Breach:
     """For a step that does not fit `max_cost` or `max_tokens`."""
     reason = f"cost {used:g}" if rule == "max_cost" else f"spent {used:.0f} tokens"
     if wanted and used < limit:
-        reason += f" of {limit:.10g}, and a step reserves {wanted:.10g} more"
-    return _over(rule, f"the session has {reason}", f"{(used + (wanted or 0)) * 2:.10g}")
+        reason += f" of {limit:.10g}, {reservations(wanted, reserved)}"
+    allowed = (used + reserved + (wanted or 0)) * 2
+    return _over(rule, f"the session has {reason}", f"{allowed:.10g}")
+
+
+def reservations(wanted: float, reserved: float) -> str:
+    outer = f"steps that wait for others reserve {reserved:.10g}, " if reserved else ""
+    return f"{outer}and a step reserves {wanted:.10g} more"
 
 
 def _over(rule: str, reason: str, allowed: object) -> Breach:

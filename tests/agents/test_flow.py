@@ -10,7 +10,7 @@ from statistics import median
 import pytest
 
 from fiamme import Agent, Bus, Reject, Retry, SettingsError, TaskFailed, UsageError
-from fiamme.agents.worker import queue
+from fiamme.agents.worker import queue, watchdog
 from fiamme.bus.ledger.writer import Writer
 from fiamme.client import core_of
 from tests.support import eventually
@@ -463,7 +463,7 @@ async def test_a_step_does_not_wait_for_what_the_steps_around_it_hold(rig):
             return await ctx.step("c", partial(ctx.call, "sub", "sub"), limit="q", returns=int)
 
         inner = partial(ctx.step, "b", innermost, limit="r")
-        return await ctx.step("a", inner, limit="q", reserve={"cost": 0.4}, returns=int)
+        return await ctx.step("a", inner, limit="q", reserve={"cost": 0.3}, returns=int)
 
     agent = agent_with(outer)
 
@@ -474,6 +474,49 @@ async def test_a_step_does_not_wait_for_what_the_steps_around_it_hold(rig):
     limits = {name: {"concurrency": 1} for name in "qr"}
     async with replicas(rig, agent, loops={"max_cost": 0.5}, limits=limits) as bus:
         assert await bus.request("in") == 7
+
+
+@pytest.mark.parametrize(("inner", "paid_in_all"), [(0.0, 2), (0.4, 0)])
+async def test_a_step_keeps_its_reservation_while_it_calls(rig, inner, paid_in_all):
+    paid = []
+
+    async def outer(_, ctx):
+        async def pay(n):
+            await ctx.call(f"sub {n}", "sub", n)
+            paid.append(n)
+            ctx.spend(cost=0.2)
+
+        steps = (ctx.step(f"pay {n}", pay, n, reserve={"cost": 0.2}) for n in range(10))
+        await asyncio.gather(*steps)
+
+    agent = agent_with(outer)
+
+    @agent.on("sub")
+    async def sub(_, ctx):
+        await ctx.step("look", lambda: None, reserve={"cost": inner})
+
+    async with replicas(rig, agent, loops={"max_cost": 0.5}) as bus:
+        await bus.publish("in")
+        assert (await incident_of(bus)).kind == "budget"
+    assert len(paid) == paid_in_all
+
+
+async def test_queueing_for_a_slot_is_no_work_of_a_steps(lite, monkeypatch):
+    monkeypatch.setattr(watchdog, "CHECK_SECONDS", 0.05)
+    bus = await lite.bus()
+
+    async def handle(n, ctx):
+        await ctx.step("ask", partial(ctx.call, "sub", "sub", n), returns=object)
+        await asyncio.sleep(0.2)
+
+    agent, everyone = agent_with(handle, concurrency=1, timeout=1, attempts=1), asyncio.Barrier(10)
+
+    @agent.on("sub")
+    async def sub(_):
+        await everyone.wait()
+
+    async with bus.running(agent):
+        assert await asyncio.gather(*(bus.request("in", n) for n in range(10))) == [None] * 10
 
 
 async def test_a_step_that_hangs_beside_a_waiting_one_times_out(lite):

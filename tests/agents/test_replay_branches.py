@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import sys
 from types import SimpleNamespace
 
@@ -369,3 +370,66 @@ async def test_results_that_are_ready_together_arrive_the_same_in_a_replay(run, 
     await run.until_later("1", handle)
     assert await run.on("1", handle) == []
     assert seen[0] == seen[-1] and len(run.log) == 1
+
+
+async def test_another_effect_may_have_the_old_arguments_of_a_changed_one(run):
+    async def old(_, ctx):
+        await ctx.effect("email", run.act, "order")
+
+    async def new(_, ctx):
+        await ctx.effect("email", run.act, "order, reworded")
+        await ctx.effect("ship", run.act, "order")
+
+    await run.until_later("1", old)
+    assert (await run.on("2", new), run.log) == ([], ["order", "order"])
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_retries_and_failures_come_back_in_their_order(run, seed):
+    rng, orders = random.Random(seed), []
+    kinds = rng.choices(["result", "failure", "retry", "inexact retry"], k=5)
+    pauses = [[rng.randrange(1, 9) / 100 for _ in range(2)] for _ in kinds]
+
+    async def call(n, tried):
+        await asyncio.sleep(pauses[n][tried])
+        if kinds[n] == "failure" or ("retry" in kinds[n] and not tried):
+            raise StatusError(503) if kinds[n] == "inexact retry" else KeyError(n)
+
+    async def branch(ctx, n):
+        for tried in range(1 + ("retry" in kinds[n])):
+            with contextlib.suppress(KeyError, StatusError):
+                await ctx.step(f"step {n}", lambda tried=tried: call(n, tried))
+                break
+        orders[-1].append(n)
+
+    async def handle(_, ctx):
+        orders.append([])
+        await asyncio.gather(*(branch(ctx, n) for n in range(len(kinds))))
+        await ctx.effect("report", run.act, "done")
+
+    await run.until_later("1", handle)
+    assert await run.on("1", handle) == []
+    assert orders[0] == orders[1] and run.log == ["done"]
+
+
+async def test_a_result_does_not_overtake_a_step_that_was_cut_short_before_it(run):
+    orders, cut_short = [], asyncio.Event()
+
+    async def handle(_, ctx):
+        async def hurried():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(ctx.step("hurried", asyncio.Event().wait), 0.3)
+            orders[-1].append("hurried")
+            cut_short.set()
+
+        async def patient():
+            await ctx.step("patient", cut_short.wait)
+            orders[-1].append("patient")
+
+        orders.append([])
+        await asyncio.gather(patient(), hurried())
+        await ctx.effect("report", run.act, "done")
+
+    await run.until_later("1", handle)
+    assert await run.on("1", handle) == []
+    assert orders == [["hurried", "patient"]] * 2
