@@ -18,10 +18,15 @@ _TIME = re.compile(
       | \d\d?:\d\d:\d\d(?:[.,]\d{1,9})?                                         # time of day
       | (?:1[5-9]|2[01])\d{8}(?:\d{3}){0,3}(?:\.\d{1,9})?                       # Unix time, s to ns
       | (?:(?<=\ in\ )|(?<=after\ )|(?<=took\ ))[\d.]{1,9}\ ?(?:m?s|seconds)\b  # time taken
-      | \d{1,9}\.\d{1,9}\ ?(?:m?s|secs?|seconds)\b | (?<=\()\d{1,9}\ ?ms(?=\))
+      | (?P<duration>\d{1,9}(?:\.\d{1,9}\ ?(?:m?s|secs?|seconds)|\ ?ms)\b)
     )(?![0-9])
     """,
     re.VERBOSE | re.ASCII,
+)
+# Without one of these before it, a duration may be an argument or a measurement.
+_TAKEN = re.compile(
+    r"(?:\(|\b(?:[Tt]ime|[Ee]lapsed|Duration|real|user|sys):?|\b(?:FAIL|ok)(?:\s|\\t)+\S+)"
+    r"(?:\s|\\t){0,9}\Z"
 )
 _UUID_OR_ULID = re.compile(
     r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}|01[A-Z][0-9A-HJKMNP-TV-Z]{23}"
@@ -32,7 +37,7 @@ _BOOKKEEPING = re.compile(
     "(?:
         ts|timestamp|nanos|nonce|uuid|guid|traceparent|(?:elapsed|latency|duration_)\w{0,8}
       | (?:req|request|trace|span|correlation|call|tool_call|tool_use)[_-]?id
-      | (?:duration|took)(?=":\ ?\d{1,9}\.)
+      | took(?=":\ ?\d{1,9}\.)
     )":\ ?(?:"[^"]{0,128}"|[-+.\de]{1,32})
     """,
     _FLAGS,
@@ -52,14 +57,16 @@ _KEPT = re.compile(
 _COUNTER = re.compile(
     r"""
     (?=[acdeimrstu])(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z])))(?:  # a word starts, also in camelCase
-        (?<=")(?:id|s|age|turn|(?:event|update|activity|delivery)[_-]?(?:id|tag|count))(?=")
+        (?<=")(?:id|s|turn|(?:event|update|activity|delivery)[_-]?(?:id|tag|count))(?=")
       | (?:message|msg)[-_\ ]?(?:id|no|num|number|count|seq|(?=\#|\d{1,9}\]))
       | reply[_-]?to | receive[_-]?count
       | (?:seq|sequence|attempts?|retry|retries|tries)(?:[-_\ ]?(?:id|no|num|number|count|counter))?
-    )"?[:=\ \#]{0,3}"?(?:[\w~-]{0,40}\||[a-z_-]{0,8}?)\d{1,20}(?:[a-z\d]{1,40}(?="))?
+    )"?[:=\ \#]{0,3}"?(?:[\w~-]{0,40}\|(?=00)|[a-z_-]{0,8}?)\d{1,20}(?:[a-z\d]{1,40}(?="))?
     """,
     _FLAGS,
 )
+# In a tool call, these are the only ids and counters that do not say what it acts on.
+_OF_A_TRY = re.compile(r'"(?:idempotency_?key|attempt|retry)":\ ?(?:"[^"]{0,128}"|\d+)', _FLAGS)
 _TEXT = re.compile(r'"(?:text|content|body|message|error)": ?"| [^\W\d]++ |[!?]')
 _DIGIT = re.compile("[0-9]")
 # Longer than this, a token is data, such as an image in base64.
@@ -79,7 +86,8 @@ def without_noise(text: str) -> str:
 
 def call_text(tool: str, arguments: str) -> str:
     """A tool call as a turn. Its ids say what it acts on, so a checksum of them is kept."""
-    text, with_ids = f"{tool}({arguments})", _TIME.sub(_BLANK, _BOOKKEEPING.sub(_BLANK, arguments))
+    text = f"{tool}({arguments})"
+    with_ids = _without_times(_OF_A_TRY.sub(_BLANK, _BOOKKEEPING.sub(_BLANK, arguments)))
     if with_ids == without_noise(arguments):
         return text
     return f"{text} {crc32(with_ids.encode(errors='replace')) % 10**9}"  # too short for a time
@@ -88,9 +96,18 @@ def call_text(tool: str, arguments: str) -> str:
 def _blanked(text: str, beside_text: bool) -> str:
     text = _BOOKKEEPING.sub(_BLANK, text)
     if _DIGIT.search(text):
-        text = _TIME.sub(_BLANK, _UUID_OR_ULID.sub(_BLANK, text))
+        text = _without_times(_UUID_OR_ULID.sub(_BLANK, text))
     text = _TOKEN.sub(_blank_if_random, text)
     return _COUNTER.sub(_BLANK, text) if beside_text and _DIGIT.search(text) else text
+
+
+def _without_times(text: str) -> str:
+    def blank(match: re.Match[str]) -> str:
+        start = match.start()
+        is_time = not match["duration"] or _TAKEN.search(text, max(0, start - 120), start)
+        return _BLANK if is_time else match[0]
+
+    return _TIME.sub(blank, text)
 
 
 def _blank_if_random(match: re.Match[str]) -> str:

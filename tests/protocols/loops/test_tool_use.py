@@ -1,9 +1,13 @@
 """Agents with tools, and chat platforms: the same reply is no loop, and a new id is no progress."""
 
+import json
 import random
+import uuid
 from itertools import count
 
 import pytest
+
+from fiamme.protocols.loops.noise import call_text
 
 from .chains import chain, stops_within
 from .payloads import alternate, same
@@ -55,3 +59,22 @@ def test_the_time_that_a_failing_command_took_is_no_progress(taken):
 def test_commands_that_differ_only_in_a_hash_run_on(wrap):
     commands = [wrap(f"git cherry-pick -n {n * 2654435761 % 2**32:08x}") for n in range(1, 101)]
     assert not stops_within(200, [each for command in commands for each in (command, "")])
+
+
+@pytest.mark.parametrize(
+    "lap",
+    [
+        lambda n: (f"Transcribe the clip from {n * 7.5}s on", "Segment stored."),
+        lambda n: ("run the benchmark on the next candidate", f"p99 is now {900 - n * 7.3:.1f} ms"),
+        lambda n: (call_text("simulate", json.dumps({"duration": n + 0.25})), "stable"),
+        lambda n: ({"text": "Quote a premium", "age": 18 + n}, "Quote stored"),
+    ],
+)
+def test_a_duration_that_is_an_argument_or_a_measurement_is_progress(lap):
+    assert not stops_within(120, [each for n in range(60) for each in lap(n)])
+
+
+def test_a_new_idempotency_key_for_each_try_is_no_progress():
+    tries = [json.dumps({"order": "A1", "idempotency_key": str(uuid.uuid4())}) for _ in range(15)]
+    laps = [(call_text("charge", each), "Error: card declined") for each in tries]
+    assert stops_within(30, [each for lap in laps for each in lap])
