@@ -33,6 +33,7 @@ from .core.tools import DENIED, UNRECORDED, Tools, approved, tool_names
 __all__ = ["Durable"]
 
 T = TypeVar("T")
+_SEEN_BY_READERS = "name", "tags", "metadata", "disable_streaming"
 
 
 class Durable(AgentMiddleware[Any, Any, Any]):
@@ -80,7 +81,9 @@ class Durable(AgentMiddleware[Any, Any, Any]):
         exchange = Exchange(_request(request), send, _answer, ModelResponse, _invalid_answer)
         response = await self._calls.call_for_agent(exchange)
         if is_replayed:
-            await _StoredAnswer(message=_message(response)).ainvoke(request.messages)
+            model = request.model
+            same = {name: getattr(model, name) for name in _SEEN_BY_READERS if hasattr(model, name)}
+            await _StoredAnswer(message=_message(response), **same).ainvoke(request.messages)
         return response
 
     async def awrap_tool_call(

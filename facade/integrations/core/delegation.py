@@ -21,10 +21,11 @@ _DELEGATES = {"fiamme": "this tool runs a sub-agent"}
 
 class ToolRun:
     def __init__(self, run: Callable[[], Awaitable[Any]], must_finish: Callable[[], bool]) -> None:
-        """`must_finish` says whether the tool should outlast a cancellation."""
+        """`must_finish` says whether the tool should put off a cancellation until it ends."""
         self._run, self._must_finish, self._outer = run, must_finish, inside.get()
         self._own: Operation | None = None
         self._task: asyncio.Task[Any] | None = None
+        self._put_off: asyncio.CancelledError | None = None
         self._context = contextvars.Context()
         self._delegates = asyncio.get_running_loop().create_future()
         self._released = asyncio.Event()
@@ -35,7 +36,7 @@ class ToolRun:
         """`record` runs its argument as a step or an effect."""
         try:
             result = await record(self._until_delegating)
-            if not (isinstance(result, dict) and result == _DELEGATES):
+            if self._put_off or not (isinstance(result, dict) and result == _DELEGATES):
                 return result
             if not self._task:
                 return await self._run()
@@ -44,6 +45,8 @@ class ToolRun:
             return await self._task
         finally:
             await self._stop()
+            if self._put_off:
+                raise self._put_off
 
     async def _until_delegating(self) -> Any:
         async def run() -> Any:
@@ -55,10 +58,11 @@ class ToolRun:
         while not (self._task.done() or self._delegates.done()):
             try:
                 await asyncio.wait([self._task, self._delegates], return_when="FIRST_COMPLETED")
-            except asyncio.CancelledError:
+            except asyncio.CancelledError as cancellation:
                 if not self._must_finish():
                     await self._stop()
                     raise
+                self._put_off = cancellation
         return self._task.result() if self._task.done() else _DELEGATES
 
     async def _stop(self) -> None:

@@ -73,7 +73,6 @@ class Models:
     async def call(self, exchange: Exchange[T], *, pins: bool = False) -> T:
         (ctx, _, names), request = scope(), exchange.request
         call = await names.models.begin(request)
-        names.has_failed_tool = False
         try:
             if not call.is_retry:
                 news = request.news

@@ -22,22 +22,26 @@ class Names:
 
     def __init__(self, models: Numbering) -> None:
         self.models = models
-        self.has_failed_tool = False
-        """A tool has raised since the last model call, so its framework cancels the others."""
+        self.failed_askers: set[int | None] = set()
+        """The model calls of which a tool has raised, so that the framework cancels the others."""
         self._uses: Counter[str] = Counter()
         self._failed: set[tuple[str, int]] = set()
 
     def of_tool(self, call: ToolCall) -> str:
         """The model call that asked for the tool tells apart ids that a provider uses twice."""
-        name = f"{call.name} {call.id}"
-        choices = [
-            (call in asker.answer.said.calls, f"{name} of model {asker.number}")
+        asker = self.asker_of(call)
+        return _within_operation(_tool_name(call)) if asker is None else _tool_name(call, asker)
+
+    def asker_of(self, call: ToolCall) -> int | None:
+        fits = {
+            asker.number: (
+                call in asker.answer.said.calls,
+                not self._uses[_tool_name(call, asker.number)],
+            )
             for asker in reversed(self.models.askers(call.id))
             if asker.answer
-        ]
-        if not choices:
-            return _within_operation(name)
-        return max(choices, key=lambda choice: (choice[0], not self._uses[choice[1]]))[1]
+        }
+        return max(fits, key=fits.__getitem__, default=None)
 
     def of_other(self, name: str) -> str:
         return _within_operation(name)
@@ -84,6 +88,10 @@ def shortened(name: str) -> str:
     if len(name) <= 150 and name.isprintable():
         return name
     return f"{printable(name)[:110]} {fingerprint(name.encode(errors='replace'))}"
+
+
+def _tool_name(call: ToolCall, asker: int | None = None) -> str:
+    return f"{call.name} {call.id}" + ("" if asker is None else f" of model {asker}")
 
 
 def _within_operation(name: str) -> str:

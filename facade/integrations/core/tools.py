@@ -38,18 +38,21 @@ class Tools:
     ) -> Any:
         ctx, attempt, names = scope()
         spans, not_done_on = Spans(attempt), (*not_done_on, Retry)
+        asker = names.asker_of(call)
 
         async def traced() -> Any:
             try:
                 with spans.tool_call(call):
                     return await run()
             except Exception as error:
-                names.has_failed_tool |= isinstance(error, Retry) or is_failure(error)
+                if isinstance(error, Retry) or is_failure(error):
+                    names.failed_askers.add(asker)
                 raise
 
         def must_finish() -> bool:
             """Cutting a tool short for another's failure would put it in doubt."""
-            return names.has_failed_tool and not attempt.interruption
+            is_free = self.may_repeat(call.name) or attempt.interruption
+            return asker in names.failed_askers and not is_free
 
         async def record(name: str, function: Run) -> Any:
             async def with_arguments(_: object) -> Any:

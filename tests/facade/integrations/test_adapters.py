@@ -270,6 +270,32 @@ async def test_one_tools_failure_does_not_cut_another_short(adapter, model, shop
     assert shop.done == ["refund A17"]
 
 
+async def test_a_tool_that_may_repeat_is_cancelled_when_another_fails(model, open_bus):
+    started, cancelled = asyncio.Event(), asyncio.Event()
+
+    async def search(order: str) -> str:
+        started.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cancelled.set()
+
+    async def look_up(order: str) -> str:
+        await started.wait()
+        raise ConnectionError
+
+    async def answer(ticket):
+        with pytest.raises(ConnectionError):
+            await run(ticket)
+        return "cancelled" if cancelled.is_set() else "still running"
+
+    model.script = lambda _: Reply(calls=[("search", {"order": "1"}), ("look_up", {"order": "1"})])
+    options = {"read_only": ["search", "look_up"]}
+    run = build("pydantic_ai-messages", model.url, tools=[search, look_up], options=options)
+    async with open_bus() as bus, bus.running(Desk(answer).agent):
+        assert (await settle(bus))[0] == "cancelled"
+
+
 @each_adapter
 async def test_the_same_question_many_times_is_no_loop(adapter, model, open_bus):
     run = build(adapter, model.url)
