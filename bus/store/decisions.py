@@ -122,6 +122,7 @@ def cancel(tx: Transaction, target: Target) -> list[Incident]:
 
 
 def _cancel_session(tx: Transaction, session: str) -> None:
+    tx.run("drop_refused", session=session)  # the broker might never take these
     begun = tx.value("session_start", session=session) or 0.0
     verdict = verdicts.current(tx, session)
     if verdict and verdict.state == "cancelled" and begun <= verdict.time:

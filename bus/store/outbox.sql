@@ -13,6 +13,9 @@ UPDATE fiamme.outbox
 SET owner = NULL, first_due = coalesce(first_due, due), due = :due, refusal = b.refusal
 FROM (SELECT seq AS number, refusal FROM batch) AS b WHERE seq = b.number;
 
+-- name: drop_refused
+DELETE FROM fiamme.outbox WHERE session = :session AND refusal IS NOT NULL AND internal = 0;
+
 -- name: due_outbox
 SELECT seq, length(body) FROM fiamme.outbox
 WHERE owner IS NULL AND due <= :now ORDER BY due, seq LIMIT :limit $SKIP_LOCKED;

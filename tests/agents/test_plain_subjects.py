@@ -331,6 +331,8 @@ async def test_what_their_stream_refuses_is_reported_as_unsent(site, service, mo
         assert "max_msg_size" in (await eventually(problems))[0]
         settings = core_of(bus).project.settings
         report = await ledger.read(lambda tx: session_report(tx, receipt.session, settings))
+        await bus.cancel(receipt.session)
+        assert not await site.rows(bus, "SELECT 1 FROM fiamme.outbox WHERE refusal IS NOT NULL")
     assert [each.cause for each in report.waiting_for] == ["outbox"]
     assert report.messages[1].state == "unsent" and "max_msg_size" in report.messages[1].reason
 
