@@ -11,8 +11,14 @@ from tests.support import NatsServer, PostgresServer
 from tests.support.postgres import find_postgres
 
 KEPT_VARIABLES = ("FIAMME_NATS_SERVER", "FIAMME_TEST_")
-PROCESS_TESTS = ("tests/agents/crashes/", "tests/facade/cli/", "tests/release/")
-"""These start many processes, so `./dev test` leaves their repeat on PostgreSQL to CI."""
+SLOW_TESTS = (
+    "tests/agents/crashes/",
+    "tests/agents/test_flow.py",
+    "tests/agents/test_waiting",
+    "tests/facade/cli/",
+    "tests/release/",
+)
+"""`./dev test` leaves their repeat on PostgreSQL to CI."""
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +86,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.broker)
         if "postgres" in item.fixturenames:
             item.add_marker(pytest.mark.postgres)
-        if item.nodeid.startswith(PROCESS_TESTS) and "postgres" in item.name.partition("[")[2]:
+        if item.nodeid.startswith(SLOW_TESTS) and "postgres" in item.name.partition("[")[2]:
             item.add_marker(pytest.mark.exhaustive)
 
 
