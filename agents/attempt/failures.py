@@ -29,6 +29,8 @@ class Failure(msgspec.Struct):
     """Set if the handler cancelled the operation, as `asyncio.timeout` does."""
     whole: bool = False
     """`rebuild` gives an exception with the same text and attributes."""
+    delayed: bool = False
+    """It was slow to reach the handler, so a timeout may have come first."""
     cause: "Failure | None" = None
     places: list[Place] = []
     """Of each time, unless the operation was inside another."""

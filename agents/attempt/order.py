@@ -32,8 +32,8 @@ class Order:
         """For each new position, the new one before it."""
         self._begun: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
         self._passed: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
-        self._queued: set[int] = set()
-        """Recorded positions that wait for their turn. New ones come after them."""
+        self._replaying: set[int] = set()
+        """Recorded positions that have begun and not passed. New ones come after them."""
 
     def load(self, places: Iterable[Place], highest: int) -> None:
         self._recorded = sorted(places)
@@ -41,7 +41,25 @@ class Order:
 
     def begin(self, recorded: Place) -> Place:
         self._begun[recorded.position].set()
+        self._replaying.add(recorded.position)
         return recorded
+
+    @property
+    def is_replaying(self) -> bool:
+        return bool(self._replaying)
+
+    def is_behind(self, positions: range) -> bool:
+        """Whether the last recorded outcome among them has yet to pass."""
+        last = self._last_in(positions)
+        return last is not None and not self._passed[last.position].is_set()
+
+    async def catch_up(self, positions: range) -> None:
+        """Wait for those outcomes, and for any branch that is in the middle of its replay."""
+        if self.is_behind(positions):
+            await self._wait_for_recorded(positions)
+        while self._replaying:
+            await self._passed[min(self._replaying)].wait()
+            await let_others_run()
 
     def new(self, follows: int, lead: float, *, queues: bool = True) -> Place:
         """A cancellation takes a place, but does not queue for it."""
@@ -50,24 +68,31 @@ class Order:
             self._previous[self._last], self._latest_new = self._latest_new, self._last
         return Place(self._last, follows, lead)
 
+    def is_new(self, place: Place) -> bool:
+        return place.position in self._previous
+
     async def wait_for_turn(self, place: Place) -> None:
-        if place.position in self._previous:
-            for position in list(self._queued):
-                await self._passed[position].wait()
+        if self.is_new(place):
             if (previous := self._previous[place.position]) > place.follows:
                 await self._passed[previous].wait()
                 await let_others_run()
-        elif index := bisect_left(self._recorded, (place.position,)):
-            before = self._recorded[index - 1]
-            if before.position > place.follows:
-                self._queued.add(place.position)
-                if await self._until_begun(self._begun[before.position], before.lead):
-                    await self._passed[before.position].wait()
-                await let_others_run()
+        else:
+            await self._wait_for_recorded(range(place.follows + 1, place.position))
+
+    async def _wait_for_recorded(self, positions: range) -> None:
+        if before := self._last_in(positions):
+            if await self._until_begun(self._begun[before.position], before.lead):
+                await self._passed[before.position].wait()
+            await let_others_run()
+
+    def _last_in(self, positions: range) -> Place | None:
+        index = bisect_left(self._recorded, (positions.stop,))
+        last = self._recorded[index - 1] if index else None
+        return last if last and last.position in positions else None
 
     def leave(self, place: Place | None, *, delivered: bool = False) -> None:
         if place:
-            self._queued.discard(place.position)
+            self._replaying.discard(place.position)
             self._passed[place.position].set()
             if delivered:
                 self.delivered = max(self.delivered, place.position)

@@ -10,7 +10,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 import msgspec
@@ -25,6 +24,7 @@ from .interruptions import Interruption
 from .journal import Journal
 from .operations import Operations, inside
 from .order import Order, Place, let_others_run
+from .visit import Visit
 
 GRACE_SECONDS = 1.0
 LONGEST_LEAD = 30.0
@@ -40,25 +40,12 @@ class Host(Protocol):
 
     @property
     def operations(self) -> Operations: ...
+    @property
+    def in_handler(self) -> bool: ...
 
     def interrupt(self, why: Interruption) -> NoReturn: ...
     def suspended(self) -> AbstractAsyncContextManager[None]: ...
     def add_event(self, kind: str, /, **detail: Any) -> None: ...
-
-
-@dataclass
-class Visit:
-    """One operation in this attempt."""
-
-    key: Key
-    record: Record | None
-    """What the journal has of it."""
-    started: float
-    follows: int | None
-    """None inside a step or an effect. A replay may skip those, so they have no position."""
-    place: Place | None = None
-    """Its result's."""
-    failure_place: Place | None = None
 
 
 class Replay:
@@ -87,6 +74,12 @@ class Replay:
         """Effects that were reached with other arguments, by unnumbered name and old arguments."""
         self._inexact: Key | None = None
         """A step whose failure was not repeated exactly, so the handler may take another branch."""
+        self._acted_on = self._acted_on_by_this_code = 0
+        """The highest position that had reached the handler when a recorded act began."""
+        self._put_off: set[asyncio.Task[Any] | None] = set()
+        """Tasks that were cancelled while they waited for an outcome that an act was based on."""
+        self.has_delayed_failure = False
+        """A failure was kept from the handler for a while, which a replay does not repeat."""
 
     @asynccontextmanager
     async def visit(self, kind: str, name: str) -> AsyncIterator[Visit]:
@@ -94,13 +87,14 @@ class Replay:
         await self._load()
         key, outer = (kind, name), inside.get()
         follows = None if outer else self._order.delivered
-        visit = Visit(key, self._records.get(key), time.time(), follows)
+        record, alone_at = self._records.get(key), None if self.active else len(self._path) + 1
+        acted_on = self._acted_on_beside(record)
+        visit = Visit(key, record, time.time(), follows, alone_at, acted_on, is_new=record is None)
         if outer:
             outer_key = outer.kind, effect_name(outer.name, outer.key)
             self._enclosing[key] = replay.enclosing(outer_key, self._enclosing.get(outer_key))
         self._path.append(key)
         self.reach(key)
-        alone, visits = not self.active, len(self._path)
         self.active, self.activity = self.active + 1, self.activity + 1
         try:
             failure = await self._repeat_failure(visit)
@@ -109,12 +103,10 @@ class Replay:
             yield visit
             if failure:
                 raise failure.rebuild() or self._diverge_from(key, failure)
-            alone = alone and visits == len(self._path)
-            is_unplaced = kind in ACTS and not (outer or alone or visit.place)
-            if is_unplaced and visit.record:
+            if kind in ACTS and visit.record and not outer and self._needs_place(visit):
                 self._save(visit, visit.record._replace(position=self._next_position(visit)))
             if visit.place:
-                await self._order.wait_for_turn(visit.place)
+                await self._wait_for_turn(visit, visit.place)
                 self._order.leave(visit.place, delivered=True)
         except BaseException as error:
             self._order.leave(visit.place)
@@ -127,6 +119,48 @@ class Replay:
                 self._returned[key].set()
                 for act in self._inner_acts.get(describe(key), ()):
                     self.reach(act)
+
+    def _acted_on_beside(self, record: Record | None) -> range:
+        """Other code may put a new operation before recorded ones, but not one that had begun."""
+        if record is None:
+            return range(self._order.delivered + 1, self._acted_on_by_this_code + 1)
+        return range((record.follows or 0) + 1, self._acted_on + 1 if record.kind in ACTS else 0)
+
+    def begin_work(self, visit: Visit, *, may_wait: bool = False) -> None:
+        """The operation is not replayed. It `may_wait` for what a later outcome holds on to."""
+        self._raise_put_off()
+        visit.is_new = True
+        if may_wait and (place := visit.place or visit.failure_place):
+            visit.gave_way = True
+            self._order.leave(place)
+
+    def _needs_place(self, visit: Visit) -> bool:
+        """An operation that overlaps no other needs no new position."""
+        if visit.place and not visit.gave_way:
+            return False
+        return self._order.is_behind(visit.comes_after) or visit.alone_at != len(self._path)
+
+    async def _wait_for_turn(self, visit: Visit, place: Place) -> None:
+        """The wait may be longer than it was, so the handler's own timeout must not end it."""
+        if self._order.is_new(place):
+            await self._order.catch_up(visit.comes_after)
+        while True:
+            try:
+                return await self._order.wait_for_turn(place)
+            except asyncio.CancelledError:
+                host = self._host
+                if place.position > self._acted_on or host.interruption or not host.in_handler:
+                    raise
+                self._put_off.add(asyncio.current_task())
+                why = f"{describe(visit.key)} was cancelled, which it had not been before"
+                self._require_acts(why, place.position)
+
+    def _raise_put_off(self) -> None:
+        """A timeout withdraws its cancellation when its block ends. Any other still applies."""
+        if self._put_off and (task := asyncio.current_task()) in self._put_off:
+            self._put_off.remove(task)
+            if task and task.cancelling():
+                raise asyncio.CancelledError
 
     def times_failed(self, key: Key) -> int:
         return self._failed[key]
@@ -166,7 +200,7 @@ class Replay:
     def save_step(self, visit: Visit, value: bytes, digest: str) -> None:
         old = visit.record
         record = self._record(visit, value)._replace(digest=digest)
-        if old and old.position:  # a step that ran again keeps its place
+        if old and old.position and not self._needs_place(visit):  # it ran again in its place
             record = record._replace(position=old.position, follows=old.follows)
         elif visit.follows is not None:
             record = record._replace(position=self._next_position(visit))
@@ -179,6 +213,9 @@ class Replay:
         if arguments:
             self._check_arguments(visit, arguments)
         if visit.record is None or visit.record.value != value:
+            self._raise_put_off()
+            if self._order.is_replaying:  # the handler may just have cancelled one of those
+                await let_others_run()
             for act, why in self._required:
                 await self._require(
                     act, f"{describe(visit.key)} is new, and comes in place of", why
@@ -237,8 +274,12 @@ class Replay:
                 if record.kind in ACTS:
                     for outer in record.enclosing:
                         self._inner_acts[outer].append(record.key)
+                    follows = record.follows or 0
+                    self._acted_on = max(self._acted_on, follows)
                     if self.is_from_other_code(record):
                         self._required.append((record, "it may be the same act under a new name"))
+                    else:
+                        self._acted_on_by_this_code = max(self._acted_on_by_this_code, follows)
                 elif record.kind == FAILURE and record.value:
                     kind, _, name = record.name.partition(" ")
                     self._failures[kind, name] = msgspec.json.decode(record.value, type=Failure)
@@ -315,24 +356,31 @@ class Replay:
         is_skipped = has_succeeded and not (failure.whole or is_cancelled)
         for place in failure.places[self._failed[key] :][: None if is_skipped else 1]:
             visit.failure_place = self._order.begin(place)
-            await self._order.wait_for_turn(place)
+            if is_cancelled:
+                self._raise_put_off()
+                await self._order.wait_for_turn(place)
+            else:
+                await self._wait_for_turn(visit, place)
             if is_skipped:
                 self._order.leave(place)
                 visit.failure_place = None
         if failure.cancelled_after is not None:
             await asyncio.sleep(1.5 * failure.cancelled_after + GRACE_SECONDS)
             self._diverge_from(key, failure)
-        if not failure.whole:
+        if failure.delayed or not failure.whole:
             self._require_all_acts(key)
-            if key[0] == STEP:
-                return None if is_skipped else failure
+        if key[0] == STEP and not failure.whole:
+            return None if is_skipped else failure
         raise failure.rebuild() or self._diverge_from(key, failure)
 
     def _require_all_acts(self, failed: Key) -> None:
         if not self._inexact:
-            self._inexact, why = failed, f"{describe(failed)} did not fail as it had before"
-            acts = (record for record in self._records.values() if record.kind in ACTS)
-            self._required += [(act, why) for act in acts if act.resumed != "diverged"]
+            self._inexact = failed
+            self._require_acts(f"{describe(failed)} did not fail as it had before")
+
+    def _require_acts(self, why: str, after: int = 0) -> None:
+        acts = (r for r in self._records.values() if r.kind in ACTS and (r.follows or 0) >= after)
+        self._required += [(act, why) for act in acts if act.resumed != "diverged"]
 
     async def _note_failure(self, visit: Visit, error: BaseException) -> None:
         if self._host.interruption or isinstance(error, Interrupted):
@@ -350,13 +398,14 @@ class Replay:
             visit.failure_place = place
             self._failure_places[key].append(place)
             if queues:
-                await self._order.wait_for_turn(place)
+                await self._wait_for_turn(visit, place)
             self._order.leave(place, delivered=True)
 
     def _save_failure(self, key: Key, act: Key) -> None:
         error, cancelled_after = self._caught[key]
         failure = self._failures[key] = Failure.of(error, act, self._failed[key])
         failure.cancelled_after, failure.places = cancelled_after, [*self._failure_places[key]]
+        failure.delayed = self.has_delayed_failure
         self._host.journal.add(FAILURE, " ".join(key), msgspec.json.encode(failure))
 
     def _diverge_from(self, key: Key, failure: Failure) -> NoReturn:

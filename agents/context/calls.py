@@ -8,7 +8,7 @@ from typing import Any
 from fiamme.agents.attempt.attempt import Attempt
 from fiamme.agents.attempt.call_timeouts import CallTimeouts
 from fiamme.agents.attempt.interruptions import ClaimLost, SessionHeld
-from fiamme.agents.attempt.replay import Visit
+from fiamme.agents.attempt.visit import Visit
 from fiamme.bus.background import unawaited
 from fiamme.bus.broker.answers import result_of
 from fiamme.bus.ledger.transaction import Transaction
@@ -26,7 +26,7 @@ from fiamme.protocols.wire.envelope import (
 from fiamme.protocols.wire.notices import Answer
 
 from .call_exchange import TIMED_OUT, Call, Exchange
-from .permit import current_permit
+from .permit import current_permit, waiting_inside
 
 
 class CallGroup:
@@ -57,7 +57,7 @@ class CallGroup:
                 if visit.record and attempt.journal.has_parked:
                     _keep_recorded_ids(calls, visit.record.value.decode().split())
                 await self._begin_act(visit, [call.id for call in calls])
-                return await self._results(calls, decode, return_exceptions)
+                return await self._results(visit, calls, decode, return_exceptions)
 
     async def _begin_act(self, visit: Visit, ids: list[str]) -> None:
         replay, recorded = self._attempt.replay, visit.record
@@ -74,7 +74,7 @@ class CallGroup:
             )
 
     async def _results(
-        self, calls: list[Call], decode: Decoder, return_exceptions: bool
+        self, visit: Visit, calls: list[Call], decode: Decoder, return_exceptions: bool
     ) -> list[Any]:
         attempt = self._attempt
         timing = await self._timeouts.load(self._name)
@@ -87,16 +87,16 @@ class CallGroup:
                 call.answer = Answer("ok", body, content_type.decode())
         if unanswered := [call for call in calls if not call.answer]:
             attempt.check_budget()
+            attempt.replay.begin_work(visit)
             if attempt.guard.examination.reentry:
                 # Count it before calling: in runaway recursion no caller ever commits.
                 attempt.journal.count_reentry()
             deadline = self._timeout and self._timeouts.start(self._name) + self._timeout
-            if permit := current_permit.get():
-                permit.mark_waiting()
-            attempt.journal.add(AWAITING, self._name, self._subject.encode())
-            await attempt.save()
-            async with attempt.suspended():
-                await self._wait(unanswered, deadline, stop_at_failure=not return_exceptions)
+            with waiting_inside(current_permit.get()):
+                attempt.journal.add(AWAITING, self._name, self._subject.encode())
+                await attempt.save()
+                async with attempt.suspended():
+                    await self._wait(unanswered, deadline, stop_at_failure=not return_exceptions)
         attempt.journal.passed_step(replayed=len(unanswered) < len(calls))
         results: list[Any] = []
         for answer in (call.answer for call in calls if call.answer):

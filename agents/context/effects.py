@@ -102,6 +102,7 @@ class Effect:
                 async with self.permit if needed else contextlib.nullcontext():
                     turn = await self._await_turn()
                     span.set_attribute("fiamme.replayed", turn.action == "done")
+                    visit.is_new = visit.is_new or turn.action != "done"
                     result = await self._follow(turn)
         attempt.journal.passed_step(replayed=turn.action == "done")
         return result

@@ -32,7 +32,8 @@ class Permit:
 
     _ticket: Ticket | None = None
     _thread: asyncio.Future[Any] | None = None
-    _is_waiting = False
+    _waits = 0
+    _marking: asyncio.Task[None] | None = None
     _cost, _tokens, _began = 0.0, 0, 0.0
 
     def __init__(
@@ -59,13 +60,12 @@ class Permit:
             budgets = self._budgets()
         if limit or budgets:
             attempt = self._attempt
-            if self._outer:
-                self._outer.mark_waiting()
             id, fair = attempt.services.dispatcher.new_id(), attempt.handler.fair
             self._ticket = Ticket(id, attempt.claim, limit, fair, self._reservation, budgets)
             self._ticket.is_nested = bool(inside.get() or attempt.claim.envelope.chain.scopes)
             try:
-                await self._acquire(self._ticket)
+                with waiting_inside(self._outer):
+                    await self._acquire(self._ticket)
             except BaseException:
                 self.release()
                 raise
@@ -99,13 +99,27 @@ class Permit:
         else:
             self.release()
 
-    def mark_waiting(self) -> None:
-        """The step waits for inner steps or sub-tasks, so those must not wait for it to end."""
-        for permit in (self, *self._outers()):
-            if (ticket := permit._ticket) and ticket.budgets and not permit._is_waiting:
-                permit._is_waiting = True
-                write = partial(permits.mark_waiting, id=ticket.id)
-                unawaited(self._attempt.services.ledger.write(write))
+    def count_wait(self, change: int) -> None:
+        self._waits += change
+        if self._ticket and self._ticket.budgets and not self._marking:
+            self._marking = unawaited(asyncio.create_task(self._mark(self._ticket.id)))
+        if self._outer:
+            self._outer.count_wait(change)
+
+    async def _mark(self, id: str) -> None:
+        """One write at a time, so that the last one stands."""
+        written = None
+        try:
+            while written != (waiting := self._waits > 0):
+                write = partial(permits.mark_waiting, id=id, waiting=waiting)
+                await self._attempt.services.ledger.write(write)
+                written = waiting
+        finally:
+            self._marking = None
+
+    @property
+    def is_under_budget(self) -> bool:
+        return bool(self._budgets())
 
     def _outers(self) -> list["Permit"]:
         return [self._outer, *self._outer._outers()] if self._outer else []
@@ -194,6 +208,18 @@ class Permit:
         if attempt.interruption or not attempt.in_handler:
             return attempt.interruption or ClaimLost()
         return attempt.guard.check_budget(attempt.journal.unsaved)
+
+
+@contextmanager
+def waiting_inside(permit: Permit | None) -> Iterator[None]:
+    """While a step waits for inner steps or sub-tasks, those must not wait for it to end."""
+    if permit:
+        permit.count_wait(1)
+    try:
+        yield
+    finally:
+        if permit:
+            permit.count_wait(-1)
 
 
 def pause_limits(attempt: Attempt, error: BaseException) -> None:

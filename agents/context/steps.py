@@ -64,6 +64,7 @@ async def step(
             span.set_attribute("fiamme.replayed", not runs)
             if runs:
                 attempt.check_budget()
+                attempt.replay.begin_work(visit, may_wait=permit.is_under_budget)
                 async with permit:
                     with attempt.operations.running(Operation("step", name)):
                         result = await _run(

@@ -14,8 +14,8 @@ import msgspec
 from fiamme.agents.attempt.attempt import Attempt
 from fiamme.agents.attempt.interruptions import ClaimLost, Park
 from fiamme.agents.attempt.operations import inside
-from fiamme.agents.attempt.replay import Visit
 from fiamme.agents.attempt.staged import PACED_SECONDS
+from fiamme.agents.attempt.visit import Visit
 from fiamme.bus.background import unawaited
 from fiamme.bus.failpoints import Failpoint
 from fiamme.bus.ledger.transaction import Transaction
@@ -130,6 +130,7 @@ class Waits:
     async def _until_ended(self, visit: Visit, request: Request, detail: dict[str, bool]) -> Status:
         attempt = self._attempt
         attempt.check_budget()
+        attempt.replay.begin_work(visit)
         if visit.record is None:
             attempt.add_event("waiting", name=request.name, seconds=request.seconds, **detail)
         await attempt.replay.begin_act(visit)

@@ -1,9 +1,12 @@
 """The outbox table: messages that are committed, and that the broker may not have yet."""
 
 from fiamme.bus.ledger.transaction import Transaction, within_budget
+from fiamme.protocols.wire import headers
 from fiamme.protocols.wire.notices import Answer
 from fiamme.protocols.wire.outgoing import Outgoing, answer_to
+from fiamme.protocols.wire.verdicts import blocking_verdict
 
+from . import sessions
 from .events import RowsToSend, wake
 from .tenants import shut_out_first_release
 
@@ -60,7 +63,13 @@ def take_due(tx: Transaction, count: int, size: int) -> list[Outgoing]:
 
 def give_back(tx: Transaction, refusals: dict[int, str | None], delay: float) -> None:
     """`refusals` has each row's number, and the broker's reason if it refused the message."""
-    tx.batch("defer_outbox", list(refusals.items()), due=tx.now + delay)
+    rows = tx.batch("defer_outbox", list(refusals.items()), due=tx.now + delay)
+    for seq, session, subject, block, internal in rows:
+        if refusals[seq] and session and not internal:
+            envelope = headers.read(subject, block)
+            verdict = blocking_verdict(sessions.verdicts_on(tx, [session]), envelope)
+            if verdict and verdict.state == "cancelled":  # the broker might never take it
+                forget(tx, [[seq]])
 
 
 def forget(tx: Transaction, groups: list[list[int]]) -> list[None]:

@@ -11,7 +11,8 @@ DELETE FROM fiamme.outbox WHERE seq IN (SELECT seq FROM batch);
 -- batch: seq int, refusal text
 UPDATE fiamme.outbox
 SET owner = NULL, first_due = coalesce(first_due, due), due = :due, refusal = b.refusal
-FROM (SELECT seq AS number, refusal FROM batch) AS b WHERE seq = b.number;
+FROM (SELECT seq AS number, refusal FROM batch) AS b WHERE seq = b.number
+RETURNING seq, session, subject, headers, internal;
 
 -- name: drop_refused
 DELETE FROM fiamme.outbox WHERE session = :session AND refusal IS NOT NULL AND internal = 0;

@@ -131,7 +131,8 @@ def _within_budgets(
         if keys.keys() & waiting and not ticket.is_nested:
             continue  # so that a large reservation gets its turn
         for key, budget in keys.items():
-            answer = accounts[key].judge(budget.amount, ticket.wants(budget), ticket.is_nested)
+            nested_in = ticket.claim.envelope.session if ticket.is_nested else None
+            answer = accounts[key].judge(budget.amount, ticket.wants(budget), nested_in)
             if answer == "over":
                 round.over[ticket.id] = Over(budget, accounts[key].used, accounts[key].reserved)
                 break
@@ -171,10 +172,10 @@ def _accounts(
             accounts[session, "max_cost"].used = cost
             accounts[session, "max_tokens"].used = tokens
     for session, cost, tokens, waits in of_sessions():
-        accounts[session, "max_cost"].add(cost, waits)
-        accounts[session, "max_tokens"].add(tokens, waits)
-    for tenant, cost, waits in of_tenants():
-        accounts[f"{periods[tenant]} {tenant}", "tenant"].add(cost, waits)
+        accounts[session, "max_cost"].add(cost, session if waits else None)
+        accounts[session, "max_tokens"].add(tokens, session if waits else None)
+    for tenant, session, cost, waits in of_tenants():
+        accounts[f"{periods[tenant]} {tenant}", "tenant"].add(cost, session if waits else None)
     for scope, cost, tokens in estimates():
         accounts[scope, "max_cost" if scope in begun else "tenant"].estimate = cost
         accounts[scope, "max_tokens"].estimate = tokens
@@ -248,8 +249,8 @@ def _release(tx: Transaction, releases: list[Release]) -> None:
     tx.batch("raise_estimates", sorted((key, *most) for key, most in largest.items()), now=tx.now)
 
 
-def mark_waiting(tx: Transaction, id: str) -> None:
-    tx.run("mark_permit_waiting", id=id)
+def mark_waiting(tx: Transaction, id: str, waiting: bool) -> None:
+    tx.run("mark_permit_waiting", id=id, waiting=int(waiting))
 
 
 def all_wait_for_calls(tx: Transaction, limit: str) -> bool:

@@ -16,6 +16,7 @@ from langchain_core.messages import (
     ToolMessage,
 )
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+from langchain_core.runnables import RunnableBinding, RunnableConfig
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt.tool_node import ToolCallRequest
@@ -33,7 +34,7 @@ from .core.tools import DENIED, UNRECORDED, Tools, approved, tool_names
 __all__ = ["Durable"]
 
 T = TypeVar("T")
-_SEEN_BY_READERS = "name", "tags", "metadata", "disable_streaming"
+_SEEN_BY_READERS = "tags", "metadata", "disable_streaming"
 
 
 class Durable(AgentMiddleware[Any, Any, Any]):
@@ -67,11 +68,10 @@ class Durable(AgentMiddleware[Any, Any, Any]):
 
         async def send(reminder: str | None) -> ModelResponse[Any]:
             nonlocal is_replayed
-            sent, model, is_replayed = request, request.model, False
+            sent, is_replayed = request, False
             if reminder:
                 sent = sent.override(messages=[*request.messages, HumanMessage(reminder)])
-            if getattr(model, "stream_usage", False) is None:  # or a stream reports no tokens
-                sent = sent.override(model=model.model_copy(update={"stream_usage": True}))
+            sent = sent.override(model=_with_stream_usage(request.model))
             token = _listener.set(_Listener())
             try:
                 return await handler(sent)
@@ -81,9 +81,11 @@ class Durable(AgentMiddleware[Any, Any, Any]):
         exchange = Exchange(_request(request), send, _answer, ModelResponse, _invalid_answer)
         response = await self._calls.call_for_agent(exchange)
         if is_replayed:
-            model = request.model
+            model, _, config = _unbound(request.model)
             same = {name: getattr(model, name) for name in _SEEN_BY_READERS if hasattr(model, name)}
-            await _StoredAnswer(message=_message(response), **same).ainvoke(request.messages)
+            same["name"] = model.get_name()
+            stored = _StoredAnswer(message=_message(response), **same).with_config(config)
+            await stored.ainvoke(request.messages)
         return response
 
     async def awrap_tool_call(
@@ -159,9 +161,27 @@ def _tool_call(call: Any) -> ToolCall:
     return ToolCall.of(call["id"], call["name"], call["args"])
 
 
+def _unbound(model: Any) -> tuple[Any, dict[str, Any], RunnableConfig]:
+    """The model behind `bind` and `with_config`, and what they gave it."""
+    if isinstance(model, RunnableBinding):
+        return model.bound, dict(model.kwargs), model.config
+    return model, {}, {}
+
+
+def _with_stream_usage(model: Any) -> Any:
+    """Otherwise a stream reports no tokens."""
+    if isinstance(model, RunnableBinding):
+        return model.model_copy(update={"bound": _with_stream_usage(model.bound)})
+    is_unset = getattr(model, "stream_usage", False) is None
+    return model.model_copy(update={"stream_usage": True}) if is_unset else model
+
+
 def _request(request: ModelRequest[Any]) -> Request:
+    chat, settings, _ = _unbound(request.model)
+    settings |= request.model_settings
+
     def setting(*names: str) -> Any:
-        found = (request.model_settings.get(n) or getattr(request.model, n, None) for n in names)
+        found = (settings.get(name) or getattr(chat, name, None) for name in names)
         return next(filter(None, found), None)
 
     messages = [_said(each) for each in (request.system_message, *request.messages) if each]
@@ -171,7 +191,7 @@ def _request(request: ModelRequest[Any]) -> Request:
         for tool in request.tools
     ]
     limit, url = setting("max_tokens", "max_output_tokens"), setting("openai_api_base", "base_url")
-    name = model if isinstance(model, str) else type(request.model).__name__
+    name = model if isinstance(model, str) else type(chat).__name__
     return Request(name, messages, limit, tools, url and str(url))
 
 

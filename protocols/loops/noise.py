@@ -25,8 +25,14 @@ _TIME = re.compile(
 )
 # Without one of these before it, a duration may be an argument or a measurement.
 _TAKEN = re.compile(
-    r"(?:\(|\b(?:[Tt]ime|[Ee]lapsed|Duration|real|user|sys):?|\b(?:FAIL|ok)(?:\s|\\t)+\S+)"
-    r"(?:\s|\\t){0,9}\Z"
+    r"""
+    (?: [(\[]
+      | (?:\b|\\n)(?:Time|Duration|[Tt]ook|[Ee]lapsed|real|user|sys)
+      | (?i:(?<!response\ )(?:time|duration|elapsed|took|taken)(?:\ \(\w+\))?)"?\ ?[:=]
+      | \b(?:FAIL|ok)(?:\s|\\t)+\S+ | \b(?:Failed|ERROR)\b[^\n\\]*\ {3}
+    )(?:\s|\\t){0,12}"?\Z
+    """,
+    re.VERBOSE,
 )
 _UUID_OR_ULID = re.compile(
     r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}|01[A-Z][0-9A-HJKMNP-TV-Z]{23}"

@@ -571,3 +571,78 @@ async def test_a_batch_that_loses_its_leader_repeats_no_effect(rig, key):
         await bus.resume((await incident_of(bus)).id)
         await bus.serve(agent, until_idle=True)
         assert refunds == [[1, 2, 3], [1, 2]]
+
+
+async def test_steps_that_run_again_do_not_wait_for_each_others_reservation(rig):
+    prompts, quick_ended = ["bad"], asyncio.Event()
+
+    async def handle(_, ctx):
+        async def ask(name, prompt):
+            if name == "slow":
+                await quick_ended.wait()
+            return prompt
+
+        async def branch(name):
+            answer = await ctx.step(name, ask, name, prompts[-1], reserve={"cost": 0.4})
+            ctx.spend(cost=0.2)
+            quick_ended.set()
+            return answer
+
+        if "bad" in await asyncio.gather(branch("slow"), branch("quick")):
+            raise Reject("a bad answer")
+
+    bus = await rig.bus(loops={"max_cost": 1.0})
+    async with bus.running(agent_with(handle)):
+        await bus.publish("in")
+        incident = await incident_of(bus)
+        prompts.append("good")
+        await bus.resume(incident.id)
+        await done(rig, bus, 1)
+
+
+@pytest.mark.parametrize("inside", ["call", "inner step", "unanswered call"])
+async def test_a_sub_task_waits_for_a_step_that_is_not_waiting_for_it(rig, inside):
+    agent, reserved, may_end = Agent("a"), asyncio.Event(), asyncio.Event()
+
+    async def hold_on():
+        reserved.set()
+        await may_end.wait()
+
+    @agent.on("big")
+    async def big(_, ctx):
+        async def work():
+            if inside == "inner step":
+                await ctx.step("inner", int, limit="api")
+            else:
+                await ctx.call("look up", "lookup", inside)
+            await hold_on()
+
+        await ctx.step("big", work, reserve={"cost": 0.3})
+
+    @agent.on("lookup")
+    async def lookup(how, _):
+        if how == "unanswered call":
+            await hold_on()
+
+    @agent.on("other")
+    async def other(_, ctx):
+        await reserved.wait()
+        await ctx.call("sub-task", "small")
+
+    @agent.on("small")
+    async def small(_, ctx):
+        await ctx.step("small", int, reserve={"cost": 0.3})
+
+    async def marked():
+        rows = await rig.rows(bus, "SELECT waiting FROM fiamme.permits ORDER BY granted")
+        return [waiting for (waiting,) in rows] == [0, inside == "unanswered call"]
+
+    budget = {"*": {"max_cost": "0.5/day"}}
+    bus = await rig.bus(limits={"api": {"concurrency": 5}}, tenants=budget)
+    async with bus.running(agent):
+        for subject in ("big", "other"):
+            await bus.publish(subject, tenant="acme")
+        await eventually(marked)
+        may_end.set()
+        await done(rig, bus, 3 if inside == "inner step" else 4)
+        assert await bus.incidents() == []

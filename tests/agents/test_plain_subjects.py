@@ -337,6 +337,25 @@ async def test_what_their_stream_refuses_is_reported_as_unsent(site, service, mo
     assert report.messages[1].state == "unsent" and "max_msg_size" in report.messages[1].reason
 
 
+async def test_what_their_stream_refuses_after_a_cancel_is_dropped(site, service):
+    await add_stream(service, max_msg_size=2000)
+    bus, agent = await site.bus(subjects=THEIRS, worker={"grace": "10ms"}), Agent("a")
+
+    @agent.on("go")
+    async def go(_, ctx):
+        ctx.publish("orders.large", "x" * 5000, delay="1h")
+
+    async def unsent(count):
+        return len(await site.rows(bus, "SELECT 1 FROM fiamme.outbox WHERE internal = 0")) == count
+
+    async with bus.running(agent):
+        receipt = await bus.publish("go")
+        await eventually(lambda: unsent(1))
+        await bus.cancel(receipt.session)
+        await site.execute(bus, "UPDATE fiamme.outbox SET due = 0")
+        await eventually(lambda: unsent(0))
+
+
 async def test_a_services_message_is_found_before_an_agent_has_taken_it(site, service, subjects):
     bus, (agent, _) = await site.bus(subjects=subjects), site.listener("orders.*", start="all")
     await bus.serve(agent, until_idle=True)

@@ -433,3 +433,81 @@ async def test_a_result_does_not_overtake_a_step_that_was_cut_short_before_it(ru
     await run.until_later("1", handle)
     assert await run.on("1", handle) == []
     assert orders == [["hurried", "patient"]] * 2
+
+
+async def with_wait_for(check, seconds):
+    await asyncio.wait_for(check, seconds)
+
+
+async def with_timeout(check, seconds):
+    async with asyncio.timeout(seconds):
+        await check
+
+
+async def with_wait(check, seconds):
+    _, late = await asyncio.wait([asyncio.create_task(check)], timeout=seconds)
+    if late:
+        late.pop().cancel()
+        raise TimeoutError
+
+
+@pytest.mark.parametrize(
+    ("hurry", "incidents"), [(with_wait_for, []), (with_timeout, []), (with_wait, ["diverged"])]
+)
+async def test_a_timeout_while_a_result_waits_for_its_turn_takes_no_other_branch(
+    run, hurry, incidents
+):
+    timeouts = [None, 0.01]
+
+    async def handle(_, ctx):
+        searched, seconds = asyncio.Event(), timeouts.pop(0)
+
+        async def back_off():
+            await asyncio.sleep(0.3)
+            await ctx.step("search", int)
+            searched.set()
+
+        async def check():
+            try:
+                await hurry(ctx.step("check", searched.wait), seconds)
+            except TimeoutError:
+                await ctx.effect("refund", run.act, "refund")
+            else:
+                await ctx.effect("ship", run.act, "ship")
+
+        await asyncio.gather(back_off(), check())
+
+    await run.until_later("1", handle)
+    assert (await run.on("1", handle), run.log) == (incidents, ["ship"])
+
+
+@pytest.mark.parametrize("last", ["wait", "step"])
+@pytest.mark.parametrize(("effects", "pause"), [(5, 0), (0, 0.1)])
+async def test_a_new_result_does_not_overtake_recorded_ones(run, last, effects, pause):
+    told = asyncio.Event()
+
+    async def fail_once():
+        if not told.is_set():
+            await told.wait()
+            raise Retry(after="1h")
+
+    async def handle(_, ctx):
+        async def work():
+            for n in range(effects):
+                await ctx.effect(f"part {n}", int)
+            await asyncio.sleep(pause)
+            await ctx.step("sum up", int)
+            return "work"
+
+        async def other():
+            await (ctx.wait("approval", 1) if last == "wait" else ctx.step("flaky", fail_once))
+            return "other"
+
+        for n, ended in enumerate(asyncio.as_completed([work(), other()])):
+            await ctx.effect(f"tell {n}", run.act, await ended)
+            told.set()
+
+    assert (await run.on("1", handle), run.log) == ([], ["work"])
+    await run.bus.signal("approval", 1)
+    await run.rig.execute(run.bus, "UPDATE fiamme.work SET due = 0")
+    assert (await run.on("1", handle), run.log) == ([], ["work", "other"])

@@ -13,7 +13,7 @@ CREATE TABLE fiamme.permits (
     rank double precision NOT NULL,     -- its message's
     cost double precision,              -- NULL if it reserved none
     tokens bigint,
-    waiting bigint NOT NULL DEFAULT 0,  -- 1 once its step has waited for other steps
+    waiting bigint NOT NULL DEFAULT 0,  -- 1 while its step waits for other steps
     since double precision NOT NULL
 );
 CREATE INDEX index.permits_queue ON fiamme.permits (limit_name, granted, rank, id);

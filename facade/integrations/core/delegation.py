@@ -20,15 +20,25 @@ _DELEGATES = {"fiamme": "this tool runs a sub-agent"}
 
 
 class ToolRun:
-    def __init__(self, run: Callable[[], Awaitable[Any]], must_finish: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        run: Callable[[], Awaitable[Any]],
+        is_beside_failure: Callable[[], bool],
+        must_finish: Callable[[], bool],
+    ) -> None:
         """`must_finish` says whether the tool should put off a cancellation until it ends."""
         self._run, self._must_finish, self._outer = run, must_finish, inside.get()
+        self._is_beside_failure, self._caller = is_beside_failure, _running.get()
         self._own: Operation | None = None
         self._task: asyncio.Task[Any] | None = None
         self._put_off: asyncio.CancelledError | None = None
         self._context = contextvars.Context()
         self._delegates = asyncio.get_running_loop().create_future()
         self._released = asyncio.Event()
+
+    def is_beside_failure(self) -> bool:
+        """Whether a tool has failed beside this one, or beside one whose sub-agent called it."""
+        return self._is_beside_failure() or bool(self._caller and self._caller.is_beside_failure())
 
     async def through(
         self, record: Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]

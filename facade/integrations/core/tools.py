@@ -49,10 +49,16 @@ class Tools:
                     names.failed_askers.add(asker)
                 raise
 
+        def is_beside_failure() -> bool:
+            return asker in names.failed_askers
+
         def must_finish() -> bool:
-            """Cutting a tool short for another's failure would put it in doubt."""
-            is_free = self.may_repeat(call.name) or attempt.interruption
-            return asker in names.failed_askers and not is_free
+            """Cutting an effect short for another tool's failure would put it in doubt."""
+            is_free = call.name in self._read_only or attempt.interruption
+            if is_free or not tool.is_beside_failure():
+                return False
+            attempt.replay.has_delayed_failure = True
+            return True
 
         async def record(name: str, function: Run) -> Any:
             async def with_arguments(_: object) -> Any:
@@ -68,7 +74,8 @@ class Tools:
 
         async with outside_tool():
             with names.using(names.of_tool(call)) as name, no_failures(not_done_on):
-                return await ToolRun(traced, must_finish).through(partial(record, name))
+                tool = ToolRun(traced, is_beside_failure, must_finish)
+                return await tool.through(partial(record, name))
 
 
 async def approved(call: ToolCall) -> bool:

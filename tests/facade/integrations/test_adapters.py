@@ -245,14 +245,23 @@ async def test_a_tool_that_raises_is_held_with_advice_that_applies(adapter, mode
 
 
 @pytest.mark.parametrize("adapter", ["pydantic_ai-messages", "langchain-chat"])
-async def test_one_tools_failure_does_not_cut_another_short(adapter, model, shop, open_bus):
+@pytest.mark.parametrize("how", ["plain", "idempotent", "in a sub-agent"])
+async def test_one_tools_failure_does_not_cut_another_short(adapter, how, model, shop, open_bus):
     started, failed = asyncio.Event(), asyncio.Event()
 
-    async def refund(order: str) -> str:
+    async def pay(order):
         started.set()
         await failed.wait()
         await asyncio.sleep(0.2)  # the framework cancels it meanwhile
         return await shop.refund(order)
+
+    async def refund(order: str) -> str:
+        if how == "idempotent":
+            return await fiamme.current().effect("refund", pay, order, key=order)
+        return await pay(order)
+
+    async def delegate(order: str) -> str:
+        return await build(adapter, model.url, tools=[refund])("delegated")
 
     async def look_up(order: str) -> str:
         await started.wait()
@@ -261,16 +270,53 @@ async def test_one_tools_failure_does_not_cut_another_short(adapter, model, shop
             raise ConnectionError
         return "found"
 
-    calls = [("refund", {"order": "A17"}), ("look_up", {"order": "A17"})]
-    model.script = lambda asked: Reply("Done.") if asked.results else Reply(calls=calls)
-    options = {"read_only": ["look_up"]}
-    desk = Desk(build(adapter, model.url, tools=[refund, look_up], options=options))
+    def script(asked):
+        first = "delegate" if how == "in a sub-agent" else "refund"
+        tools = ["refund"] if asked.prompt == "delegated" else [first, "look_up"]
+        calls = [(tool, {"order": "A17"}) for tool in tools]
+        return Reply("Done.") if asked.results else Reply(calls=calls)
+
+    model.script = script
+    options = {"read_only": ["look_up"], "idempotent": ["refund"] if how == "idempotent" else []}
+    desk = Desk(build(adapter, model.url, tools=[refund, look_up, delegate], options=options))
     async with open_bus() as bus, bus.running(desk.agent):
         assert (await settle(bus))[0] == "Done."
     assert shop.done == ["refund A17"]
 
 
-async def test_a_tool_that_may_repeat_is_cancelled_when_another_fails(model, open_bus):
+async def test_a_timeout_that_came_before_a_tools_failure_takes_no_second_branch(model, open_bus):
+    started, timeouts, acts = asyncio.Event(), [], []
+
+    async def refund(order: str) -> str:
+        started.set()
+        await asyncio.sleep(0.2)  # the framework cancels it meanwhile
+        timeouts[0].reschedule(0)
+        await asyncio.sleep(0.05)
+        return "refunded"
+
+    async def look_up(order: str) -> str:
+        await started.wait()
+        raise ConnectionError
+
+    async def answer(ticket):
+        try:
+            async with asyncio.timeout(None) as timeout:
+                timeouts.append(timeout)
+                await run(ticket)
+        except (TimeoutError, ConnectionError) as error:
+            name = type(error).__name__
+            await fiamme.current().effect(f"report {name}", acts.append, name)
+        return "reported"
+
+    model.script = lambda _: Reply(calls=[("refund", {"order": "1"}), ("look_up", {"order": "1"})])
+    options = {"read_only": ["look_up"]}
+    run = build("pydantic_ai-messages", model.url, tools=[refund, look_up], options=options)
+    async with open_bus() as bus, bus.running(Desk(answer, failures=1).agent):
+        assert "report TimeoutError" in (await held(bus, "diverged")).reason
+    assert acts == ["TimeoutError"]
+
+
+async def test_a_read_only_tool_is_cancelled_when_another_fails(model, open_bus):
     started, cancelled = asyncio.Event(), asyncio.Event()
 
     async def search(order: str) -> str:

@@ -115,3 +115,19 @@ async def test_an_answer_that_fails_validation_is_counted(model, open_bus):
     async with open_bus() as bus, bus.running(desk.agent):
         incident = await held(bus, "failed")
         assert (await bus.session(incident.session)).tokens == len(model.asked) * TOKENS > 0
+
+
+async def test_a_bound_model_is_priced_and_replays_with_its_tags(model, open_bus):
+    bound = Spec(model.url, "chat").langchain_model().with_config(tags=["final"], run_name="N")
+    agent, heard = create_agent(bound, [], middleware=[Durable()]), []
+
+    async def handle(ticket):
+        async for event in agent.astream_events({"messages": [("user", ticket)]}):
+            if event["event"] == "on_chat_model_end":
+                heard.append((event["name"], "final" in event["tags"]))
+        return "ok"
+
+    # A cost budget refuses a model whose price is unknown.
+    async with open_bus(loops={"max_cost": 5}) as bus, bus.running(Desk(handle, failures=1).agent):
+        assert (await settle(bus))[0] == "ok"
+    assert heard == [("N", True)] * 2 and len(model.asked) == 1

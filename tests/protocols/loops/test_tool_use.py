@@ -49,7 +49,20 @@ def test_a_cheerful_chat_that_gets_things_done_runs_on():
     assert not stops_within(99, BRAINSTORM)
 
 
-@pytest.mark.parametrize("taken", ["Time: {:.3f} s", "FAIL pkg {:.3f}s", "adds ({:.0f} ms)"])
+@pytest.mark.parametrize(
+    "taken",
+    [
+        "Time: {:.3f} s",
+        "FAIL pkg {:.3f}s",
+        "adds ({:.0f} ms)",
+        "Took {:.3f}s",
+        "status=502 time={:.3f}s",
+        "Time taken: {:.3f} seconds",
+        "(fail) total [{:.3f}ms]",
+        "total ...***Failed    {:.3f} sec",
+        '"duration": "{:.3f}s"',
+    ],
+)
 def test_the_time_that_a_failing_command_took_is_no_progress(taken):
     replies = [f"1 test failed\n{taken.format(n * 1.37)}" for n in range(15)]
     assert stops_within(30, [each for reply in replies for each in ("npm test", reply)])
@@ -66,6 +79,8 @@ def test_commands_that_differ_only_in_a_hash_run_on(wrap):
     [
         lambda n: (f"Transcribe the clip from {n * 7.5}s on", "Segment stored."),
         lambda n: ("run the benchmark on the next candidate", f"p99 is now {900 - n * 7.3:.1f} ms"),
+        lambda n: ("run the benchmark on the next candidate", f"Response time: {900 - n * 7} ms"),
+        lambda n: (f"Grab the frame at time {n * 7.5}s", "Frame stored."),
         lambda n: (call_text("simulate", json.dumps({"duration": n + 0.25})), "stable"),
         lambda n: ({"text": "Quote a premium", "age": 18 + n}, "Quote stored"),
     ],
