@@ -1,13 +1,15 @@
 """The order in which results and failures reach a handler, the same in every attempt.
 
-Outcomes that overlapped are delivered one at a time. Each waits only for the one before it, so
-they cannot wait for each other in a circle.
+Outcomes that overlapped are delivered one at a time. Each waits only for earlier ones, so they
+cannot wait for each other in a circle.
 """
 
 import asyncio
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 TURNS_BETWEEN_OUTCOMES = 10
@@ -32,8 +34,8 @@ class Order:
         """For each new position, the new one before it."""
         self._begun: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
         self._passed: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
-        self._replaying: set[int] = set()
-        """Recorded positions that have begun and not passed. New ones come after them."""
+        self._replaying: list[int] = []
+        """A heap of the recorded positions that have begun, topped by one that has not passed."""
 
     def load(self, places: Iterable[Place], highest: int) -> None:
         self._recorded = sorted(places)
@@ -41,7 +43,8 @@ class Order:
 
     def begin(self, recorded: Place) -> Place:
         self._begun[recorded.position].set()
-        self._replaying.add(recorded.position)
+        if not self._passed[recorded.position].is_set():
+            heappush(self._replaying, recorded.position)
         return recorded
 
     @property
@@ -57,8 +60,11 @@ class Order:
         """Wait for those outcomes, and for any branch that is in the middle of its replay."""
         if self.is_behind(positions):
             await self._wait_for_recorded(positions)
-        while self._replaying:
-            await self._passed[min(self._replaying)].wait()
+        await self._wait_for_replaying(math.inf)
+
+    async def _wait_for_replaying(self, below: float) -> None:
+        while self._replaying and self._replaying[0] < below:
+            await self._passed[self._replaying[0]].wait()
             await let_others_run()
 
     def new(self, follows: int, lead: float, *, queues: bool = True) -> Place:
@@ -78,6 +84,8 @@ class Order:
                 await let_others_run()
         else:
             await self._wait_for_recorded(range(place.follows + 1, place.position))
+            # The one before it may be a cancellation, which passes out of turn.
+            await self._wait_for_replaying(place.position)
 
     async def _wait_for_recorded(self, positions: range) -> None:
         if before := self._last_in(positions):
@@ -92,8 +100,9 @@ class Order:
 
     def leave(self, place: Place | None, *, delivered: bool = False) -> None:
         if place:
-            self._replaying.discard(place.position)
             self._passed[place.position].set()
+            while self._replaying and self._passed[self._replaying[0]].is_set():
+                heappop(self._replaying)
             if delivered:
                 self.delivered = max(self.delivered, place.position)
 
