@@ -26,11 +26,10 @@ _TIME = re.compile(
 # Without one of these before it, a duration may be an argument or a measurement.
 _TAKEN = re.compile(
     r"""
-    (?: [(\[]
-      | (?:\b|\\n)(?:Time|Duration|[Tt]ook|[Ee]lapsed|real|user|sys)
-      | (?i:(?<!response\ )(?:time|duration|elapsed|took|taken)(?:\ \(\w+\))?)"?\ ?[:=]
+    (?: (?:(?<![\w-])(?<![A-Za-z]\ )|\\n)(?:Time|Duration|real|user|sys):?
+      | (?:\b|\\n)(?:[Tt]ook|[Ee]lapsed(?:\ [Tt]ime)?|[Tt]ime\ [Tt]aken|(?:Wall|Total)\ time)[:=]?
       | \b(?:FAIL|ok)(?:\s|\\t)+\S+ | \b(?:Failed|ERROR)\b[^\n\\]*\ {3}
-    )(?:\s|\\t){0,12}"?\Z
+    )(?:\s|\\t){0,12}\Z
     """,
     re.VERBOSE,
 )
@@ -109,9 +108,11 @@ def _blanked(text: str, beside_text: bool) -> str:
 
 def _without_times(text: str) -> str:
     def blank(match: re.Match[str]) -> str:
-        start = match.start()
-        is_time = not match["duration"] or _TAKEN.search(text, max(0, start - 120), start)
-        return _BLANK if is_time else match[0]
+        start, end = match.span()
+        if not match["duration"] or _TAKEN.search(text, max(0, start - 120), start):
+            return _BLANK
+        is_aside = text[max(0, start - 2) : start] + text[end : end + 1] in (" ()", " []")
+        return _BLANK if is_aside else match[0]
 
     return _TIME.sub(blank, text)
 
