@@ -68,32 +68,30 @@ class Account(Struct):
     unknown: int = 0
     """How many steps gave none."""
     working: int = 0
-    waiting: set[str] = set()
-    """The sessions of the steps that wait for inner steps or sub-tasks."""
+    waiting: int = 0
+    """How many steps wait for inner steps or sub-tasks."""
     estimate: float = 0.0
     """The most that one step has reported. It stands in for an unknown reservation."""
 
     def judge(
-        self, limit: float, wanted: float | None, nested_in: str | None = None
+        self, limit: float, wanted: float | None, is_nested: bool = False
     ) -> Literal["go", "wait", "over"]:
         """An estimate can make steps take turns, but only real figures put a step over.
 
-        A step that is `nested_in` a session does not wait for steps that may be waiting for it.
+        A nested step does not wait for steps that may be waiting for it.
         """
         under_way = self.reserved + self.unknown * self.estimate
         total = self.used + under_way + (self.estimate if wanted is None else wanted)
         if self.used < limit and total <= limit * (1 + _ROUNDING):
             return "go"
-        if self.working or (self.waiting and nested_in not in self.waiting):
+        if self.working or (self.waiting and not is_nested):
             return "wait"
         known = self.used + self.reserved + (wanted or 0.0)
         return "go" if self.used < limit and known <= limit * (1 + _ROUNDING) else "over"
 
-    def add(self, wanted: float | None, waiting_in: str | None = None) -> None:
-        if waiting_in:
-            self.waiting.add(waiting_in)
-        else:
-            self.working += 1
+    def add(self, wanted: float | None, is_waiting: bool = False) -> None:
+        self.waiting += is_waiting
+        self.working += not is_waiting
         self.unknown += wanted is None
         self.reserved += wanted or 0.0
 

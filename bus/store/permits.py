@@ -131,8 +131,7 @@ def _within_budgets(
         if keys.keys() & waiting and not ticket.is_nested:
             continue  # so that a large reservation gets its turn
         for key, budget in keys.items():
-            nested_in = ticket.claim.envelope.session if ticket.is_nested else None
-            answer = accounts[key].judge(budget.amount, ticket.wants(budget), nested_in)
+            answer = accounts[key].judge(budget.amount, ticket.wants(budget), ticket.is_nested)
             if answer == "over":
                 round.over[ticket.id] = Over(budget, accounts[key].used, accounts[key].reserved)
                 break
@@ -172,10 +171,10 @@ def _accounts(
             accounts[session, "max_cost"].used = cost
             accounts[session, "max_tokens"].used = tokens
     for session, cost, tokens, waits in of_sessions():
-        accounts[session, "max_cost"].add(cost, session if waits else None)
-        accounts[session, "max_tokens"].add(tokens, session if waits else None)
-    for tenant, session, cost, waits in of_tenants():
-        accounts[f"{periods[tenant]} {tenant}", "tenant"].add(cost, session if waits else None)
+        accounts[session, "max_cost"].add(cost, waits)
+        accounts[session, "max_tokens"].add(tokens, waits)
+    for tenant, cost, waits in of_tenants():
+        accounts[f"{periods[tenant]} {tenant}", "tenant"].add(cost, waits)
     for scope, cost, tokens in estimates():
         accounts[scope, "max_cost" if scope in begun else "tenant"].estimate = cost
         accounts[scope, "max_tokens"].estimate = tokens

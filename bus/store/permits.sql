@@ -17,7 +17,7 @@ WHERE p.session = batch.session AND p.granted >= 0
 
 -- name: permits_of_tenants
 -- batch: tenant text
-SELECT p.tenant, p.session, p.cost, p.waiting FROM batch CROSS JOIN fiamme.permits p
+SELECT p.tenant, p.cost, p.waiting FROM batch CROSS JOIN fiamme.permits p
 WHERE p.tenant = batch.tenant AND p.granted >= 0
     AND (p.since > :recent OR p.cost IS NOT NULL);
 

@@ -600,13 +600,9 @@ async def test_steps_that_run_again_do_not_wait_for_each_others_reservation(rig)
         await done(rig, bus, 1)
 
 
-@pytest.mark.parametrize("inside", ["call", "inner step", "unanswered call"])
+@pytest.mark.parametrize("inside", ["call", "inner step"])
 async def test_a_sub_task_waits_for_a_step_that_is_not_waiting_for_it(rig, inside):
     agent, reserved, may_end = Agent("a"), asyncio.Event(), asyncio.Event()
-
-    async def hold_on():
-        reserved.set()
-        await may_end.wait()
 
     @agent.on("big")
     async def big(_, ctx):
@@ -614,15 +610,15 @@ async def test_a_sub_task_waits_for_a_step_that_is_not_waiting_for_it(rig, insid
             if inside == "inner step":
                 await ctx.step("inner", int, limit="api")
             else:
-                await ctx.call("look up", "lookup", inside)
-            await hold_on()
+                await ctx.call("look up", "lookup")
+            reserved.set()
+            await may_end.wait()
 
         await ctx.step("big", work, reserve={"cost": 0.3})
 
     @agent.on("lookup")
-    async def lookup(how, _):
-        if how == "unanswered call":
-            await hold_on()
+    async def lookup(_):
+        return "found"
 
     @agent.on("other")
     async def other(_, ctx):
@@ -635,7 +631,7 @@ async def test_a_sub_task_waits_for_a_step_that_is_not_waiting_for_it(rig, insid
 
     async def marked():
         rows = await rig.rows(bus, "SELECT waiting FROM fiamme.permits ORDER BY granted")
-        return [waiting for (waiting,) in rows] == [0, inside == "unanswered call"]
+        return [waiting for (waiting,) in rows] == [0, 0]
 
     budget = {"*": {"max_cost": "0.5/day"}}
     bus = await rig.bus(limits={"api": {"concurrency": 5}}, tenants=budget)
@@ -646,3 +642,32 @@ async def test_a_sub_task_waits_for_a_step_that_is_not_waiting_for_it(rig, insid
         may_end.set()
         await done(rig, bus, 3 if inside == "inner step" else 4)
         assert await bus.incidents() == []
+
+
+async def test_a_sub_task_does_not_wait_for_a_step_whose_call_is_behind_its_key(rig):
+    agent, has_key, is_calling = Agent("a"), asyncio.Event(), asyncio.Event()
+
+    @agent.on("big")
+    async def big(_, ctx):
+        async def work():
+            is_calling.set()
+            await ctx.call("book", "account")
+
+        await has_key.wait()
+        await ctx.step("big", work, reserve={"cost": 0.3})
+
+    @agent.on("other")
+    async def other(_, ctx):
+        await ctx.call("book", "account")
+
+    @agent.on("account", serial=lambda _: "one")
+    async def account(_, ctx):
+        has_key.set()
+        await is_calling.wait()
+        await ctx.step("small", int, reserve={"cost": 0.3})
+
+    bus = await rig.bus(tenants={"*": {"max_cost": "0.5/day"}})
+    async with bus.running(agent):
+        for subject in ("big", "other"):
+            await bus.publish(subject, tenant="acme")
+        assert (await incident_of(bus)).kind == "budget"
