@@ -10,6 +10,8 @@ ACTS = frozenset({EFFECT, CALLS, WAIT})
 """The kinds of record that stand for something that cannot be taken back."""
 AWAITING = "awaiting"
 """A record for reports: the subject of a call while it is awaited, and empty afterwards."""
+UNDER_WAY = "under way"
+"""A record that a step was running when an act began beside it."""
 
 Key = tuple[str, str]
 """A record's kind and name."""

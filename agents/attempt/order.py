@@ -5,7 +5,6 @@ cannot wait for each other in a circle.
 """
 
 import asyncio
-import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
@@ -34,8 +33,9 @@ class Order:
         """For each new position, the new one before it."""
         self._begun: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
         self._passed: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
-        self._replaying: list[int] = []
-        """A heap of the recorded positions that have begun, topped by one that has not passed."""
+        self._passed_or_slow: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
+        self._replaying: list[Place] = []
+        """A heap of the recorded places that have begun, topped by one that has not passed."""
 
     def load(self, places: Iterable[Place], highest: int) -> None:
         self._recorded = sorted(places)
@@ -44,12 +44,26 @@ class Order:
     def begin(self, recorded: Place) -> Place:
         self._begun[recorded.position].set()
         if not self._passed[recorded.position].is_set():
-            heappush(self._replaying, recorded.position)
+            heappush(self._replaying, recorded)
         return recorded
+
+    def mark_slow(self, recorded: Place) -> None:
+        """It runs again, or waits to be cancelled."""
+        self._passed_or_slow[recorded.position].set()
 
     @property
     def is_replaying(self) -> bool:
         return bool(self._replaying)
+
+    @property
+    def is_stalled(self) -> bool:
+        """The next recorded outcome waits for the handler, or for real work."""
+        if not self._replaying:
+            return False
+        position, follows, _ = self._replaying[0]
+        before = self._last_in(range(follows + 1, position))
+        is_early = before is not None and not self._begun[before.position].is_set()
+        return is_early or self._passed_or_slow[position].is_set()
 
     def is_behind(self, positions: range) -> bool:
         """Whether the last recorded outcome among them has yet to pass."""
@@ -57,14 +71,14 @@ class Order:
         return last is not None and not self._passed[last.position].is_set()
 
     async def catch_up(self, positions: range) -> None:
-        """Wait for those outcomes, and for any branch that is in the middle of its replay."""
+        """Wait for those outcomes, and then for as long as the replay keeps moving.
+
+        A stalled replay may be waiting for the code that follows the caller.
+        """
         if self.is_behind(positions):
             await self._wait_for_recorded(positions)
-        await self._wait_for_replaying(math.inf)
-
-    async def _wait_for_replaying(self, below: float) -> None:
-        while self._replaying and self._replaying[0] < below:
-            await self._passed[self._replaying[0]].wait()
+        while self._replaying and not self.is_stalled:
+            await self._passed_or_slow[self._replaying[0].position].wait()
             await let_others_run()
 
     def new(self, follows: int, lead: float, *, queues: bool = True) -> Place:
@@ -81,11 +95,14 @@ class Order:
         if self.is_new(place):
             if (previous := self._previous[place.position]) > place.follows:
                 await self._passed[previous].wait()
+            if max(previous, self.delivered) > place.follows:
                 await let_others_run()
         else:
             await self._wait_for_recorded(range(place.follows + 1, place.position))
             # The one before it may be a cancellation, which passes out of turn.
-            await self._wait_for_replaying(place.position)
+            while self._replaying and (first := self._replaying[0].position) < place.position:
+                await self._passed[first].wait()
+                await let_others_run()
 
     async def _wait_for_recorded(self, positions: range) -> None:
         if before := self._last_in(positions):
@@ -101,7 +118,8 @@ class Order:
     def leave(self, place: Place | None, *, delivered: bool = False) -> None:
         if place:
             self._passed[place.position].set()
-            while self._replaying and self._passed[self._replaying[0]].is_set():
+            self._passed_or_slow[place.position].set()
+            while self._replaying and self._passed[self._replaying[0].position].is_set():
                 heappop(self._replaying)
             if delivered:
                 self.delivered = max(self.delivered, place.position)

@@ -24,6 +24,8 @@ from .interruptions import Interruption
 from .journal import Journal
 from .operations import Operations, inside
 from .order import Order, Place, let_others_run
+from .put_off import PutOff
+from .under_way import UnderWay
 from .visit import Visit
 
 GRACE_SECONDS = 1.0
@@ -74,10 +76,12 @@ class Replay:
         """Effects that were reached with other arguments, by unnumbered name and old arguments."""
         self._inexact: Key | None = None
         """A step whose failure was not repeated exactly, so the handler may take another branch."""
-        self._acted_on = self._acted_on_by_this_code = 0
+        self._acted_on = 0
         """The highest position that had reached the handler when a recorded act began."""
-        self._put_off: set[asyncio.Task[Any] | None] = set()
-        """Tasks that were cancelled while they waited for an outcome that an act was based on."""
+        self._has_overtaken = False
+        """A new outcome has reached the handler before that position."""
+        self._under_way = UnderWay(version)
+        self._put_off = PutOff()
         self.has_delayed_failure = False
         """A failure was kept from the handler for a while, which a replay does not repeat."""
 
@@ -88,14 +92,14 @@ class Replay:
         key, outer = (kind, name), inside.get()
         follows = None if outer else self._order.delivered
         record, alone_at = self._records.get(key), None if self.active else len(self._path) + 1
-        acted_on = self._acted_on_beside(record)
-        visit = Visit(key, record, time.time(), follows, alone_at, acted_on, is_new=record is None)
+        visit = Visit(key, record, time.time(), follows, alone_at, is_new=record is None)
         if outer:
             outer_key = outer.kind, effect_name(outer.name, outer.key)
             self._enclosing[key] = replay.enclosing(outer_key, self._enclosing.get(outer_key))
         self._path.append(key)
         self.reach(key)
         self.active, self.activity = self.active + 1, self.activity + 1
+        self._put_off.enter_operation()
         try:
             failure = await self._repeat_failure(visit)
             if not (failure or outer) and visit.record and visit.record.position:
@@ -114,53 +118,50 @@ class Replay:
             raise
         finally:
             self._order.leave(visit.failure_place)
+            self._put_off.leave_operation()
+            self._under_way.discard(visit)
+            if visit.is_new and self._order.is_behind(range(self._acted_on + 1)):
+                self._has_overtaken = True
             self.active, self.activity = self.active - 1, self.activity + 1
             if key in self._records or key in self._failures:
                 self._returned[key].set()
                 for act in self._inner_acts.get(describe(key), ()):
                     self.reach(act)
 
-    def _acted_on_beside(self, record: Record | None) -> range:
-        """Other code may put a new operation before recorded ones, but not one that had begun."""
-        if record is None:
-            return range(self._order.delivered + 1, self._acted_on_by_this_code + 1)
-        return range((record.follows or 0) + 1, self._acted_on + 1 if record.kind in ACTS else 0)
-
     def begin_work(self, visit: Visit, *, may_wait: bool = False) -> None:
         """The operation is not replayed. It `may_wait` for what a later outcome holds on to."""
-        self._raise_put_off()
+        self._put_off.raise_if_any()
         visit.is_new = True
-        if may_wait and (place := visit.place or visit.failure_place):
-            visit.gave_way = True
-            self._order.leave(place)
+        if place := visit.place or visit.failure_place:
+            visit.gave_way = may_wait
+            (self._order.leave if may_wait else self._order.mark_slow)(place)
+        else:
+            self._under_way.add(visit)
 
     def _needs_place(self, visit: Visit) -> bool:
         """An operation that overlaps no other needs no new position."""
         if visit.place and not visit.gave_way:
             return False
-        return self._order.is_behind(visit.comes_after) or visit.alone_at != len(self._path)
+        return visit.alone_at != len(self._path) or self._order.is_behind(
+            self._under_way.comes_after(visit)
+        )
 
     async def _wait_for_turn(self, visit: Visit, place: Place) -> None:
-        """The wait may be longer than it was, so the handler's own timeout must not end it."""
-        if self._order.is_new(place):
-            await self._order.catch_up(visit.comes_after)
+        """A stored outcome may wait longer than it did, and a timeout must not end that wait."""
+        order, host = self._order, self._host
+        if order.is_new(place):
+            await order.catch_up(self._under_way.comes_after(visit))
+            return await order.wait_for_turn(place)
         while True:
             try:
-                return await self._order.wait_for_turn(place)
+                return await order.wait_for_turn(place)
             except asyncio.CancelledError:
-                host = self._host
-                if place.position > self._acted_on or host.interruption or not host.in_handler:
+                may_be_a_loser = place.position > self._acted_on and not order.is_stalled
+                if may_be_a_loser or host.interruption or not host.in_handler:
                     raise
-                self._put_off.add(asyncio.current_task())
+                self._put_off.add()
                 why = f"{describe(visit.key)} was cancelled, which it had not been before"
                 self._require_acts(why, place.position)
-
-    def _raise_put_off(self) -> None:
-        """A timeout withdraws its cancellation when its block ends. Any other still applies."""
-        if self._put_off and (task := asyncio.current_task()) in self._put_off:
-            self._put_off.remove(task)
-            if task and task.cancelling():
-                raise asyncio.CancelledError
 
     def times_failed(self, key: Key) -> int:
         return self._failed[key]
@@ -213,7 +214,7 @@ class Replay:
         if arguments:
             self._check_arguments(visit, arguments)
         if visit.record is None or visit.record.value != value:
-            self._raise_put_off()
+            self._put_off.raise_if_any()
             if self._order.is_replaying:  # the handler may just have cancelled one of those
                 await let_others_run()
             for act, why in self._required:
@@ -223,14 +224,17 @@ class Replay:
             self._required.clear()
             digest = replay.act_digest(self._enclosing.get(visit.key), arguments)
             self._save(visit, self._record(visit, value)._replace(digest=digest))
+            if visit.follows is not None:
+                self._under_way.save(self._host.journal)
         while self._unsaved_failures:
             self._save_failure(self._unsaved_failures.pop(), visit.key)
 
     def _check_arguments(self, visit: Visit, arguments: str) -> None:
-        """A deploy that inserts a numbered effect gives the later ones each other's names."""
+        """A deploy or another order may give numbered effects each other's names."""
         unnumbered = re.sub(r"\d+", "", visit.key[1])
         if record := visit.record:
-            if self.is_from_other_code(record) and record.arguments not in (None, arguments):
+            may_shift = self._has_overtaken or self.is_from_other_code(record)
+            if may_shift and record.arguments not in (None, arguments):
                 self._moved_arguments[unnumbered, record.arguments or ""] = record.key
         elif moved := self._moved_arguments.get((unnumbered, arguments)):
             self.diverge(
@@ -269,17 +273,14 @@ class Replay:
     async def _load(self) -> None:
         records = await self._host.journal.records()
         if records and not self._records:
-            self._records = records
+            self._records = self._under_way.records = records
             for record in records.values():
                 if record.kind in ACTS:
                     for outer in record.enclosing:
                         self._inner_acts[outer].append(record.key)
-                    follows = record.follows or 0
-                    self._acted_on = max(self._acted_on, follows)
+                    self._acted_on = max(self._acted_on, record.follows or 0)
                     if self.is_from_other_code(record):
                         self._required.append((record, "it may be the same act under a new name"))
-                    else:
-                        self._acted_on_by_this_code = max(self._acted_on_by_this_code, follows)
                 elif record.kind == FAILURE and record.value:
                     kind, _, name = record.name.partition(" ")
                     self._failures[kind, name] = msgspec.json.decode(record.value, type=Failure)
@@ -357,7 +358,8 @@ class Replay:
         for place in failure.places[self._failed[key] :][: None if is_skipped else 1]:
             visit.failure_place = self._order.begin(place)
             if is_cancelled:
-                self._raise_put_off()
+                self._put_off.raise_if_any()
+                self._order.mark_slow(place)
                 await self._order.wait_for_turn(place)
             else:
                 await self._wait_for_turn(visit, place)

@@ -17,8 +17,6 @@ class Visit:
     """None inside a step or an effect. A replay may skip those, so they have no position."""
     alone_at: int | None
     """How many operations had begun by then, if no other was under way."""
-    acted_on: range
-    """Recorded positions that acts were based on, and that may belong to another branch."""
     is_new: bool
     """Whether its outcome comes about in this attempt."""
     place: Place | None = None
@@ -26,8 +24,3 @@ class Visit:
     failure_place: Place | None = None
     gave_way: bool = False
     """It runs again, and has let later outcomes pass its recorded place."""
-
-    @property
-    def comes_after(self) -> range:
-        """The recorded positions that its outcome must not overtake."""
-        return self.acted_on if self.is_new else range(0)
