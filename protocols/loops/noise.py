@@ -18,7 +18,7 @@ _TIME = re.compile(
       | \d\d?:\d\d:\d\d(?:[.,]\d{1,9})?                                         # time of day
       | (?:1[5-9]|2[01])\d{8}(?:\d{3}){0,3}(?:\.\d{1,9})?                       # Unix time, s to ns
       | (?:(?<=\ in\ )|(?<=after\ )|(?<=took\ ))[\d.]{1,9}\ ?(?:m?s|seconds)\b  # time taken
-      | (?P<duration>\d{1,9}(?:\.\d{1,9}\ ?(?:m?s|secs?|seconds)|\ ?ms)\b)
+      | (?P<duration>(?:\d{1,3}m)?\d{1,9}(?:\.\d{1,9}\ ?(?:m?s|secs?|seconds)|\ ?ms)\b)
     )(?![0-9])
     """,
     re.VERBOSE | re.ASCII,
@@ -26,13 +26,16 @@ _TIME = re.compile(
 # Without one of these before it, a duration may be an argument or a measurement.
 _TAKEN = re.compile(
     r"""
-    (?: (?:(?<![\w-])(?<![A-Za-z]\ )|\\n)(?:Time|Duration|real|user|sys):?
-      | (?:\b|\\n)(?:[Tt]ook|[Ee]lapsed(?:\ [Tt]ime)?|[Tt]ime\ [Tt]aken|(?:Wall|Total)\ time)[:=]?
+    (?: (?:(?<![\w-])(?<![A-Za-z]\ )|\\n)(?:[Tt]ime(?=:)|Time|Duration|real|user|sys):?
+      | (?:\b|\\n)(?:[Tt]ook|[Ee]lapsed(?:\ [Tt]ime)?|[Tt]ime\ [Tt]aken)[:=]?
+      | (?:\b|\\n)(?i:wall|total|execution|run|build|cpu)\ [Tt]ime:?
       | \b(?:FAIL|ok)(?:\s|\\t)+\S+ | \b(?:Failed|ERROR)\b[^\n\\]*\ {3}
     )(?:\s|\\t){0,12}\Z
     """,
     re.VERBOSE,
 )
+_OPENS = re.compile(r"(?:\A|\s|\\n)[(\[]\Z")
+_CLOSES = re.compile(r"[)\]]| elapsed")
 _UUID_OR_ULID = re.compile(
     r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}|01[A-Z][0-9A-HJKMNP-TV-Z]{23}"
 )
@@ -111,7 +114,7 @@ def _without_times(text: str) -> str:
         start, end = match.span()
         if not match["duration"] or _TAKEN.search(text, max(0, start - 120), start):
             return _BLANK
-        is_aside = text[max(0, start - 2) : start] + text[end : end + 1] in (" ()", " []")
+        is_aside = _OPENS.search(text, max(0, start - 3), start) and _CLOSES.match(text, end)
         return _BLANK if is_aside else match[0]
 
     return _TIME.sub(blank, text)

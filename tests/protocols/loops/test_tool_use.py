@@ -60,7 +60,10 @@ def test_a_cheerful_chat_that_gets_things_done_runs_on():
         "Time taken: {:.3f} seconds",
         "(fail) total [{:.3f}ms]",
         "total ...***Failed    {:.3f} sec",
-        "real\t{:.3f}s",
+        "real\t0m{:.3f}s",
+        "Execution time: {:.3f}s",
+        "time: {:.3f}s",
+        "({:.3f}s elapsed)",
     ],
 )
 def test_the_time_that_a_failing_command_took_is_no_progress(taken):
