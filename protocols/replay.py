@@ -11,7 +11,9 @@ ACTS = frozenset({EFFECT, CALLS, WAIT})
 AWAITING = "awaiting"
 """A record for reports: the subject of a call while it is awaited, and empty afterwards."""
 UNDER_WAY = "under way"
-"""A record that a step was running when an act began beside it."""
+"""A record that an operation was unfinished when an act began. Empty once it no longer counts."""
+SPACING = 2**30
+"""Between positions, so that a later attempt can put outcomes between recorded ones."""
 
 Key = tuple[str, str]
 """A record's kind and name."""
@@ -30,7 +32,7 @@ class Record(NamedTuple):
     digest: str | None = None
     """Of a step's arguments. For an act, see `act_digest`."""
     position: int | None = None
-    """Its place in the order in which results reached the handler, from 1."""
+    """Its place in the order in which results reached the handler."""
     follows: int | None = None
     """The highest position that had reached the handler when this began."""
     lead: float | None = None
@@ -50,7 +52,8 @@ class Record(NamedTuple):
 
     def is_after(self, other: "Record") -> bool:
         """Whether it began when the handler already had the other's result."""
-        if self.follows is None or other.position is None:
+        # A position between two others was given later, so an older act may seem to follow it.
+        if self.follows is None or other.position is None or other.position % SPACING:
             return self.started >= other.finished
         return self.follows >= other.position
 

@@ -14,6 +14,7 @@ from .order import Place
 
 LARGEST_VALUE = 16 * 1024
 MOST_CAUSES = 5
+MOST_EARLIER = 20
 
 
 class Failure(msgspec.Struct):
@@ -34,6 +35,8 @@ class Failure(msgspec.Struct):
     cause: "Failure | None" = None
     places: list[Place] = []
     """Of each time, unless the operation was inside another."""
+    earlier: list["Failure"] = []
+    """The other ways in which it had failed, each up to its `times`."""
 
     @classmethod
     def of(
@@ -54,6 +57,9 @@ class Failure(msgspec.Struct):
             copy = failure.rebuild()
             failure.whole = (type(copy), str(copy), vars(copy)) == (kind, str(error), vars(error))
         return failure
+
+    def of_try(self, failed_before: int) -> "Failure":
+        return next((each for each in self.earlier if failed_before < each.times), self)
 
     def rebuild(self) -> BaseException | None:
         """Imports nothing and calls no `__init__`. None if that cannot make the exception."""

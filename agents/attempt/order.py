@@ -5,14 +5,22 @@ cannot wait for each other in a circle.
 """
 
 import asyncio
+import math
+import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from heapq import heappop, heappush
 from typing import NamedTuple
 
+from fiamme.protocols.replay import SPACING
+
 TURNS_BETWEEN_OUTCOMES = 10
 """Turns of the event loop in which an outcome can wake every task that waits for it."""
+REACTION_SECONDS = 0.1
+"""A cancellation that comes this soon after an outcome is taken as the handler's answer to it."""
+SHARE_OF_GAP = 1024
+"""An outcome that goes between two others takes a small part of the gap, since more may follow."""
 
 
 class Place(NamedTuple):
@@ -27,7 +35,9 @@ class Order:
     def __init__(self, until_begun: Callable[[asyncio.Event, float], Awaitable[bool]]) -> None:
         """`until_begun` takes an event and a lead. It gives False if the event will not be set."""
         self._until_begun = until_begun
-        self.delivered = self._last = self._latest_new = 0
+        self.delivered = self._deliveries = 0
+        self._delivered_at = -math.inf
+        self._last_recorded = self._last = self._latest_new = 0
         self._recorded: list[Place] = []
         self._previous: dict[int, int] = {}
         """For each new position, the new one before it."""
@@ -39,7 +49,7 @@ class Order:
 
     def load(self, places: Iterable[Place], highest: int) -> None:
         self._recorded = sorted(places)
-        self._last = max([highest, *(place.position for place in self._recorded)])
+        self._last_recorded = self._last = max([highest, *(p.position for p in self._recorded)])
 
     def begin(self, recorded: Place) -> Place:
         self._begun[recorded.position].set()
@@ -65,64 +75,81 @@ class Order:
         is_early = before is not None and not self._begun[before.position].is_set()
         return is_early or self._passed_or_slow[position].is_set()
 
+    @property
+    def has_just_delivered(self) -> bool:
+        return time.monotonic() - self._delivered_at < REACTION_SECONDS
+
     def is_behind(self, positions: range) -> bool:
         """Whether the last recorded outcome among them has yet to pass."""
         last = self._last_in(positions)
         return last is not None and not self._passed[last.position].is_set()
 
-    async def catch_up(self, positions: range) -> None:
-        """Wait for those outcomes, and then for as long as the replay keeps moving.
-
-        A stalled replay may be waiting for the code that follows the caller.
-        """
-        if self.is_behind(positions):
-            await self._wait_for_recorded(positions)
-        while self._replaying and not self.is_stalled:
-            await self._passed_or_slow[self._replaying[0].position].wait()
-            await let_others_run()
-
     def new(self, follows: int, lead: float, *, queues: bool = True) -> Place:
         """A cancellation takes a place, but does not queue for it."""
-        self._last += 1
+        position = self._next_position()
         if queues:
-            self._previous[self._last], self._latest_new = self._latest_new, self._last
-        return Place(self._last, follows, lead)
+            self._previous[position], self._latest_new = self._latest_new, position
+        return Place(position, follows, lead)
 
     def is_new(self, place: Place) -> bool:
-        return place.position in self._previous
+        return place.position > self._last_recorded
 
     async def wait_for_turn(self, place: Place) -> None:
-        if self.is_new(place):
-            if (previous := self._previous[place.position]) > place.follows:
-                await self._passed[previous].wait()
-            if max(previous, self.delivered) > place.follows:
-                await let_others_run()
-        else:
-            await self._wait_for_recorded(range(place.follows + 1, place.position))
-            # The one before it may be a cancellation, which passes out of turn.
-            while self._replaying and (first := self._replaying[0].position) < place.position:
-                await self._passed[first].wait()
-                await let_others_run()
-
-    async def _wait_for_recorded(self, positions: range) -> None:
-        if before := self._last_in(positions):
-            if await self._until_begun(self._begun[before.position], before.lead):
-                await self._passed[before.position].wait()
+        is_new = self.is_new(place)
+        overlaps = self.delivered > place.follows or (is_new and self.is_replaying)
+        seen = None if overlaps else self._deliveries
+        if not is_new:
+            await self.wait_for_recorded(range(place.follows + 1, place.position))
+        while (earlier := self._earlier_than(place)) or seen != self._deliveries:
+            if earlier:
+                await earlier.wait()
+            seen = self._deliveries
             await let_others_run()
 
-    def _last_in(self, positions: range) -> Place | None:
-        index = bisect_left(self._recorded, (positions.stop,))
-        last = self._recorded[index - 1] if index else None
-        return last if last and last.position in positions else None
+    async def wait_for_recorded(self, positions: range) -> None:
+        before = self._last_in(positions)
+        if before and await self._until_begun(self._begun[before.position], before.lead):
+            await self._passed[before.position].wait()
 
-    def leave(self, place: Place | None, *, delivered: bool = False) -> None:
+    def _earlier_than(self, place: Place) -> asyncio.Event | None:
+        """A new outcome passes a stalled replay, which may wait for the code that follows it."""
+        first = self._replaying[0].position if self._replaying else None
+        if not self.is_new(place):
+            # The one before it may have been a cancellation, which passes out of turn.
+            return self._passed[first] if first and first < place.position else None
+        while previous := self._previous[place.position]:
+            if not self._passed[previous].is_set():
+                return self._passed[previous]
+            self._previous[place.position] = self._previous[previous]  # it may have left early
+        return self._passed_or_slow[first] if first and not self.is_stalled else None
+
+    def deliver(self, place: Place, *, may_move: bool = True) -> Place:
+        """Gives the place to record. A new outcome goes right after the last one delivered."""
+        self.leave(place)
+        if may_move and self.is_new(place):
+            index = bisect_left(self._recorded, (self.delivered + 1,))
+            overtaken = self._recorded[index : index + 1]
+            if overtaken and (gap := overtaken[0].position - self.delivered) > 1:
+                place = place._replace(position=self.delivered + max(gap // SHARE_OF_GAP, 1))
+        self.delivered = max(self.delivered, place.position)
+        self._deliveries, self._delivered_at = self._deliveries + 1, time.monotonic()
+        return place
+
+    def leave(self, place: Place | None) -> None:
         if place:
             self._passed[place.position].set()
             self._passed_or_slow[place.position].set()
             while self._replaying and self._passed[self._replaying[0].position].is_set():
                 heappop(self._replaying)
-            if delivered:
-                self.delivered = max(self.delivered, place.position)
+
+    def _next_position(self) -> int:
+        self._last += SPACING - self._last % SPACING
+        return self._last
+
+    def _last_in(self, positions: range) -> Place | None:
+        index = bisect_left(self._recorded, (positions.stop,))
+        last = self._recorded[index - 1] if index else None
+        return last if last and last.position in positions else None
 
 
 async def let_others_run(until: Callable[[], bool] = lambda: False) -> None:

@@ -13,13 +13,14 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, NoReturn, Protocol
 
 import msgspec
+from msgspec.structs import replace
 
 from fiamme.agents.errors import Interrupted
 from fiamme.bus.store.incidents import Problem
 from fiamme.protocols import replay
 from fiamme.protocols.replay import ACTS, FAILURE, STEP, Key, Record, describe, effect_name
 
-from .failures import Failure, raises_again
+from .failures import MOST_EARLIER, Failure, raises_again
 from .interruptions import Interruption
 from .journal import Journal
 from .operations import Operations, inside
@@ -69,6 +70,7 @@ class Replay:
         """The act that kept a step with changed arguments from running again."""
         self._failed: Counter[Key] = Counter()
         self._caught: dict[Key, tuple[BaseException, float | None]] = {}
+        self._caught_earlier: defaultdict[Key, list[Failure]] = defaultdict(list)
         self._failure_places: defaultdict[Key, list[Place]] = defaultdict(list)
         self._failures: dict[Key, Failure] = {}
         self._unsaved_failures: set[Key] = set()
@@ -80,7 +82,7 @@ class Replay:
         """The highest position that had reached the handler when a recorded act began."""
         self._has_overtaken = False
         """A new outcome has reached the handler before that position."""
-        self._under_way = UnderWay(version)
+        self._under_way = UnderWay(host.journal)
         self._put_off = PutOff()
         self.has_delayed_failure = False
         """A failure was kept from the handler for a while, which a replay does not repeat."""
@@ -88,9 +90,11 @@ class Replay:
     @asynccontextmanager
     async def visit(self, kind: str, name: str) -> AsyncIterator[Visit]:
         """Surrounds a step or an act. Repeats a recorded failure, and keeps the recorded order."""
+        key, outer, delivered = (kind, name), inside.get(), self._order.delivered
         await self._load()
-        key, outer = (kind, name), inside.get()
-        follows = None if outer else self._order.delivered
+        if not self._under_way.was(key):  # otherwise it began before what the load let through
+            delivered = self._order.delivered
+        follows = None if outer else delivered
         record, alone_at = self._records.get(key), None if self.active else len(self._path) + 1
         visit = Visit(key, record, time.time(), follows, alone_at, is_new=record is None)
         if outer:
@@ -104,14 +108,17 @@ class Replay:
             failure = await self._repeat_failure(visit)
             if not (failure or outer) and visit.record and visit.record.position:
                 visit.place = self._order.begin(_place_of(visit.record))
+            elif not (outer or visit.failure_place):
+                self._under_way.add(visit)
             yield visit
             if failure:
                 raise failure.rebuild() or self._diverge_from(key, failure)
             if kind in ACTS and visit.record and not outer and self._needs_place(visit):
                 self._save(visit, visit.record._replace(position=self._next_position(visit)))
-            if visit.place:
-                await self._wait_for_turn(visit, visit.place)
-                self._order.leave(visit.place, delivered=True)
+            if visit.place and visit.record:
+                place = await self._deliver(visit, visit.place)
+                if place != visit.place:
+                    self._save(visit, visit.record._replace(position=place.position))
         except BaseException as error:
             self._order.leave(visit.place)
             await self._note_failure(visit, error)
@@ -135,28 +142,38 @@ class Replay:
         if place := visit.place or visit.failure_place:
             visit.gave_way = may_wait
             (self._order.leave if may_wait else self._order.mark_slow)(place)
-        else:
-            self._under_way.add(visit)
 
     def _needs_place(self, visit: Visit) -> bool:
         """An operation that overlaps no other needs no new position."""
         if visit.place and not visit.gave_way:
             return False
-        return visit.alone_at != len(self._path) or self._order.is_behind(
-            self._under_way.comes_after(visit)
-        )
+        return visit.alone_at != len(self._path) or bool(self._under_way.comes_after(visit))
 
-    async def _wait_for_turn(self, visit: Visit, place: Place) -> None:
+    async def _deliver(self, visit: Visit, place: Place, *, may_move: bool = True) -> Place:
+        """Wait for the outcome's turn. Gives the place to record."""
+        order = self._order
+        try:
+            if not order.is_new(place):
+                await self._wait_for_recorded_turn(visit, place)
+                return order.deliver(place)
+            if order.is_behind(acted_on := self._under_way.comes_after(visit)):
+                order.leave(place)  # other new outcomes need not wait with it
+                await order.wait_for_recorded(acted_on)
+                place = order.new(place.follows, place.lead)
+            await order.wait_for_turn(place)
+            return order.deliver(place, may_move=may_move)
+        finally:
+            order.leave(place)
+
+    async def _wait_for_recorded_turn(self, visit: Visit, place: Place) -> None:
         """A stored outcome may wait longer than it did, and a timeout must not end that wait."""
         order, host = self._order, self._host
-        if order.is_new(place):
-            await order.catch_up(self._under_way.comes_after(visit))
-            return await order.wait_for_turn(place)
         while True:
             try:
                 return await order.wait_for_turn(place)
             except asyncio.CancelledError:
-                may_be_a_loser = place.position > self._acted_on and not order.is_stalled
+                is_timeout = order.is_stalled and not order.has_just_delivered
+                may_be_a_loser = place.position > self._acted_on and not is_timeout
                 if may_be_a_loser or host.interruption or not host.in_handler:
                     raise
                 self._put_off.add()
@@ -224,8 +241,7 @@ class Replay:
             self._required.clear()
             digest = replay.act_digest(self._enclosing.get(visit.key), arguments)
             self._save(visit, self._record(visit, value)._replace(digest=digest))
-            if visit.follows is not None:
-                self._under_way.save(self._host.journal)
+            self._under_way.save_beside(visit)
         while self._unsaved_failures:
             self._save_failure(self._unsaved_failures.pop(), visit.key)
 
@@ -268,12 +284,17 @@ class Replay:
                 if not self._reached[failure.act].is_set():
                     return self._divergence(_after_failure(key, failure))
                 self._host.journal.add(FAILURE, " ".join(key), b"")
+                if key not in self._unsaved_failures:  # an act followed it
+                    self._under_way.forget()
+        if not again:
+            self._under_way.forget()
         return None
 
     async def _load(self) -> None:
         records = await self._host.journal.records()
         if records and not self._records:
-            self._records = self._under_way.records = records
+            self._records = records
+            self._under_way.load(records)
             for record in records.values():
                 if record.kind in ACTS:
                     for outer in record.enclosing:
@@ -337,7 +358,8 @@ class Replay:
         async with self._host.suspended():
             while not reached.is_set() and time.time() < deadline:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(reached.wait(), GRACE_SECONDS / 4)
+                    async with asyncio.timeout(GRACE_SECONDS / 4):
+                        await reached.wait()
                 if self._host.operations.any_running and not inside.get():
                     deadline = max(deadline, time.time() + GRACE_SECONDS)
         return reached.is_set()
@@ -348,28 +370,29 @@ class Replay:
         A step whose exception was not stored whole runs again, in case it raises a real one.
         Its failure is then returned. If a later try had succeeded before the act, that stands.
         """
-        key, failure = visit.key, self._failures.get(visit.key)
-        if failure is None or self._failed[key] >= failure.times:
+        key, last = visit.key, self._failures.get(visit.key)
+        if last is None or self._failed[key] >= last.times:
             return None
-        step, act = self._records.get(key), self._records.get(failure.act)
+        failure = last.of_try(self._failed[key])
+        step, act = self._records.get(key), self._records.get(last.act)
         has_succeeded = key[0] == STEP and step and act and act.is_after(step)
         is_cancelled = failure.cancelled_after is not None
         is_skipped = has_succeeded and not (failure.whole or is_cancelled)
-        for place in failure.places[self._failed[key] :][: None if is_skipped else 1]:
+        for place in last.places[self._failed[key] :][: None if is_skipped else 1]:
             visit.failure_place = self._order.begin(place)
             if is_cancelled:
                 self._put_off.raise_if_any()
                 self._order.mark_slow(place)
                 await self._order.wait_for_turn(place)
             else:
-                await self._wait_for_turn(visit, place)
+                await self._wait_for_recorded_turn(visit, place)
             if is_skipped:
                 self._order.leave(place)
                 visit.failure_place = None
         if failure.cancelled_after is not None:
             await asyncio.sleep(1.5 * failure.cancelled_after + GRACE_SECONDS)
             self._diverge_from(key, failure)
-        if failure.delayed or not failure.whole:
+        if last.delayed or not failure.whole:
             self._require_all_acts(key)
         if key[0] == STEP and not failure.whole:
             return None if is_skipped else failure
@@ -389,6 +412,10 @@ class Replay:
             return
         key, task = visit.key, asyncio.current_task()
         cancelled = isinstance(error, asyncio.CancelledError) and task and task.cancelling()
+        earlier = self._caught_earlier[key]
+        is_other = key in self._caught and repr(self._caught[key][0]) != repr(error)
+        if is_other and len(earlier) < MOST_EARLIER:
+            earlier.append(self._last_failure(key, key))
         self._failed[key] += 1
         self._caught[key] = error, max(time.time() - visit.started, 1e-6) if cancelled else None
         if key not in self._failures or self._failed[key] > self._failures[key].times:
@@ -398,16 +425,26 @@ class Replay:
             queues = is_new and not cancelled
             place = visit.failure_place or self._order.new(visit.follows, lead, queues=queues)
             visit.failure_place = place
-            self._failure_places[key].append(place)
+            places = self._failure_places[key]
+            places.append(place)
+            may_move = not visit.place  # a later position shows that the result was not delivered
             if queues:
-                await self._wait_for_turn(visit, place)
-            self._order.leave(place, delivered=True)
+                places[-1] = await self._deliver(visit, place, may_move=may_move)
+            else:
+                places[-1] = self._order.deliver(place, may_move=may_move)
+            if places[-1] != place:  # an act may have saved it meanwhile
+                self._unsaved_failures.add(key)
+
+    def _last_failure(self, key: Key, act: Key) -> Failure:
+        error, cancelled_after = self._caught[key]
+        failure = Failure.of(error, act, self._failed[key])
+        failure.cancelled_after = cancelled_after
+        return failure
 
     def _save_failure(self, key: Key, act: Key) -> None:
-        error, cancelled_after = self._caught[key]
-        failure = self._failures[key] = Failure.of(error, act, self._failed[key])
-        failure.cancelled_after, failure.places = cancelled_after, [*self._failure_places[key]]
-        failure.delayed = self.has_delayed_failure
+        failure = self._failures[key] = self._last_failure(key, act)
+        failure.places, failure.delayed = [*self._failure_places[key]], self.has_delayed_failure
+        failure.earlier = [replace(each, act=act) for each in self._caught_earlier[key]]
         self._host.journal.add(FAILURE, " ".join(key), msgspec.json.encode(failure))
 
     def _diverge_from(self, key: Key, failure: Failure) -> NoReturn:

@@ -5,42 +5,58 @@ When they finish in a later attempt, they come after those results.
 
 from collections.abc import Mapping
 
-from fiamme.protocols.replay import ACTS, FAILURE, STEP, UNDER_WAY, Key, Record
+from fiamme.protocols.replay import ACTS, UNDER_WAY, Key, Record, describe
 
 from .journal import Journal
 from .visit import Visit
 
 
 class UnderWay:
-    """An act has a record from its start. A step gets one only if an act begins beside it."""
-
-    def __init__(self, version: str) -> None:
-        self._version = version
-        self.records: Mapping[Key, Record] = {}
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._records: Mapping[Key, Record] = {}
+        self._saved: set[str] = set()
         self._unsaved: dict[Key, Visit] = {}
+        """In the order in which they began."""
+
+    def load(self, records: Mapping[Key, Record]) -> None:
+        self._records = records
+        self._saved = {r.name for r in records.values() if r.kind == UNDER_WAY and r.value}
 
     def add(self, visit: Visit) -> None:
-        kind, name = visit.key
-        if kind == STEP and visit.follows is not None and (UNDER_WAY, name) not in self.records:
-            self._unsaved[visit.key] = visit
+        self._unsaved[visit.key] = visit
 
     def discard(self, visit: Visit) -> None:
         self._unsaved.pop(visit.key, None)
 
-    def save(self, journal: Journal) -> None:
+    def save_beside(self, act: Visit) -> None:
+        """Record those that began before a result which the act may be based on."""
         while self._unsaved:
-            (_, name), step = self._unsaved.popitem()
-            journal.add(UNDER_WAY, name, b"", step.started)
+            first = next(iter(self._unsaved.values()))
+            if (first.follows or 0) >= (act.follows or 0):
+                return
+            self.discard(first)
+            if (name := describe(first.key)) not in self._saved:
+                self._saved.add(name)
+                self._journal.add(UNDER_WAY, name, b"1", first.started)
+
+    def forget(self) -> None:
+        """The handler gave up, so the next attempt may never come to those results."""
+        while self._saved:
+            self._journal.add(UNDER_WAY, self._saved.pop(), b"")
+
+    def was(self, key: Key) -> Record | None:
+        """The record of an earlier attempt, if it still counts."""
+        record = self._records.get((UNDER_WAY, describe(key))) if self._records else None
+        return record if record and record.value else None
 
     def comes_after(self, visit: Visit) -> range:
-        """The positions that this code had acted on while the operation was under way.
+        """The positions that acts were based on while the operation was under way.
 
-        Those are in other tasks. Any others may be behind it, or on a branch that was given up.
+        Those are in other tasks. Any others may come later in its own.
         """
-        kind, name = visit.key
-        began = self.records.get((UNDER_WAY, name) if kind == STEP else visit.key)
-        if not (visit.is_new and began) or (FAILURE, f"{kind} {name}") in self.records:
+        if not (began := self.was(visit.key)):
             return range(0)
-        acts = (r for r in self.records.values() if r.kind in ACTS and r.started > began.started)
-        follows = (act.follows or 0 for act in acts if not act.is_from_other_code(self._version))
-        return range((visit.follows or 0) + 1, max(follows, default=0) + 1)
+        acts = (r for r in self._records.values() if r.kind in ACTS and r.started > began.started)
+        last = max((act.follows or 0 for act in acts), default=0)
+        return range((visit.follows or 0) + 1, last + 1)

@@ -16,6 +16,7 @@ from fiamme.agents.attempt.attempt import Attempt
 from fiamme.agents.attempt.interruptions import ClaimLost
 from fiamme.agents.attempt.operations import Operation, held_keys, inside
 from fiamme.agents.attempt.stalls import reported_if_long
+from fiamme.agents.attempt.visit import Visit
 from fiamme.agents.invoking import invoke, store_effect_result
 from fiamme.bus.background import unawaited
 from fiamme.bus.failpoints import Failpoint
@@ -102,8 +103,7 @@ class Effect:
                 async with self.permit if needed else contextlib.nullcontext():
                     turn = await self._await_turn()
                     span.set_attribute("fiamme.replayed", turn.action == "done")
-                    visit.is_new = visit.is_new or turn.action != "done"
-                    result = await self._follow(turn)
+                    result = await self._follow(visit, turn)
         attempt.journal.passed_step(replayed=turn.action == "done")
         return result
 
@@ -113,7 +113,7 @@ class Effect:
         state, _ = await self._services.ledger.write(partial(effects.state_of, effect=self._id))
         return state == "done"
 
-    async def _follow(self, turn: EffectTurn) -> Any:
+    async def _follow(self, visit: Visit, turn: EffectTurn) -> Any:
         if turn.action == "doubt":
             cause = "its process stopped, its call was cut short, or its thread hangs"
             self._id = turn.shared or self._id
@@ -127,7 +127,7 @@ class Effect:
         held = held_keys.set((*held_keys.get(), self._digest())) if self._id.keyed else None
         try:
             with self.attempt.operations.running(Operation("effect", self.name, self.key)):
-                result = await self._take_turn(ask_first=turn.action == "check")
+                result = await self._take_turn(visit, ask_first=turn.action == "check")
         finally:
             if held:
                 held_keys.reset(held)
@@ -180,10 +180,11 @@ class Effect:
             self._turn = turn.number
             self._record("not_done" if turn.action == "run" else "unknown")
 
-    async def _take_turn(self, *, ask_first: bool) -> Any:
+    async def _take_turn(self, visit: Visit, *, ask_first: bool) -> Any:
         """Every path records an ending. Otherwise others would wait for this turn for ever."""
         state: EffectState = "unknown" if ask_first else "not_done"
         try:
+            self.attempt.replay.begin_work(visit)
             if ask_first and self.check:
                 found = await invoke(self.check, self.args)
                 if found is not None and found is not False:

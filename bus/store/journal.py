@@ -12,6 +12,7 @@ from fiamme.protocols.replay import (
     EFFECT,
     FAILURE,
     STEP,
+    UNDER_WAY,
     Key,
     Record,
     describe,
@@ -90,6 +91,7 @@ def forget_steps(tx: Transaction, messages: list[int], names: Sequence[str]) -> 
                 )
             for kind, full_name in {(STEP, name), (FAILURE, f"{STEP} {name}")} & records.keys():
                 tx.run("forget_record", seq=seq, kind=kind, name=full_name)
+                tx.run("forget_record", seq=seq, kind=UNDER_WAY, name=describe((STEP, name)))
                 unknown.discard(name)
     if unknown:
         raise UsageError(

@@ -37,7 +37,7 @@ WHERE handling = :seq AND resumed = 'diverged' AND version IS NULL;
 -- name: forget_failures
 -- batch: seq int
 DELETE FROM fiamme.steps
-WHERE kind = 'failure' AND handling IN (SELECT seq FROM batch);
+WHERE kind IN ('failure', 'under way') AND handling IN (SELECT seq FROM batch);
 
 -- name: forget_record
 DELETE FROM fiamme.steps WHERE handling = :seq AND kind = :kind AND name = :name;

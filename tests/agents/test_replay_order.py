@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from fiamme import Agent, Retry
-from fiamme.agents.attempt import replay
-from fiamme.agents.attempt.order import Order, Place
+from fiamme import Agent, Reject, Retry
+from fiamme.agents.attempt import order, replay
+from fiamme.agents.attempt.order import Place
 
 from .test_replay import start
 from .test_replay_branches import StatusError
@@ -317,9 +317,211 @@ async def test_a_result_that_is_ready_with_a_stored_one_comes_after_it():
     async def never(*_):
         return False
 
-    order, stored = Order(never), Place(1, 0, 0.0)
-    order.load([stored], 1)
-    order.leave(order.begin(stored), delivered=True)
+    outcomes, stored = order.Order(never), Place(1, 0, 0.0)
+    outcomes.load([stored], 1)
+    outcomes.deliver(outcomes.begin(stored))
     handler = asyncio.create_task(asyncio.sleep(0))
-    await order.wait_for_turn(order.new(0, 0.0))
+    await outcomes.wait_for_turn(outcomes.new(0, 0.0))
     assert handler.done()
+
+
+@pytest.mark.usefixtures("endless_grace")
+async def test_a_gather_that_partly_failed_does_not_wait_for_what_follows_it(run):
+    checker = Agent("checker")
+
+    @checker.on("check")
+    async def check(n):
+        if n:
+            raise Reject("bad")
+
+    async def handle(_, ctx):
+        await ctx.gather("check", "check", [0, 1], return_exceptions=True)
+        await side_by_side(ctx, "pack", "label")
+        await ctx.effect("ship", run.act, "ship")
+        if not ctx.retries:
+            raise Retry(after=0)
+        run.act("finished")
+
+    assert await run.on("1", handle, checker) == ["failed"]
+    assert run.log == ["ship", "finished"]
+
+
+@pytest.mark.usefixtures("endless_grace")
+@pytest.mark.parametrize("cause", ["a sibling fails", "a timer ends"])
+async def test_an_unfinished_step_does_not_wait_for_a_branch_that_was_given_up(run, cause):
+    async def handle(_, ctx):
+        async def mail():
+            if not ctx.retries:
+                await asyncio.Event().wait()
+
+        def check():
+            if not ctx.retries:
+                raise TimeoutError
+
+        mailing = asyncio.create_task(ctx.step("mail", mail))
+        try:
+            if cause == "a sibling fails":
+                await ctx.step("check", check)
+            await with_timeout(asyncio.shield(mailing), None if ctx.retries else 0.05)
+        except TimeoutError:
+            await ctx.step("why", int)
+            await ctx.effect("alert", run.act, "alert")
+            mailing.cancel()
+            raise Retry(after=0) from None
+        run.act("finished")
+
+    assert (await run.on("1", handle), run.log) == ([], ["alert", "finished"])
+
+
+async def test_the_second_try_of_a_step_comes_after_what_was_acted_on_beside_it(run):
+    errors, booked = [ConnectionError(), Retry(after=0)], asyncio.Event()
+
+    async def flaky():
+        if len(errors) == 1:
+            await booked.wait()
+        if errors:
+            raise errors.pop(0)
+
+    async def handle(_, ctx):
+        async def retrying():
+            while True:
+                with contextlib.suppress(ConnectionError):
+                    await ctx.step("flaky", flaky)
+                    return "retrying"
+
+        async def sleepy():
+            await asyncio.sleep(0.2)
+            return await ctx.step("sleepy", str, "sleepy")
+
+        first, second = asyncio.as_completed([retrying(), sleepy()])
+        await ctx.effect(f"book {(winner := await first)}", run.act, winner)
+        booked.set()
+        await second
+
+    assert (await run.on("1", handle), run.log) == ([], ["sleepy"])
+
+
+async def test_a_result_that_overtook_a_stored_one_stays_before_it(run):
+    async def handle(_, ctx):
+        stored, overtaken = asyncio.Event(), asyncio.Event()
+
+        async def ask():
+            if not ctx.retries:
+                await stored.wait()
+                raise Retry(after=0)
+
+        async def old():
+            if ctx.retries == 1:
+                await overtaken.wait()
+            await ctx.step("old", int)
+            stored.set()
+            return "old"
+
+        async def new():
+            await ctx.step("new", ask)
+            return "new"
+
+        beside = asyncio.create_task(ctx.step("beside", asyncio.Event().wait))
+        await asyncio.sleep(0)
+        ends = []
+        try:
+            for ended in asyncio.as_completed([old(), new()]):
+                ends.append(await ended)
+                overtaken.set()
+        finally:
+            beside.cancel()
+        await ctx.effect(f"book {ends[0]}", run.act, ends[0])
+        if ctx.retries == 1:
+            raise Retry(after=0)
+
+    assert (await run.on("1", handle), run.log) == ([], ["new"])
+
+
+async def test_each_try_of_a_retry_loop_that_lost_a_race_ends_as_it_did(run):
+    async def handle(_, ctx):
+        errors, is_retrying = [ConnectionError()], asyncio.Event()
+
+        async def primary():
+            if errors:
+                raise errors.pop()
+            is_retrying.set()
+            await asyncio.Event().wait()
+
+        async def retrying():
+            while True:
+                with contextlib.suppress(ConnectionError):
+                    return await ctx.step("primary", primary)
+
+        loser = asyncio.create_task(retrying())
+        await ctx.step("backup", is_retrying.wait)
+        loser.cancel()
+        await asyncio.wait([loser])
+        await ctx.effect("post", run.act, "posted")
+
+    await run.until_later("1", handle)
+    assert (await run.on("1", handle), run.log) == ([], ["posted"])
+
+
+async def test_a_loser_whose_result_is_stored_goes_no_further(run, monkeypatch):
+    monkeypatch.setattr(order, "REACTION_SECONDS", 3600)
+
+    async def old(_, ctx):
+        await side_by_side(ctx, "winner", "removed", "loser")
+
+    async def new(_, ctx):
+        async def lose():
+            await ctx.step("loser", asyncio.sleep, 0)
+            run.act("went on")
+
+        loser = asyncio.create_task(lose())
+        await asyncio.sleep(0)
+        await ctx.step("winner", asyncio.sleep, 0)
+        await asyncio.sleep(0)
+        loser.cancel()
+        await asyncio.wait([loser])
+
+    await run.until_later("1", old)
+    assert (await run.on("2", new), run.log) == ([], [])
+
+
+async def test_an_unfinished_effect_does_not_start_after_a_timeout_that_was_put_off(run):
+    async def handle(_, ctx):
+        searched = asyncio.Event()
+
+        async def back_off():
+            await asyncio.sleep(0.3)
+            await ctx.step("search", int)
+            searched.set()
+
+        def charge():
+            run.act("charge")
+            raise Retry(after=0)
+
+        async def pay():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(0.01 if ctx.retries else None):
+                    await ctx.step("check", searched.wait)
+                    await ctx.effect("charge", charge, idempotent=True)
+
+        await asyncio.gather(back_off(), pay())
+
+    assert (await run.on("1", handle), run.log) == ([], ["charge"])
+
+
+async def test_a_cancellation_out_of_turn_does_not_shorten_the_gap_after_a_result():
+    async def begun(*_):
+        return True
+
+    result, cancelled, later = places = [Place(n, 0, 0.0) for n in (1, 2, 3)]
+    outcomes = order.Order(begun)
+    outcomes.load(places, 3)
+    for place in places:
+        outcomes.begin(place)
+    outcomes.deliver(cancelled)
+    waiting = asyncio.create_task(outcomes.wait_for_turn(later))
+    for _ in range(order.TURNS_BETWEEN_OUTCOMES - 1):
+        await asyncio.sleep(0)
+    outcomes.deliver(result)
+    await order.let_others_run()
+    assert not waiting.done()
+    await waiting
