@@ -1,6 +1,7 @@
 """Storing an exception that a handler caught, so that a replay can take the same branch."""
 
 import contextlib
+import inspect
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,13 @@ from .order import Place
 LARGEST_VALUE = 16 * 1024
 MOST_CAUSES = 5
 MOST_EARLIER = 20
+
+
+class StandIn:
+    """In place of an exception's attribute that was not stored, such as an HTTP response."""
+
+    def __init__(self, numbers: dict[str, int]) -> None:
+        vars(self).update(numbers)
 
 
 class Failure(msgspec.Struct):
@@ -32,6 +40,8 @@ class Failure(msgspec.Struct):
     """`rebuild` gives an exception with the same text and attributes."""
     delayed: bool = False
     """It was slow to reach the handler, so a timeout may have come first."""
+    stand_ins: dict[str, dict[str, int]] = {}
+    """The whole numbers of its other attributes, such as a status. Text might hold a secret."""
     cause: "Failure | None" = None
     places: list[Place] = []
     """Of each time, unless the operation was inside another."""
@@ -48,6 +58,9 @@ class Failure(msgspec.Struct):
         attributes = {name: value for name, value in vars(error).items() if _is_plain(value)}
         plain_args = args if _is_plain(args) else [printable(repr(error))]
         failure = cls(kind.__module__, kind.__qualname__, plain_args, attributes, act, times)
+        for name in vars(error).keys() - attributes.keys():
+            if numbers := _numbers_of(vars(error)[name]):
+                failure.stand_ins[name] = numbers
         if error.__cause__ and causes:
             failure.cause = cls.of(error.__cause__, act, times, causes - 1)
         has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
@@ -68,7 +81,8 @@ class Failure(msgspec.Struct):
                 with contextlib.suppress(Exception):
                     error = kind.__new__(kind, *self.args)
                     error.args = error.args or tuple(self.args)
-                    vars(error).update(self.attributes)
+                    stand_ins = {name: StandIn(found) for name, found in self.stand_ins.items()}
+                    vars(error).update(stand_ins | self.attributes)
                     error.__cause__ = self.cause.rebuild() if self.cause else None
                     return error
         return None
@@ -90,6 +104,11 @@ def raises_again(final: BaseException, caught: BaseException) -> bool:
     catching = (frame for frame, _ in traceback.walk_tb(context.__traceback__))
     chosen = isinstance(final, Retry | Reject) or frames[-1] in catching
     return chosen and raises_again(context, caught)
+
+
+def _numbers_of(value: object) -> dict[str, int]:
+    found = inspect.getmembers_static(value, lambda n: isinstance(n, int) and abs(n) < 2**63)
+    return {name: int(n) for name, n in found if not name.startswith("_")}
 
 
 def _is_plain(value: object) -> bool:

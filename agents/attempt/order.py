@@ -39,6 +39,8 @@ class Order:
         self._delivered_at = -math.inf
         self._last_recorded = self._last = self._latest_new = 0
         self._recorded: list[Place] = []
+        self._spaced: list[Place] = []
+        """The recorded places that were not put between others."""
         self._previous: dict[int, int] = {}
         """For each new position, the new one before it."""
         self._begun: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
@@ -49,6 +51,7 @@ class Order:
 
     def load(self, places: Iterable[Place], highest: int) -> None:
         self._recorded = sorted(places)
+        self._spaced = [place for place in self._recorded if not place.position % SPACING]
         self._last_recorded = self._last = max([highest, *(p.position for p in self._recorded)])
 
     def begin(self, recorded: Place) -> Place:
@@ -70,10 +73,10 @@ class Order:
         """The next recorded outcome waits for the handler, or for real work."""
         if not self._replaying:
             return False
-        position, follows, _ = self._replaying[0]
-        before = self._last_in(range(follows + 1, position))
+        first = self._replaying[0]
+        before = self._expected_before(first)
         is_early = before is not None and not self._begun[before.position].is_set()
-        return is_early or self._passed_or_slow[position].is_set()
+        return is_early or self._passed_or_slow[first.position].is_set()
 
     @property
     def has_just_delivered(self) -> bool:
@@ -81,7 +84,7 @@ class Order:
 
     def is_behind(self, positions: range) -> bool:
         """Whether the last recorded outcome among them has yet to pass."""
-        last = self._last_in(positions)
+        last = _last_in(self._recorded, positions)
         return last is not None and not self._passed[last.position].is_set()
 
     def new(self, follows: int, lead: float, *, queues: bool = True) -> Place:
@@ -96,10 +99,10 @@ class Order:
 
     async def wait_for_turn(self, place: Place) -> None:
         is_new = self.is_new(place)
-        overlaps = self.delivered > place.follows or (is_new and self.is_replaying)
-        seen = None if overlaps else self._deliveries
+        is_early = self.is_replaying if is_new else self.is_behind(_overlapped_by(place))
+        seen = None if is_early or self.delivered > place.follows else self._deliveries
         if not is_new:
-            await self.wait_for_recorded(range(place.follows + 1, place.position))
+            await self._wait_for(self._expected_before(place))
         while (earlier := self._earlier_than(place)) or seen != self._deliveries:
             if earlier:
                 await earlier.wait()
@@ -107,7 +110,14 @@ class Order:
             await let_others_run()
 
     async def wait_for_recorded(self, positions: range) -> None:
-        before = self._last_in(positions)
+        await self._wait_for(_last_in(self._recorded, positions))
+
+    def _expected_before(self, recorded: Place) -> Place | None:
+        """What a later attempt put in front of it may belong to that attempt alone."""
+        among = self._recorded if recorded.position % SPACING else self._spaced
+        return _last_in(among, _overlapped_by(recorded))
+
+    async def _wait_for(self, before: Place | None) -> None:
         if before and await self._until_begun(self._begun[before.position], before.lead):
             await self._passed[before.position].wait()
 
@@ -146,10 +156,15 @@ class Order:
         self._last += SPACING - self._last % SPACING
         return self._last
 
-    def _last_in(self, positions: range) -> Place | None:
-        index = bisect_left(self._recorded, (positions.stop,))
-        last = self._recorded[index - 1] if index else None
-        return last if last and last.position in positions else None
+
+def _overlapped_by(place: Place) -> range:
+    return range(place.follows + 1, place.position)
+
+
+def _last_in(places: list[Place], positions: range) -> Place | None:
+    index = bisect_left(places, (positions.stop,))
+    last = places[index - 1] if index else None
+    return last if last and last.position in positions else None
 
 
 async def let_others_run(until: Callable[[], bool] = lambda: False) -> None:

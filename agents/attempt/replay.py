@@ -91,7 +91,7 @@ class Replay:
     async def visit(self, kind: str, name: str) -> AsyncIterator[Visit]:
         """Surrounds a step or an act. Repeats a recorded failure, and keeps the recorded order."""
         key, outer, delivered = (kind, name), inside.get(), self._order.delivered
-        await self._load()
+        await self._load_for(key)
         if not self._under_way.was(key):  # otherwise it began before what the load let through
             delivered = self._order.delivered
         follows = None if outer else delivered
@@ -113,12 +113,8 @@ class Replay:
             yield visit
             if failure:
                 raise failure.rebuild() or self._diverge_from(key, failure)
-            if kind in ACTS and visit.record and not outer and self._needs_place(visit):
-                self._save(visit, visit.record._replace(position=self._next_position(visit)))
-            if visit.place and visit.record:
-                place = await self._deliver(visit, visit.place)
-                if place != visit.place:
-                    self._save(visit, visit.record._replace(position=place.position))
+            if visit.record and not outer:
+                await self._deliver_result(visit, visit.record)
         except BaseException as error:
             self._order.leave(visit.place)
             await self._note_failure(visit, error)
@@ -127,7 +123,7 @@ class Replay:
             self._order.leave(visit.failure_place)
             self._put_off.leave_operation()
             self._under_way.discard(visit)
-            if visit.is_new and self._order.is_behind(range(self._acted_on + 1)):
+            if visit.is_new and self._is_behind_acts():
                 self._has_overtaken = True
             self.active, self.activity = self.active - 1, self.activity + 1
             if key in self._records or key in self._failures:
@@ -147,7 +143,24 @@ class Replay:
         """An operation that overlaps no other needs no new position."""
         if visit.place and not visit.gave_way:
             return False
-        return visit.alone_at != len(self._path) or bool(self._under_way.comes_after(visit))
+        return not self._is_alone(visit) or bool(self._under_way.comes_after(visit))
+
+    def _is_alone(self, visit: Visit) -> bool:
+        return visit.alone_at == len(self._path)
+
+    def _is_behind_acts(self) -> bool:
+        return self._order.is_behind(range(self._acted_on + 1))
+
+    async def _deliver_result(self, visit: Visit, record: Record) -> None:
+        if record.kind in ACTS and not visit.place:
+            if not visit.is_new and self._is_behind_acts():
+                await let_others_run()  # a stored answer is ready before other tasks have begun
+            if self._needs_place(visit):
+                self._save(visit, record._replace(position=self._next_position(visit)))
+        if visit.place and (place := await self._deliver(visit, visit.place)) != visit.place:
+            # With nothing beside it, later attempts have no reason to wait for it.
+            position = None if self._is_alone(visit) else place.position
+            self._save(visit, record._replace(position=position))
 
     async def _deliver(self, visit: Visit, place: Place, *, may_move: bool = True) -> Place:
         """Wait for the outcome's turn. Gives the place to record."""
@@ -290,6 +303,28 @@ class Replay:
             self._under_way.forget()
         return None
 
+    async def _load_for(self, key: Key) -> None:
+        """The first attempt did not wait for this read, so a timeout must not end it."""
+        try:
+            await self._load()
+        except asyncio.CancelledError:
+            if self._host.interruption or not self._host.in_handler:
+                raise
+            await self._load()
+            record = self._records.get(key)
+            if not (record and self._require_acts_after(record)):
+                raise
+            self._put_off.add()
+
+    def _require_acts_after(self, record: Record) -> bool:
+        """Its operation has been cancelled. False if no act was based on its result."""
+        if record.key in self._failures:
+            return False
+        why = f"{describe(record.key)} was cancelled, which it had not been before"
+        acts = [r for r in self._records.values() if r.kind in ACTS and r.is_after(record)]
+        self._required += [(act, why) for act in acts if act.resumed != "diverged"]
+        return bool(acts)
+
     async def _load(self) -> None:
         records = await self._host.journal.records()
         if records and not self._records:
@@ -412,6 +447,8 @@ class Replay:
             return
         key, task = visit.key, asyncio.current_task()
         cancelled = isinstance(error, asyncio.CancelledError) and task and task.cancelling()
+        if cancelled and visit.record and not (visit.is_new or visit.failure_place):
+            self._require_acts_after(visit.record)
         earlier = self._caught_earlier[key]
         is_other = key in self._caught and repr(self._caught[key][0]) != repr(error)
         if is_other and len(earlier) < MOST_EARLIER:

@@ -3,7 +3,9 @@
 When they finish in a later attempt, they come after those results.
 """
 
+from bisect import bisect_right
 from collections.abc import Mapping
+from itertools import accumulate
 
 from fiamme.protocols.replay import ACTS, UNDER_WAY, Key, Record, describe
 
@@ -18,10 +20,16 @@ class UnderWay:
         self._saved: set[str] = set()
         self._unsaved: dict[Key, Visit] = {}
         """In the order in which they began."""
+        self._acts_began: list[float] = []
+        self._acted_on_since = [0]
+        """For each of those times, the highest position that acts from then on were based on."""
 
     def load(self, records: Mapping[Key, Record]) -> None:
         self._records = records
         self._saved = {r.name for r in records.values() if r.kind == UNDER_WAY and r.value}
+        acts = sorted((r.started, r.follows or 0) for r in records.values() if r.kind in ACTS)
+        self._acts_began = [started for started, _ in acts]
+        self._acted_on_since = [*accumulate((last for _, last in acts[::-1]), max, initial=0)][::-1]
 
     def add(self, visit: Visit) -> None:
         self._unsaved[visit.key] = visit
@@ -57,6 +65,5 @@ class UnderWay:
         """
         if not (began := self.was(visit.key)):
             return range(0)
-        acts = (r for r in self._records.values() if r.kind in ACTS and r.started > began.started)
-        last = max((act.follows or 0 for act in acts), default=0)
+        last = self._acted_on_since[bisect_right(self._acts_began, began.started)]
         return range((visit.follows or 0) + 1, last + 1)

@@ -381,3 +381,28 @@ async def test_another_effect_may_have_the_old_arguments_of_a_changed_one(run):
 
     await run.until_later("1", old)
     assert (await run.on("2", new), run.log) == ([], ["order", "order"])
+
+
+@pytest.mark.parametrize("second", [ConnectionError(), StatusError(502)])
+async def test_a_retry_loop_that_acts_between_tries_still_reads_the_status(run, second):
+    errors, statuses = [StatusError(503), second], []
+
+    def fetch():
+        if errors:
+            raise errors.pop(0)
+
+    async def handle(_, ctx):
+        for n in range(3):
+            try:
+                await ctx.step("fetch", fetch)
+                break
+            except StatusError as error:
+                statuses.append((n, error.response.status))
+            except ConnectionError:
+                statuses.append((n, None))
+            await ctx.effect(f"warn {n}", run.act, "warned")
+        await ctx.effect("post", run.act, "posted")
+
+    await run.until_later("1", handle)
+    assert (await run.on("1", handle), run.log) == ([], ["warned", "warned", "posted"])
+    assert statuses[:2] == statuses[2:]

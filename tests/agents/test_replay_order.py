@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import random
+from functools import partial
 
 import pytest
 
 from fiamme import Agent, Reject, Retry
 from fiamme.agents.attempt import order, replay
+from fiamme.agents.attempt.journal import Journal
 from fiamme.agents.attempt.order import Place
+from fiamme.agents.context.effects import Effect
 
 from .test_replay import start
 from .test_replay_branches import StatusError
@@ -525,3 +528,72 @@ async def test_a_cancellation_out_of_turn_does_not_shorten_the_gap_after_a_resul
     await order.let_others_run()
     assert not waiting.done()
     await waiting
+
+
+@pytest.mark.usefixtures("endless_grace")
+@pytest.mark.parametrize("beside", [False, True])
+async def test_a_step_of_one_attempt_alone_does_not_hold_up_later_ones(run, beside):
+    async def handle(_, ctx):
+        logged_in = asyncio.Event()
+
+        async def work():
+            if ctx.retries == 1:
+                await ctx.step("log in", asyncio.sleep, 0)
+            logged_in.set()
+            await ctx.step("submit", int)
+
+        others = [ctx.step("watch", logged_in.wait)] if beside and ctx.retries == 1 else []
+        await asyncio.gather(*others, work())
+        if ctx.retries < 3:
+            raise Retry(after=0)
+        run.act("finished")
+
+    assert (await run.on("1", handle), run.log) == ([], ["finished"])
+
+
+async def test_an_answer_that_was_stored_with_no_place_comes_after_the_stored_results(run):
+    quoter, told = Agent("quoter"), asyncio.Event()
+
+    @quoter.on("quote")
+    async def quote(_):
+        await told.wait()
+        return "call"
+
+    async def handle(_, ctx):
+        tasks = [asyncio.create_task(ctx.call("quote", "quote"))]
+        tasks.append(asyncio.create_task(ctx.step("guess", str, "step")))
+        for n, ended in enumerate(asyncio.as_completed(tasks)):
+            await ctx.effect(f"tell {n}", partial(run.act, await ended))
+            told.set()
+            if not ctx.retries:
+                await asyncio.wait(tasks)
+                return
+
+    await run.until_later("1", handle, quoter)
+    unplace = "UPDATE fiamme.steps SET position = NULL WHERE kind = 'calls'"
+    await run.rig.execute(run.bus, unplace)
+    assert (await run.on("1", handle, quoter), run.log) == ([], ["step", "call"])
+
+
+@pytest.mark.parametrize(("slow", "incidents"), [("journal", []), ("effect", ["diverged"])])
+async def test_a_timeout_while_the_ledger_is_read_takes_no_other_branch(
+    run, monkeypatch, slow, incidents
+):
+    async def handle(_, ctx):
+        try:
+            await with_timeout(ctx.effect("check", int), 0.05 if ctx.retries else None)
+        except TimeoutError:
+            await ctx.effect("refund", run.act, "refund")
+        else:
+            await ctx.effect("ship", run.act, "ship")
+
+    await run.until_later("1", handle)
+    owner, name = (Journal, "_read") if slow == "journal" else (Effect, "_begin")
+    read = getattr(owner, name)
+
+    async def read_slowly(self):
+        await asyncio.sleep(0.3)
+        return await read(self)
+
+    monkeypatch.setattr(owner, name, read_slowly)
+    assert (await run.on("1", handle), run.log) == (incidents, ["ship"])
