@@ -15,7 +15,6 @@ from .order import Place
 
 LARGEST_VALUE = 16 * 1024
 MOST_CAUSES = 5
-MOST_EARLIER = 20
 
 
 class StandIn:

@@ -7,25 +7,24 @@ import asyncio
 import contextlib
 import re
 import time
-from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, NoReturn, Protocol
-
-import msgspec
-from msgspec.structs import replace
 
 from fiamme.agents.errors import Interrupted
 from fiamme.bus.store.incidents import Problem
 from fiamme.protocols import replay
 from fiamme.protocols.replay import ACTS, FAILURE, STEP, Key, Record, describe, effect_name
 
-from .failures import MOST_EARLIER, Failure, raises_again
+from .caught import Caught
+from .failures import Failure
 from .interruptions import Interruption
 from .journal import Journal
 from .operations import Operations, inside
 from .order import Order, Place, let_others_run
 from .put_off import PutOff
+from .turns import Turns, place_of
 from .under_way import UnderWay
 from .visit import Visit
 
@@ -61,29 +60,23 @@ class Replay:
         self._path: list[Key] = []
         self.active = self.activity = 0
         """How many operations are under way, and how often one has begun or ended."""
-        self._required: list[tuple[Record, str]] = []
+        self._required: dict[Key, str] = {}
         """The recorded acts that must be reached before a new one begins, each with the reason."""
         self._enclosing: dict[Key, str] = {}
         self._inner_acts: defaultdict[str, list[Key]] = defaultdict(list)
         """The recorded acts inside each step or effect."""
         self._shifted_before: Record | None = None
         """The act that kept a step with changed arguments from running again."""
-        self._failed: Counter[Key] = Counter()
-        self._caught: dict[Key, tuple[BaseException, float | None]] = {}
-        self._caught_earlier: defaultdict[Key, list[Failure]] = defaultdict(list)
-        self._failure_places: defaultdict[Key, list[Place]] = defaultdict(list)
-        self._failures: dict[Key, Failure] = {}
-        self._unsaved_failures: set[Key] = set()
+        self._caught = Caught(host.journal)
         self._moved_arguments: dict[tuple[str, str], Key] = {}
         """Effects that were reached with other arguments, by unnumbered name and old arguments."""
         self._inexact: Key | None = None
         """A step whose failure was not repeated exactly, so the handler may take another branch."""
-        self._acted_on = 0
-        """The highest position that had reached the handler when a recorded act began."""
         self._has_overtaken = False
-        """A new outcome has reached the handler before that position."""
+        """A new outcome has passed a recorded one that an act was based on."""
         self._under_way = UnderWay(host.journal)
         self._put_off = PutOff()
+        self._turns = Turns(self._order, self._under_way, self._put_off_at)
         self.has_delayed_failure = False
         """A failure was kept from the handler for a while, which a replay does not repeat."""
 
@@ -107,7 +100,7 @@ class Replay:
         try:
             failure = await self._repeat_failure(visit)
             if not (failure or outer) and visit.record and visit.record.position:
-                visit.place = self._order.begin(_place_of(visit.record))
+                visit.place = self._order.begin(place_of(visit.record))
             elif not (outer or visit.failure_place):
                 self._under_way.add(visit)
             yield visit
@@ -123,10 +116,10 @@ class Replay:
             self._order.leave(visit.failure_place)
             self._put_off.leave_operation()
             self._under_way.discard(visit)
-            if visit.is_new and self._is_behind_acts():
+            if visit.is_new and self._turns.is_behind_acts:
                 self._has_overtaken = True
             self.active, self.activity = self.active - 1, self.activity + 1
-            if key in self._records or key in self._failures:
+            if key in self._records or key in self._caught.stored:
                 self._returned[key].set()
                 for act in self._inner_acts.get(describe(key), ()):
                     self.reach(act)
@@ -148,53 +141,19 @@ class Replay:
     def _is_alone(self, visit: Visit) -> bool:
         return visit.alone_at == len(self._path)
 
-    def _is_behind_acts(self) -> bool:
-        return self._order.is_behind(range(self._acted_on + 1))
-
     async def _deliver_result(self, visit: Visit, record: Record) -> None:
         if record.kind in ACTS and not visit.place:
-            if not visit.is_new and self._is_behind_acts():
+            if not visit.is_new and self._turns.is_behind_acts:
                 await let_others_run()  # a stored answer is ready before other tasks have begun
             if self._needs_place(visit):
                 self._save(visit, record._replace(position=self._next_position(visit)))
-        if visit.place and (place := await self._deliver(visit, visit.place)) != visit.place:
+        if visit.place and (place := await self._turns.deliver(visit, visit.place)) != visit.place:
             # With nothing beside it, later attempts have no reason to wait for it.
             position = None if self._is_alone(visit) else place.position
             self._save(visit, record._replace(position=position))
 
-    async def _deliver(self, visit: Visit, place: Place, *, may_move: bool = True) -> Place:
-        """Wait for the outcome's turn. Gives the place to record."""
-        order = self._order
-        try:
-            if not order.is_new(place):
-                await self._wait_for_recorded_turn(visit, place)
-                return order.deliver(place)
-            if order.is_behind(acted_on := self._under_way.comes_after(visit)):
-                order.leave(place)  # other new outcomes need not wait with it
-                await order.wait_for_recorded(acted_on)
-                place = order.new(place.follows, place.lead)
-            await order.wait_for_turn(place)
-            return order.deliver(place, may_move=may_move)
-        finally:
-            order.leave(place)
-
-    async def _wait_for_recorded_turn(self, visit: Visit, place: Place) -> None:
-        """A stored outcome may wait longer than it did, and a timeout must not end that wait."""
-        order, host = self._order, self._host
-        while True:
-            try:
-                return await order.wait_for_turn(place)
-            except asyncio.CancelledError:
-                is_timeout = order.is_stalled and not order.has_just_delivered
-                may_be_a_loser = place.position > self._acted_on and not is_timeout
-                if may_be_a_loser or host.interruption or not host.in_handler:
-                    raise
-                self._put_off.add()
-                why = f"{describe(visit.key)} was cancelled, which it had not been before"
-                self._require_acts(why, place.position)
-
     def times_failed(self, key: Key) -> int:
-        return self._failed[key]
+        return self._caught.times(key)
 
     def reach(self, key: Key) -> None:
         self._reached[key].set()
@@ -203,7 +162,7 @@ class Replay:
         """Whether a step's function must run. Otherwise its stored result stands."""
         record, name = visit.record, visit.key[1]
         act = self._shifted_before
-        is_known = visit.key in self._failures or (act and record and act.is_after(record))
+        is_known = visit.key in self._caught.stored or (act and record and act.is_after(record))
         if act and visit.follows is not None and not is_known:
             why = "an earlier step has other arguments, so the names have shifted"
             await self._require(act, f"{describe(visit.key)} was not recorded before", why)
@@ -247,16 +206,14 @@ class Replay:
             self._put_off.raise_if_any()
             if self._order.is_replaying:  # the handler may just have cancelled one of those
                 await let_others_run()
-            for act, why in self._required:
-                await self._require(
-                    act, f"{describe(visit.key)} is new, and comes in place of", why
-                )
+            what = f"{describe(visit.key)} is new, and comes in place of"
+            for key, why in [*self._required.items()]:
+                await self._require(self._records[key], what, why)
             self._required.clear()
             digest = replay.act_digest(self._enclosing.get(visit.key), arguments)
             self._save(visit, self._record(visit, value)._replace(digest=digest))
             self._under_way.save_beside(visit)
-        while self._unsaved_failures:
-            self._save_failure(self._unsaved_failures.pop(), visit.key)
+        self._caught.save(visit.key, delayed=self.has_delayed_failure)
 
     def _check_arguments(self, visit: Visit, arguments: str) -> None:
         """A deploy or another order may give numbered effects each other's names."""
@@ -280,26 +237,23 @@ class Replay:
     def check_branch(self) -> None:
         """The handler has returned. After an inexact failure, it must have made the same acts."""
         if key := self._inexact:
-            failure = self._failures[key]
-            for act, _ in self._required:
+            failure = self._caught.stored[key]
+            for act in map(self._records.__getitem__, self._required):
                 is_removed = self.is_from_other_code(act) and act.key != failure.act
                 if not (is_removed or self._reached[act.key].is_set()):
                     self._diverge_from(key, failure)
 
     def conclude(self, final: BaseException) -> Problem | None:
         """The attempt ends with `final`. A failure that it raised again is not repeated later."""
-        errors = {key: error for key, (error, _) in self._caught.items()}
-        again = [key for key, error in errors.items() if error is final] or [
-            key for key, error in errors.items() if raises_again(final, error)
-        ]
-        for key, (_, cancelled_after) in self._caught.items() if again else ():
-            if (failure := self._failures.get(key)) and (key in again or cancelled_after):
+        given_up = self._caught.given_up_with(final)
+        for key in given_up:
+            if failure := self._caught.stored.get(key):
                 if not self._reached[failure.act].is_set():
                     return self._divergence(_after_failure(key, failure))
-                self._host.journal.add(FAILURE, " ".join(key), b"")
-                if key not in self._unsaved_failures:  # an act followed it
+                self._caught.forget(key)
+                if key not in self._caught.unsaved:  # an act followed it
                     self._under_way.forget()
-        if not again:
+        if not given_up:
             self._under_way.forget()
         return None
 
@@ -308,7 +262,7 @@ class Replay:
         try:
             await self._load()
         except asyncio.CancelledError:
-            if self._host.interruption or not self._host.in_handler:
+            if not self._may_put_off:
                 raise
             await self._load()
             record = self._records.get(key)
@@ -316,41 +270,35 @@ class Replay:
                 raise
             self._put_off.add()
 
+    @property
+    def _may_put_off(self) -> bool:
+        return self._host.in_handler and not self._host.interruption
+
+    def _put_off_at(self, visit: Visit, place: Place) -> bool:
+        if self._may_put_off:
+            self._put_off.add()
+            self._require_acts(_cancelled(visit.key), lambda a: (a.follows or 0) >= place.position)
+        return self._may_put_off
+
     def _require_acts_after(self, record: Record) -> bool:
         """Its operation has been cancelled. False if no act was based on its result."""
-        if record.key in self._failures:
+        if record.key in self._caught.stored:
             return False
-        why = f"{describe(record.key)} was cancelled, which it had not been before"
-        acts = [r for r in self._records.values() if r.kind in ACTS and r.is_after(record)]
-        self._required += [(act, why) for act in acts if act.resumed != "diverged"]
-        return bool(acts)
+        return self._require_acts(_cancelled(record.key), lambda act: act.is_after(record))
 
     async def _load(self) -> None:
         records = await self._host.journal.records()
         if records and not self._records:
             self._records = records
-            self._under_way.load(records)
             for record in records.values():
                 if record.kind in ACTS:
                     for outer in record.enclosing:
                         self._inner_acts[outer].append(record.key)
-                    self._acted_on = max(self._acted_on, record.follows or 0)
                     if self.is_from_other_code(record):
-                        self._required.append((record, "it may be the same act under a new name"))
+                        self._required[record.key] = "it may be the same act under a new name"
                 elif record.kind == FAILURE and record.value:
-                    kind, _, name = record.name.partition(" ")
-                    self._failures[kind, name] = msgspec.json.decode(record.value, type=Failure)
-            highest = max(max(r.position or 0, r.follows or 0) for r in records.values())
-            self._order.load(self._recorded_places(), highest)
-
-    def _recorded_places(self) -> Iterator[Place]:
-        """A result that was cancelled before its turn never reached the handler."""
-        for failure in self._failures.values():
-            yield from failure.places
-        for key, record in self._records.items():
-            failed = self._failures[key].places if key in self._failures else []
-            if record.position and not (failed and failed[-1].position > record.position):
-                yield _place_of(record)
+                    self._caught.load(record)
+            self._turns.load(records, self._caught.stored)
 
     def _may_revise(self, record: Record) -> bool:
         return self.is_from_other_code(record) or record.resumed == "failed"
@@ -405,22 +353,22 @@ class Replay:
         A step whose exception was not stored whole runs again, in case it raises a real one.
         Its failure is then returned. If a later try had succeeded before the act, that stands.
         """
-        key, last = visit.key, self._failures.get(visit.key)
-        if last is None or self._failed[key] >= last.times:
+        key, last = visit.key, self._caught.stored.get(visit.key)
+        if last is None or self._caught.times(key) >= last.times:
             return None
-        failure = last.of_try(self._failed[key])
+        failure = last.of_try(self._caught.times(key))
         step, act = self._records.get(key), self._records.get(last.act)
         has_succeeded = key[0] == STEP and step and act and act.is_after(step)
         is_cancelled = failure.cancelled_after is not None
         is_skipped = has_succeeded and not (failure.whole or is_cancelled)
-        for place in last.places[self._failed[key] :][: None if is_skipped else 1]:
+        for place in last.places[self._caught.times(key) :][: None if is_skipped else 1]:
             visit.failure_place = self._order.begin(place)
             if is_cancelled:
                 self._put_off.raise_if_any()
                 self._order.mark_slow(place)
                 await self._order.wait_for_turn(place)
             else:
-                await self._wait_for_recorded_turn(visit, place)
+                await self._turns.wait_for_recorded(visit, place)
             if is_skipped:
                 self._order.leave(place)
                 visit.failure_place = None
@@ -438,9 +386,12 @@ class Replay:
             self._inexact = failed
             self._require_acts(f"{describe(failed)} did not fail as it had before")
 
-    def _require_acts(self, why: str, after: int = 0) -> None:
-        acts = (r for r in self._records.values() if r.kind in ACTS and (r.follows or 0) >= after)
-        self._required += [(act, why) for act in acts if act.resumed != "diverged"]
+    def _require_acts(self, why: str, fits: Callable[[Record], bool] = lambda _: True) -> bool:
+        acts = [r for r in self._records.values() if r.kind in ACTS and fits(r)]
+        for act in acts:
+            if act.resumed != "diverged":
+                self._required.setdefault(act.key, why)
+        return bool(acts)
 
     async def _note_failure(self, visit: Visit, error: BaseException) -> None:
         if self._host.interruption or isinstance(error, Interrupted):
@@ -449,40 +400,21 @@ class Replay:
         cancelled = isinstance(error, asyncio.CancelledError) and task and task.cancelling()
         if cancelled and visit.record and not (visit.is_new or visit.failure_place):
             self._require_acts_after(visit.record)
-        earlier = self._caught_earlier[key]
-        is_other = key in self._caught and repr(self._caught[key][0]) != repr(error)
-        if is_other and len(earlier) < MOST_EARLIER:
-            earlier.append(self._last_failure(key, key))
-        self._failed[key] += 1
-        self._caught[key] = error, max(time.time() - visit.started, 1e-6) if cancelled else None
-        if key not in self._failures or self._failed[key] > self._failures[key].times:
-            self._unsaved_failures.add(key)
+        cancelled_after = max(time.time() - visit.started, 1e-6) if cancelled else None
+        places = self._caught.add(key, error, cancelled_after).places
         if visit.follows is not None:
             is_new, lead = not visit.failure_place, visit.started - self._host.started
             queues = is_new and not cancelled
             place = visit.failure_place or self._order.new(visit.follows, lead, queues=queues)
             visit.failure_place = place
-            places = self._failure_places[key]
             places.append(place)
             may_move = not visit.place  # a later position shows that the result was not delivered
             if queues:
-                places[-1] = await self._deliver(visit, place, may_move=may_move)
+                places[-1] = await self._turns.deliver(visit, place, may_move=may_move)
             else:
                 places[-1] = self._order.deliver(place, may_move=may_move)
             if places[-1] != place:  # an act may have saved it meanwhile
-                self._unsaved_failures.add(key)
-
-    def _last_failure(self, key: Key, act: Key) -> Failure:
-        error, cancelled_after = self._caught[key]
-        failure = Failure.of(error, act, self._failed[key])
-        failure.cancelled_after = cancelled_after
-        return failure
-
-    def _save_failure(self, key: Key, act: Key) -> None:
-        failure = self._failures[key] = self._last_failure(key, act)
-        failure.places, failure.delayed = [*self._failure_places[key]], self.has_delayed_failure
-        failure.earlier = [replace(each, act=act) for each in self._caught_earlier[key]]
-        self._host.journal.add(FAILURE, " ".join(key), msgspec.json.encode(failure))
+                self._caught.unsaved.add(key)
 
     def _diverge_from(self, key: Key, failure: Failure) -> NoReturn:
         self.diverge(_after_failure(key, failure))
@@ -506,5 +438,5 @@ def _after_failure(key: Key, failure: Failure) -> str:
     )
 
 
-def _place_of(record: Record) -> Place:
-    return Place(record.position or 0, record.follows or 0, record.lead or 0.0)
+def _cancelled(key: Key) -> str:
+    return f"{describe(key)} was cancelled, which it had not been before"
