@@ -58,6 +58,7 @@ class Caught:
             tries = self._tries[key := self.unsaved.pop()]
             failure = self.stored[key] = tries.last(act)
             failure.places, failure.delayed = [*tries.places], delayed
+            failure.whole &= len(tries.earlier) < MOST_EARLIER  # it may stand for other errors
             failure.earlier = [replace(each, act=act) for each in tries.earlier]
             self._journal.add(FAILURE, " ".join(key), msgspec.json.encode(failure))
 

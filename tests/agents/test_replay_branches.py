@@ -406,3 +406,22 @@ async def test_a_retry_loop_that_acts_between_tries_still_reads_the_status(run, 
     await run.until_later("1", handle)
     assert (await run.on("1", handle), run.log) == ([], ["warned", "warned", "posted"])
     assert statuses[:2] == statuses[2:]
+
+
+async def test_a_retry_loop_with_more_errors_than_are_stored_takes_no_other_branch(run):
+    errors = [(KeyError, IndexError)[n % 2](n) for n in range(30)]
+
+    def fetch():
+        raise errors.pop(0) if errors else KeyError
+
+    async def handle(_, ctx):
+        missing = 0
+        for _ in range(30):
+            try:
+                await ctx.step("fetch", fetch)
+            except LookupError as error:
+                missing += isinstance(error, KeyError)
+        await ctx.effect(f"report {missing}", run.act, missing)
+
+    await run.until_later("1", handle)
+    assert (await run.on("1", handle), run.log) == (["diverged"], [15])
