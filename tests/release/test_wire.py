@@ -62,7 +62,9 @@ def converse(nats, tmp_path_factory):
 async def read_broker(url, namespace):
     async with await connect(url) as client:
         jetstream = client.jetstream()
-        infos = await jetstream.streams_info()
+        infos = []
+        while page := await jetstream.streams_info(offset=len(infos)):  # 256 at a time
+            infos += page
         configs = [info.config for info in infos if info.config.name.startswith(namespace)]
 
         async def complete_messages():
