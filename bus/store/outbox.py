@@ -64,12 +64,18 @@ def take_due(tx: Transaction, count: int, size: int) -> list[Outgoing]:
 def give_back(tx: Transaction, refusals: dict[int, str | None], delay: float) -> None:
     """`refusals` has each row's number, and the broker's reason if it refused the message."""
     rows = tx.batch("defer_outbox", list(refusals.items()), due=tx.now + delay)
-    for seq, session, subject, block, internal in rows:
-        if refusals[seq] and session and not internal:
-            envelope = headers.read(subject, block)
-            verdict = blocking_verdict(sessions.verdicts_on(tx, [session]), envelope)
-            if verdict and verdict.state == "cancelled":  # the broker might never take it
-                forget(tx, [[seq]])
+    refused = [
+        (seq, session, headers.read(subject, block))
+        for seq, session, subject, block, internal in rows
+        if refusals[seq] and session and not internal
+    ]
+    in_force = sessions.verdicts_on(tx, {session for _, session, _ in refused})
+    cancelled = []
+    for seq, _, envelope in refused:
+        verdict = blocking_verdict(in_force, envelope)
+        if verdict and verdict.state == "cancelled":  # the broker might never take it
+            cancelled.append(seq)
+    forget(tx, [cancelled])
 
 
 def forget(tx: Transaction, groups: list[list[int]]) -> list[None]:
