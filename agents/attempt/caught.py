@@ -66,7 +66,7 @@ class Caught:
         self._journal.add(FAILURE, " ".join(key), b"")
 
     def given_up_with(self, final: BaseException) -> list[Key]:
-        """The operations whose failure the handler raised again, and then those it cancelled."""
+        """The operations whose failure `final` raises again and, if any, those cancelled."""
         every = self._tries.items()
         again = {key for key, tries in every if tries.error is final} or {
             key for key, tries in every if raises_again(final, tries.error)

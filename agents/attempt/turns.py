@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 
-from fiamme.protocols.replay import ACTS, Key, Record
+from fiamme.protocols.replay import Key, Record
 
 from .failures import Failure
 from .order import Order, Place
@@ -17,8 +17,6 @@ class Turns:
     ) -> None:
         """`put_off` is asked to put off a cancellation. It gives False if it cannot."""
         self._order, self._under_way, self._put_off = order, under_way, put_off
-        self._acted_on = 0
-        """The highest position that had reached the handler when a recorded act began."""
 
     def load(self, records: Mapping[Key, Record], failures: Mapping[Key, Failure]) -> None:
         places = [place for failure in failures.values() for place in failure.places]
@@ -27,8 +25,6 @@ class Turns:
             failed = failures[key].places if key in failures else []
             if record.position and not (failed and failed[-1].position > record.position):
                 places.append(place_of(record))
-            if record.kind in ACTS:
-                self._acted_on = max(self._acted_on, record.follows or 0)
         self._order.load(
             places, max(max(r.position or 0, r.follows or 0) for r in records.values())
         )
@@ -37,7 +33,7 @@ class Turns:
     @property
     def is_behind_acts(self) -> bool:
         """Whether a recorded outcome that an act was based on has yet to pass."""
-        return self._order.is_behind(range(self._acted_on + 1))
+        return self._order.is_behind(range(self._under_way.acted_on + 1))
 
     async def deliver(self, visit: Visit, place: Place, *, may_move: bool = True) -> Place:
         """Wait for the outcome's turn. Gives the place to record."""
@@ -62,7 +58,7 @@ class Turns:
                 return await self._order.wait_for_turn(place)
             except asyncio.CancelledError:
                 is_timeout = self._order.is_stalled and not self._order.has_just_delivered
-                may_be_a_loser = place.position > self._acted_on and not is_timeout
+                may_be_a_loser = place.position > self._under_way.acted_on and not is_timeout
                 if may_be_a_loser or not self._put_off(visit, place):
                     raise
 

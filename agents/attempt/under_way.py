@@ -31,6 +31,11 @@ class UnderWay:
         self._acts_began = [started for started, _ in acts]
         self._acted_on_since = [*accumulate((last for _, last in acts[::-1]), max, initial=0)][::-1]
 
+    @property
+    def acted_on(self) -> int:
+        """The highest position that had reached the handler when a recorded act began."""
+        return self._acted_on_since[0]
+
     def add(self, visit: Visit) -> None:
         self._unsaved[visit.key] = visit
 

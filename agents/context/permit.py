@@ -100,11 +100,10 @@ class Permit:
             self.release()
 
     def count_wait(self, change: int) -> None:
-        self._waits += change
-        if self._ticket and self._ticket.budgets and not self._marking:
-            self._marking = unawaited(asyncio.create_task(self._mark(self._ticket.id)))
-        if self._outer:
-            self._outer.count_wait(change)
+        for permit in (self, *self._outers()):
+            permit._waits += change
+            if (ticket := permit._ticket) and ticket.budgets and not permit._marking:
+                permit._marking = unawaited(asyncio.create_task(permit._mark(ticket.id)))
 
     async def _mark(self, id: str) -> None:
         """One write at a time, so that the last one stands."""

@@ -89,9 +89,9 @@ def forget_steps(tx: Transaction, messages: list[int], names: Sequence[str]) -> 
                     f"step {name!r} cannot be forgotten, because {describe(act.key)} was based on "
                     "its result; resume without it, or cancel the message and publish a new one"
                 )
-            for kind, full_name in {(STEP, name), (FAILURE, f"{STEP} {name}")} & records.keys():
-                tx.run("forget_record", seq=seq, kind=kind, name=full_name)
-                tx.run("forget_record", seq=seq, kind=UNDER_WAY, name=describe((STEP, name)))
+            if found := {(STEP, name), (FAILURE, f"{STEP} {name}")} & records.keys():
+                for kind, full_name in (*found, (UNDER_WAY, describe((STEP, name)))):
+                    tx.run("forget_record", seq=seq, kind=kind, name=full_name)
                 unknown.discard(name)
     if unknown:
         raise UsageError(

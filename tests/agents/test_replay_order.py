@@ -82,6 +82,13 @@ async def test_a_result_does_not_overtake_a_step_that_was_cut_short_before_it(ru
     assert orders == [["hurried", "patient"]] * 2
 
 
+async def search_late(ctx, searched):
+    """A replay sleeps here too, so a result that came after the search waits for its turn."""
+    await asyncio.sleep(0.3)
+    await ctx.step("search", int)
+    searched.set()
+
+
 async def with_wait_for(check, seconds):
     await asyncio.wait_for(check, seconds)
 
@@ -109,11 +116,6 @@ async def test_a_timeout_while_a_result_waits_for_its_turn_takes_no_other_branch
     async def handle(_, ctx):
         searched, seconds = asyncio.Event(), timeouts.pop(0)
 
-        async def back_off():
-            await asyncio.sleep(0.3)
-            await ctx.step("search", int)
-            searched.set()
-
         async def check():
             try:
                 await hurry(ctx.step("check", searched.wait), seconds)
@@ -122,7 +124,7 @@ async def test_a_timeout_while_a_result_waits_for_its_turn_takes_no_other_branch
             else:
                 await ctx.effect("ship", run.act, "ship")
 
-        await asyncio.gather(back_off(), check())
+        await asyncio.gather(search_late(ctx, searched), check())
 
     await run.until_later("1", handle)
     assert (await run.on("1", handle), run.log) == (incidents, ["ship"])
@@ -185,13 +187,8 @@ async def test_a_timeout_spares_a_waiting_result_that_no_act_was_based_on(run):
     async def handle(_, ctx):
         searched = asyncio.Event()
 
-        async def back_off():
-            await asyncio.sleep(0.3)
-            await ctx.step("search", int)
-            searched.set()
-
         check = with_timeout(ctx.step("check", searched.wait), 0.01 if ctx.retries else None)
-        await asyncio.gather(back_off(), check)
+        await asyncio.gather(search_late(ctx, searched), check)
         if not ctx.retries:
             raise Retry(after=0)
 
@@ -286,11 +283,6 @@ async def test_a_cancellation_that_a_stored_result_outlasts_still_arrives(run, c
     async def handle(_, ctx):
         searched = asyncio.Event()
 
-        async def back_off():
-            await asyncio.sleep(0.3)
-            await ctx.step("search", int)
-            searched.set()
-
         async def work():
             await ctx.step("check", searched.wait)
             await ctx.effect("ship", run.act, "ship")
@@ -309,7 +301,7 @@ async def test_a_cancellation_that_a_stored_result_outlasts_still_arrives(run, c
             except* TimeoutError:
                 run.act("gave up")
 
-        await asyncio.gather(back_off(), check())
+        await asyncio.gather(search_late(ctx, searched), check())
 
     await run.until_later("1", handle)
     is_replay.append(True)
@@ -491,11 +483,6 @@ async def test_an_unfinished_effect_does_not_start_after_a_timeout_that_was_put_
     async def handle(_, ctx):
         searched = asyncio.Event()
 
-        async def back_off():
-            await asyncio.sleep(0.3)
-            await ctx.step("search", int)
-            searched.set()
-
         def charge():
             run.act("charge")
             raise Retry(after=0)
@@ -506,7 +493,7 @@ async def test_an_unfinished_effect_does_not_start_after_a_timeout_that_was_put_
                     await ctx.step("check", searched.wait)
                     await ctx.effect("charge", charge, idempotent=True)
 
-        await asyncio.gather(back_off(), pay())
+        await asyncio.gather(search_late(ctx, searched), pay())
 
     assert (await run.on("1", handle), run.log) == ([], ["charge"])
 
